@@ -1,0 +1,7 @@
+"""Throwaway GPU nodes with real systemd, apt and Kubernetes. docs/lab.md is the manual."""
+
+from .api import Node
+from .host import why_not
+from .layers import LabError
+
+__all__ = ["LabError", "Node", "why_not"]

@@ -1,0 +1,75 @@
+"""Throwaway GPU nodes for trying and testing nodeagent. docs/lab.md is the manual."""
+
+import argparse
+import os
+import subprocess
+import sys
+
+from . import image
+from .api import SYSTEMS, Node, unwind_on_signals
+from .host import why_not
+from .layers import LabError
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="tests/lab/node", description=__doc__)
+    commands = top.add_subparsers(dest="command", required=True)
+    commands.add_parser("check", help="say why the lab cannot run here, if it cannot")
+    commands.add_parser("build", help="build the image now, and not at the first `up`")
+
+    def on_node(name: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary)
+        command.add_argument("name")
+        return command
+
+    up = on_node("up", "boot a node, with the agent installed but not started")
+    up.add_argument("--sku", default=Node.sku, help="an Azure VM size (default: %(default)s)")
+    up.add_argument("--os", default=Node.os, choices=SYSTEMS)
+    up.add_argument("--gpus", type=int, help="GPUs on the PCI bus, if not what the size has")
+    up.add_argument("--device-id", help="the GPUs' PCI device id, in hexadecimal")
+    up.add_argument("--nouveau", action="store_true", help="nouveau takes the GPUs at boot")
+    up.add_argument("--preinstalled", choices=["open", "proprietary"], help="the image comes with a driver")
+    for option, effect in {
+        "azure": "bare metal, with no IMDS",
+        "kubernetes": "only containerd runs",
+        "kubelet": "kubelet is neither started nor enabled",
+        "dra_api": "the API server does not serve resource.k8s.io",
+    }.items():
+        up.add_argument(f"--no-{option.replace('_', '-')}", dest=option, action="store_false", help=effect)
+    on_node("exec", "run a command on a node").add_argument("argv", nargs=argparse.REMAINDER)
+    on_node("reboot", "reboot a node, keeping its disk")
+    on_node("down", "remove a node")
+    return top
+
+
+def dispatch(command: str, argv: list[str] | None = None, **options) -> None:
+    if reason := why_not():
+        raise LabError(reason)
+    match command:
+        case "build":
+            image.layers()
+        case "up":
+            Node(**options).up()
+        case "exec":
+            line = Node(**options).guest.command(f"TERM={os.environ.get('TERM', 'dumb')}", *argv or ["bash"])
+            os.execvp(line[0], line)
+        case "reboot":
+            node = Node(**options)
+            node.reboot()
+            node.await_cluster()
+        case "down":
+            Node(**options).down()
+
+
+def main() -> None:
+    unwind_on_signals()
+    try:
+        dispatch(**vars(parser().parse_args()))
+    except (LabError, subprocess.SubprocessError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,189 @@
+"""A lab node, as tests and the `node` command drive it."""
+
+import os
+import shlex
+import signal
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
+from typing import Self
+
+from . import image, sizes
+from .guest import Guest
+from .host import why_not
+from .layers import LAB, LabError
+
+SYSTEMS = sorted(path.name for path in (LAB / "os-release").iterdir())
+INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+
+
+class CommandFailed(subprocess.CalledProcessError):
+    def __str__(self) -> str:
+        return f"{super().__str__()}\n{self.stdout}{self.stderr}"
+
+
+@dataclass
+class Node:
+    name: str
+    sku: str = "Standard_ND96isr_H100_v5"
+    _: KW_ONLY
+    os: str = "ubuntu-24.04"
+    azure: bool = True
+    gpus: int | None = None
+    device_id: int | str | None = None
+    kubernetes: bool = True
+    kubelet: bool = True
+    dra_api: bool = True
+    nouveau: bool = False
+    preinstalled: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.os not in SYSTEMS:
+            raise LabError(f"os is one of {', '.join(SYSTEMS)}, not {self.os!r}")
+        if self.preinstalled not in (None, "open", "proprietary"):
+            raise LabError(f"preinstalled is open or proprietary, not {self.preinstalled!r}")
+        self.guest = Guest(self.name)
+        self.hostname = self.guest.hostname
+
+    def __enter__(self) -> Self:
+        unwind_on_signals()
+        self.up()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.down()
+
+    def up(self) -> None:
+        if reason := why_not():
+            raise LabError(reason)
+        files, layers = self._files(), image.layers()
+        if self.guest.running():
+            raise LabError(f"{self.name} is already up; `tests/lab/node down {self.name}` removes it")
+        try:
+            self.guest.create(layers, files, self._units())
+            self.guest.start()
+            if self.preinstalled:
+                self.run(f"/usr/lib/lab/preinstall {self.preinstalled}")
+            self.await_cluster(registered=self.kubelet)
+        except BaseException:
+            self.down()
+            raise
+
+    def down(self) -> None:
+        # A second Ctrl-C must not cut the clean-up short.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
+        try:
+            self.guest.remove()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def await_cluster(self, *, registered: bool = False) -> None:
+        """Wait for containerd and any API server, and if asked for the Node to be Ready."""
+        self.run(f"/usr/lib/lab/await-cluster {'node' if registered else ''}", timeout=180)
+
+    def reboot(self) -> None:
+        """Returns once basic.target is reached again; kubelet and the cluster follow."""
+        self.guest.reboot()
+
+    def cut(self) -> None:
+        self.guest.kill()
+        self.guest.start()
+
+    def run(
+        self, cmd: str, check: bool = True, input: str | None = None, timeout: float = 120
+    ) -> subprocess.CompletedProcess[str]:
+        with subprocess.Popen(
+            self.guest.command("sh", "-c", cmd),
+            stdin=subprocess.DEVNULL if input is None else subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="surrogateescape",
+            start_new_session=True,
+            umask=0o022,
+        ) as process:
+            process.args = cmd
+            try:
+                stdout, stderr = process.communicate(input, timeout)
+            except BaseException:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise
+        if check and process.returncode:
+            raise CommandFailed(process.returncode, cmd, stdout, stderr)
+        return subprocess.CompletedProcess(cmd, process.returncode, stdout, stderr)
+
+    def until(self, cmd: str, timeout: float = 60) -> subprocess.CompletedProcess[str]:
+        """Repeat a command until it succeeds."""
+        deadline = time.monotonic() + timeout
+        while (result := self.run(cmd, check=False, timeout=timeout + 10)).returncode:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{cmd!r} still fails after {timeout} s:\n{result.stdout}{result.stderr}")
+            time.sleep(0.25)
+        return result
+
+    def write(self, path: str, content: str | bytes) -> None:
+        text = content.decode(errors="surrogateescape") if isinstance(content, bytes) else content
+        parent = shlex.quote(os.path.dirname(path) or ".")
+        self.run(f"mkdir -p {parent} && cat > {shlex.quote(str(path))}", input=text)
+
+    def read(self, path: str) -> str:
+        return self.run(shlex.join(["cat", str(path)])).stdout
+
+    def fault(self, name: str, value: str | int = "") -> None:
+        self._lab("fault", name, value)
+
+    def lift(self, name: str) -> None:
+        self._lab("lift", name)
+
+    def delay(self, name: str, seconds: float) -> None:
+        self._lab("delay", name, seconds)
+
+    def run_gpu_pod(self) -> str:
+        return self._lab("pod", "gpu")
+
+    def run_claim_pod(self) -> str:
+        return self._lab("pod", "claim")
+
+    def _lab(self, *arguments: object) -> str:
+        return self.run(shlex.join(["lab", *map(str, arguments)])).stdout
+
+    def _files(self) -> dict[str, str]:
+        """What sets this node apart from the image."""
+        board, count = sizes.hardware(self.sku)
+        device = int(self.device_id, 16) if isinstance(self.device_id, str) else self.device_id
+        settings = {
+            "SKU": self.sku,
+            "GPUS": count if self.gpus is None else self.gpus,
+            "GPU_NAME": board.name,
+            "GPU_DEVICE": f"0x{device or board.device:04x}",
+            "GPU_SUBSYSTEM": f"0x{board.subsystem:04x}",
+            "GPU_MEMORY": board.memory_mib,
+            "GPU_CAPABILITY": board.capability,
+            "SWITCHES": board.switches,
+            "SWITCH_DEVICE": f"0x{board.switch_device:04x}",
+            "DRA": str(self.dra_api).lower(),
+        }
+        features = {"azure": self.azure, "nouveau": self.nouveau, "kubernetes": self.kubernetes}
+        files = {
+            "/etc/hostname": f"{self.hostname}\n",
+            "/etc/hosts": f"127.0.0.1 localhost\n192.0.2.10 {self.hostname}\n",
+            "/usr/lib/os-release": (LAB / "os-release" / self.os).read_text(),
+            "/etc/lab/node": "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in settings.items()),
+        }
+        return files | {f"/etc/lab/{feature}": "" for feature, wanted in features.items() if wanted}
+
+    def _units(self) -> list[str]:
+        if not self.kubernetes:
+            return []
+        return ["etcd", "kube-apiserver", "kube-scheduler", *(["kubelet"] if self.kubelet else [])]
+
+
+def unwind_on_signals() -> None:
+    """Make SIGTERM and SIGHUP unwind the stack as Ctrl-C does, unless they are already handled."""
+    if threading.current_thread() is threading.main_thread():
+        for number in INTERRUPTS - {signal.SIGINT}:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)

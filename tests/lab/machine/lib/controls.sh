@@ -1,0 +1,12 @@
+# Sourced by the shell stand-ins: this node's settings, its faults and delays, and the calls log.
+. /etc/lab/node
+PATH=/usr/local/bin:/usr/sbin:/usr/bin
+FAULTS=/var/lib/lab/faults
+DELAYS=/var/lib/lab/delays
+# What the loaded nvidia module knows. It goes when the module does.
+DRIVER=/run/lab/driver
+
+called() { { echo "${0##*/}${*:+ $*}" >> /var/log/lab/calls; } 2>/dev/null || true; }
+fault() { [ -e "$FAULTS/$1" ]; }
+delay() { [ ! -e "$DELAYS/$1" ] || sleep "$(cat "$DELAYS/$1")"; }
+die() { printf '%s\n' "$@" >&2; exit 1; }

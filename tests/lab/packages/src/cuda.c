@@ -1,0 +1,33 @@
+/* libcuda.so.1, as far as cuInit. */
+#include "driver.h"
+
+static const struct { int code; const char *name, *text; } errors[] = {
+    {0, "CUDA_SUCCESS", "no error"},
+    {1, "CUDA_ERROR_INVALID_VALUE", "invalid argument"},
+    {3, "CUDA_ERROR_NOT_INITIALIZED", "initialization error"},
+    {100, "CUDA_ERROR_NO_DEVICE", "no CUDA-capable device is detected"},
+    {802, "CUDA_ERROR_SYSTEM_NOT_READY", "system not yet initialized"},
+    {803, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "system has unsupported display driver / cuda driver combination"},
+    {999, "CUDA_ERROR_UNKNOWN", "unknown error"},
+};
+
+int cuInit(unsigned flags) {
+    char buffer[64];
+    called("cuInit");
+    if (exists(FAULTS "cuinit")) return injected(FAULTS "cuinit");
+    if (!*word(DRIVER "gpus", buffer)) return 100;
+    if (strcmp(word(DRIVER "version", buffer), VERSION)) return 803;
+    if (!exists("/sys/module/nvidia_uvm")) return 999;
+    if (exists(DRIVER "switches") && !exists(DRIVER "fabric-trained")) return 802;
+    return 0;
+}
+
+static int describe(int code, const char **out, int by_name) {
+    *out = NULL;
+    for (size_t i = 0; i < sizeof errors / sizeof *errors; i++)
+        if (errors[i].code == code) *out = by_name ? errors[i].name : errors[i].text;
+    return *out ? 0 : 1;
+}
+
+int cuGetErrorName(int code, const char **out) { return describe(code, out, 1); }
+int cuGetErrorString(int code, const char **out) { return describe(code, out, 0); }

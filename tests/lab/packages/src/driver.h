@@ -1,0 +1,37 @@
+/* What both libraries read: the state that the stand-in kernel keeps, and the lab's faults. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#define DRIVER "/run/lab/driver/"
+#define FAULTS "/var/lib/lab/faults/"
+#define DELAYS "/var/lib/lab/delays/"
+
+static inline int exists(const char *path) { return access(path, F_OK) == 0; }
+
+/* The file's first word, which is empty if it has none. */
+static inline char *word(const char *path, char buffer[64]) {
+    FILE *file = fopen(path, "re");
+    if (!file || fscanf(file, "%63s", buffer) != 1) buffer[0] = 0;
+    if (file) fclose(file);
+    return buffer;
+}
+
+/* The code that a fault asks for, or 0 if it is not set. */
+static inline int injected(const char *path) {
+    char value[64];
+    if (!exists(path)) return 0;
+    return *word(path, value) ? atoi(value) : 999;
+}
+
+static inline void called(const char *function) {
+    const char *program = getenv("LAB_PROGRAM");
+    FILE *log = fopen("/var/log/lab/calls", "ae");
+    if (!log) return;
+    fprintf(log, "%s %s\n", function, program ? program : program_invocation_short_name);
+    fclose(log);
+}

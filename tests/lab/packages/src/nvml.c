@@ -1,0 +1,153 @@
+/* libnvidia-ml.so.1, for the real pynvml. Structures follow NVML's published layouts. */
+#include "driver.h"
+
+enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL,
+       NOT_LOADED = 9, MISMATCH = 18 };
+
+typedef struct { unsigned domain, minor, id, mib; int major_cc, minor_cc; char uuid[48], name[96]; } Gpu;
+typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } PciInfo;
+typedef struct { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; } Fabric;
+typedef struct { unsigned version; Fabric fabric; unsigned health; } FabricV;
+
+static Gpu gpus[32];
+static unsigned count, sessions;
+static int in_use = -1;
+
+#define NEEDS_INIT if (!sessions) return UNINITIALIZED
+#define NEEDS_GPU NEEDS_INIT; if (gpu < gpus || gpu >= gpus + count) return INVALID_ARGUMENT
+
+static int copy(char *out, unsigned size, const char *text) {
+    return (unsigned)snprintf(out, size, "%s", text) < size ? OK : TOO_SMALL;
+}
+
+static const char *persistence_file(Gpu *gpu, char path[64]) {
+    snprintf(path, 64, DRIVER "persistence/%u", gpu->minor);
+    return path;
+}
+
+static int persistent(Gpu *gpu) {
+    char path[64];
+    int lock = open(DRIVER "persistence/daemon", O_RDONLY | O_CLOEXEC);
+    int by_daemon = lock >= 0 && flock(lock, LOCK_SH | LOCK_NB) != 0;
+    if (lock >= 0) close(lock);
+    return by_daemon || exists(persistence_file(gpu, path));
+}
+
+static void discover(void) {
+    /* A pod has no /etc/lab, and sees only the GPUs whose nodes it was given. */
+    int in_pod = !exists("/etc/lab");
+    FILE *table = fopen(DRIVER "gpus", "re");
+    char node[32];
+    count = 0;
+    if (!table) return;
+    for (Gpu g; count < 32 && fscanf(table, "%u %u %47s %x %u %d.%d %95[^\n]", &g.domain, &g.minor, g.uuid,
+                                     &g.id, &g.mib, &g.major_cc, &g.minor_cc, g.name) == 8;) {
+        snprintf(node, sizeof node, "/dev/nvidia%u", g.minor);
+        if (!in_pod || exists(node)) gpus[count++] = g;
+    }
+    fclose(table);
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+    char buffer[64];
+    called("nvmlInit");
+    while (exists(FAULTS "nvml-hang")) usleep(100000);
+    if (injected(FAULTS "nvml-error")) return injected(FAULTS "nvml-error");
+    if (!exists(DRIVER "gpus")) return NOT_LOADED;
+    if (strcmp(word(DRIVER "version", buffer), VERSION)) return MISMATCH;
+    discover();
+    if (count && !persistent(gpus)) usleep(1e6 * atof(word(DELAYS "nvml", buffer)));
+    if (!sessions++) flock(in_use = open(DRIVER "version", O_RDONLY | O_CLOEXEC), LOCK_SH);
+    return OK;
+}
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlShutdown(void) { NEEDS_INIT; if (!--sessions) close(in_use); return OK; }
+
+const char *nvmlErrorString(int code) {
+    switch (code) {
+    case OK: return "Success";
+    case UNINITIALIZED: return "Uninitialized";
+    case INVALID_ARGUMENT: return "Invalid Argument";
+    case NOT_SUPPORTED: return "Not Supported";
+    case NO_PERMISSION: return "Insufficient Permissions";
+    case NOT_FOUND: return "Not Found";
+    case NOT_LOADED: return "Driver Not Loaded";
+    case 10: return "Timeout";
+    case 14: return "Corrupted infoROM";
+    case 15: return "GPU is lost";
+    case 16: return "GPU requires reset";
+    case MISMATCH: return "Driver/library version mismatch";
+    default: return "Unknown Error";
+    }
+}
+
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { NEEDS_INIT; return copy(out, size, VERSION); }
+int nvmlSystemGetCudaDriverVersion(int *out) { *out = atoi(VERSION) > 580 ? 13020 : 13000; return OK; }
+int nvmlSystemGetCudaDriverVersion_v2(int *out) { return nvmlSystemGetCudaDriverVersion(out); }
+int nvmlDeviceGetCount_v2(unsigned *out) { NEEDS_INIT; *out = count; return OK; }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **out) {
+    NEEDS_INIT;
+    if (index >= count) return INVALID_ARGUMENT;
+    *out = gpus + index;
+    return OK;
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, Gpu **out) {
+    NEEDS_INIT;
+    for (unsigned i = 0; i < count; i++)
+        if (!strcmp(gpus[i].uuid, uuid)) return nvmlDeviceGetHandleByIndex_v2(i, out);
+    return NOT_FOUND;
+}
+
+int nvmlDeviceGetName(Gpu *gpu, char *out, unsigned size) { NEEDS_GPU; return copy(out, size, gpu->name); }
+int nvmlDeviceGetUUID(Gpu *gpu, char *out, unsigned size) { NEEDS_GPU; return copy(out, size, gpu->uuid); }
+int nvmlDeviceGetIndex(Gpu *gpu, unsigned *out) { NEEDS_GPU; *out = gpu - gpus; return OK; }
+int nvmlDeviceGetMinorNumber(Gpu *gpu, unsigned *out) { NEEDS_GPU; *out = gpu->minor; return OK; }
+int nvmlDeviceGetPersistenceMode(Gpu *gpu, int *out) { NEEDS_GPU; *out = persistent(gpu); return OK; }
+
+int nvmlDeviceSetPersistenceMode(Gpu *gpu, int on) {
+    char path[64];
+    NEEDS_GPU;
+    if (geteuid()) return NO_PERMISSION;
+    if (on) close(creat(persistence_file(gpu, path), 0644));
+    else unlink(persistence_file(gpu, path));
+    return OK;
+}
+
+int nvmlDeviceGetPciInfo_v3(Gpu *gpu, PciInfo *out) {
+    NEEDS_GPU;
+    *out = (PciInfo){.domain = gpu->domain, .id = gpu->id << 16 | 0x10de};
+    snprintf(out->legacy, sizeof out->legacy, "%04X:00:00.0", gpu->domain & 0xffff);
+    snprintf(out->bus_id, sizeof out->bus_id, "%08X:00:00.0", gpu->domain);
+    return OK;
+}
+
+int nvmlDeviceGetMemoryInfo(Gpu *gpu, unsigned long long total_free_used[3]) {
+    NEEDS_GPU;
+    total_free_used[0] = total_free_used[1] = (unsigned long long)gpu->mib << 20;
+    total_free_used[2] = 0;
+    return OK;
+}
+
+int nvmlDeviceGetCudaComputeCapability(Gpu *gpu, int *major, int *minor) {
+    NEEDS_GPU;
+    *major = gpu->major_cc, *minor = gpu->minor_cc;
+    return OK;
+}
+
+int nvmlDeviceGetMigMode(Gpu *gpu, unsigned *current, unsigned *pending) {
+    NEEDS_GPU;
+    if (gpu->major_cc < 8 || (gpu->major_cc == 8 && gpu->minor_cc)) return NOT_SUPPORTED;
+    *current = *pending = 0;
+    return OK;
+}
+
+int nvmlDeviceGetGpuFabricInfo(Gpu *gpu, Fabric *out) {
+    NEEDS_GPU;
+    if (gpu->major_cc < 9 || !exists(DRIVER "switches")) return NOT_SUPPORTED;
+    *out = (Fabric){.state = exists(DRIVER "fabric-trained") ? 3 : 2};
+    return OK;
+}
+
+int nvmlDeviceGetGpuFabricInfoV(Gpu *gpu, FabricV *out) { return nvmlDeviceGetGpuFabricInfo(gpu, &out->fabric); }

@@ -1,0 +1,28 @@
+# The stand-in hardware and kernel, the servers on the loopback, and the `lab` command.
+cd /tmp/lab/machine
+install -D -t /usr/lib/lab lib/*
+install -t /usr/bin bin/lab bin/nodeagent
+rm /usr/sbin/modprobe
+ln -s /usr/bin/kmod /usr/lib/lab/modprobe
+install -t /usr/sbin bin/modprobe bin/update-initramfs
+install -m 644 etc/modprobe.conf /usr/lib/modprobe.d/zz-lab.conf
+install -D -m 644 -t /usr/share/lab etc/faults etc/delays
+
+cp -r ../standins /usr/lib/python3/dist-packages
+python3 -m compileall -q /usr/lib/python3/dist-packages/standins
+
+cp -r units/* /usr/lib/systemd/system
+systemctl enable lab-hardware.service lab-booted.service lab-imds.socket lab-archive.socket
+systemctl mask console-getty.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer \
+    ldconfig.service systemd-update-done.service
+# Empty, not missing: a first boot would apply presets and enable every unit.
+: > /etc/machine-id
+
+rm -f /etc/apt/apt.conf.d/70debconf
+
+mkdir -p /var/lib/lab/faults /var/lib/lab/delays /var/lib/lab/bound /var/log/lab /var/log/journal
+install -m 666 /dev/null /var/log/lab/calls
+modules=/lib/modules/$(uname -r)
+mkdir -p "$modules"
+touch "$modules/modules.order" "$modules/modules.builtin" "$modules/modules.builtin.modinfo"
+depmod

@@ -1,0 +1,1 @@
+"""Stand-in programs. They run inside a guest, on its system Python."""
