@@ -3,12 +3,13 @@
 import os
 import platform
 import shutil
+import stat
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 
-from .layers import LabError
+from .layers import CACHE, CHECKOUT, LabError
 
 TOOLS = {
     "mmdebstrap": "mmdebstrap",
@@ -47,9 +48,18 @@ def why_not() -> str | None:
         return f"the lab needs to make a cgroup, and {cgroups} is read-only"
     if "overlay" not in Path("/proc/filesystems").read_text() and not Path("/lib/modules").exists():
         return "the lab needs overlayfs, which this kernel lacks"
+    if _file_system(CACHE) == "overlayfs":
+        return f"{CACHE} is on overlayfs, which cannot hold a guest's disk; set NODEAGENT_LAB_CACHE"
+    if not (CHECKOUT / "nodeagent").stat().st_mode & stat.S_IROTH:
+        return "a guest's root is an ordinary user here, so it needs `chmod -R o+rX nodeagent units`"
     if missing_packages() and not shutil.which("apt-get"):
         return f"the lab needs {', '.join(missing_packages())}, and there is no apt-get to install them"
     return None
+
+
+def _file_system(path: Path) -> str:
+    existing = next(candidate for candidate in (path, *path.parents) if candidate.exists())
+    return subprocess.check_output(["stat", "--file-system", "--format=%T", existing], text=True).strip()
 
 
 def install_tools() -> None:
