@@ -1,0 +1,32 @@
+"""The command line. Each command is a module that is imported only when it is the one to run."""
+
+import os
+import sys
+from importlib import import_module
+
+from nodeagent.cli import arguments, render
+from nodeagent.errors import Cause, Failure
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    as_json = arguments.asks_for_json(words)
+    os.umask(0o022)
+    render.tolerate_any_terminal()
+    try:
+        options = arguments.parse(words)
+        code: int = import_module(f"nodeagent.cli.{options.command}").run(options)
+        sys.stdout.flush()
+        return code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        failure = Failure.of(error)
+        if failure.cause is Cause.INTERNAL_ERROR:
+            import traceback
+
+            traceback.print_exc()
+        return render.failure(failure.document(), as_json)

@@ -1,0 +1,82 @@
+"""The verbs and their flags."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import NoReturn
+
+from nodeagent import __version__
+from nodeagent.errors import Cause, Failure
+
+_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
+_PART = r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|min|s|m|h|$)"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Failure(Cause.USAGE, f"{self.prog}: {message}")
+
+
+def duration(text: str) -> float:
+    if not re.fullmatch(f"(?:{_PART})+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90, 90s, 15m or 1h30m")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))
+
+
+def asks_for_json(words: list[str]) -> bool:
+    """Needed before parsing, so that a usage error is JSON too."""
+    return bool(re.search(r"(^| )(--output[ =]|-o[ =]?)json( |$)", " ".join(words)))
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="nodeagent", description="Turns a bare GPU host into a working Kubernetes GPU node."
+    )
+    parser.add_argument("--version", action="version", version=f"nodeagent {__version__}")
+    verbs = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def verb(name: str, summary: str, *, config: bool = False) -> argparse.ArgumentParser:
+        command = verbs.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name != "daemon":
+            command.add_argument("-o", "--output", choices=("text", "json"), default="text")
+        if config:
+            command.add_argument(
+                "--config", type=Path, metavar="FILE", help="in place of the installed config.json"
+            )
+        return command
+
+    def timeout(command: argparse.ArgumentParser) -> None:
+        command.add_argument(
+            "--timeout", type=duration, default=3600, metavar="T", help="such as 90s or 15m (default: 1h)"
+        )
+
+    start = verb("start", "Install the configuration, start the service and show each step", config=True)
+    start.add_argument(
+        "--wait", choices=("driver", "ready", "none"), help="default: ready if kubelet runs, else driver"
+    )
+    timeout(start)
+    verb("daemon", "The process behind nodeagent.service")
+    plan = verb("plan", "Show every decision with its reason, and the steps", config=True)
+    plan.add_argument("--sku", metavar="SIZE", help="plan for this Azure size instead of this machine")
+    plan.add_argument("--os", metavar="NAME", help="plan for this system, such as ubuntu-24.04")
+    plan.add_argument("--root", type=Path, metavar="DIR", help="read the machine from the files under DIR")
+    preflight = verb("preflight", "Check whether bring-up will work here", config=True)
+    preflight.add_argument(
+        "--next-boot", action="store_true", help="also check that the node survives a reboot"
+    )
+    preflight.add_argument("--fail-on-warnings", action="store_true", help="treat warnings as errors")
+    preflight.add_argument(
+        "--ignore-preflight-errors",
+        action="append",
+        default=[],
+        metavar="A,B",
+        help="checks that may fail, or all",
+    )
+    verb("status", "Show the node's state")
+    wait = verb("wait", "Block until a milestone or a failure")
+    wait.add_argument("--for", dest="milestone", choices=("driver", "ready"), required=True)
+    timeout(wait)
+    explain = verb("explain", "Give the meaning and remedy of an error, or of all")
+    explain.add_argument("code", nargs="?", metavar="CODE", help="a number or a name")
+    verb("version", "Show the version")
+    return parser.parse_args(words)

@@ -1,0 +1,168 @@
+"""The checks of `preflight`. Each returns what it found, or raises the failure that bring-up would meet."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from nodeagent import paths
+from nodeagent.cli import inputs
+from nodeagent.config.schema import Config
+from nodeagent.errors import Cause, Failure
+from nodeagent.facts import version_key
+from nodeagent.host import aptsources, containerd, driverfiles, files, inventory, kubelet, systemd
+from nodeagent.host.containerd_config import Configuration
+from nodeagent.plan import planner
+from nodeagent.plan.planner import Plan
+from nodeagent.steps import Host
+from nodeagent.steps.machine import shortfall
+from nodeagent.steps.packages import AllocatorPackage, DriverPackages
+from nodeagent.steps.preinstalled import ProgramsPresent
+
+_INSTALL_BYTES = 3 << 30  # The packages, what they unpack to, and the module's build tree.
+
+
+def _warning(cause: Cause, message: str) -> Failure:
+    return Failure(cause, message, severity="warning")
+
+
+def _installs(plan: Plan) -> bool:
+    return plan.driver.source == "packages" and not plan.driver.found
+
+
+def _systemd(config: Config, plan: Plan) -> str:
+    return f"it answers, and {paths.SERVICE} is {systemd.unit(paths.SERVICE).state}"
+
+
+def _gpus(config: Config, plan: Plan) -> str:
+    count = len(plan.facts.gpus or ())
+    if why := shortfall(count, plan.hardware.expected, plan.hardware.promised_by):
+        raise Failure(Cause.GPUS_MISSING, why)
+    if owned := [
+        f"{gpu.driver} owns {gpu.address}"
+        for gpu in plan.facts.gpus or ()
+        if gpu.driver not in (None, "nvidia")
+    ]:
+        raise _warning(
+            Cause.GPU_CLAIMED, f"{', '.join(owned)}; nouveau is unloaded if idle, and others are left alone"
+        )
+    return f"{count} on the PCI bus"
+
+
+def _driver(config: Config, plan: Plan) -> str:
+    for step in plan.steps:
+        if isinstance(step, ProgramsPresent):
+            step.check(Host())
+    driver = plan.facts.driver
+    if driver.loaded and driver.library and driver.loaded.version != driver.library:
+        raise Failure(Cause.DRIVER_MISMATCH, str(driver))
+    return str(driver)
+
+
+def _secure_boot(config: Config, plan: Plan) -> str:
+    if plan.facts.secure_boot and _installs(plan):
+        raise _warning(
+            Cause.DRIVER_LOAD_FAILED, "it is on, so the module loads only if DKMS's key is enrolled"
+        )
+    return {True: "on", False: "off", None: "unknown"}[plan.facts.secure_boot]
+
+
+def _disk(config: Config, plan: Plan) -> str:
+    free, place = min((shutil.disk_usage(place).free, place) for place in ("/usr", "/var/lib"))
+    if _installs(plan) and free < _INSTALL_BYTES:
+        why = f"{place} has {free >> 20} MiB free, and the driver may need {_INSTALL_BYTES >> 20}"
+        raise _warning(Cause.FILE_ACCESS_FAILED, why)
+    return f"{free >> 30} GiB free"
+
+
+def _repositories(config: Config, plan: Plan) -> str:
+    names = []
+    for step in plan.steps:
+        if isinstance(step, DriverPackages | AllocatorPackage) and step.repository and step.is_needed():
+            aptsources.fetch_key(step.repository)
+            names.append(step.repository.name)
+    return f"the keys of {' and '.join(names)} are reachable and match" if names else "none is needed"
+
+
+def _containerd(config: Config, plan: Plan) -> str:
+    if not config.toolkit.enabled or not (version := containerd.version()):
+        return "not managed" if not config.toolkit.enabled else "not installed; it is configured once it is"
+    main = Path(config.toolkit.containerd_config)
+    if main.exists() and not os.access(main, os.R_OK):
+        raise _warning(Cause.NOT_ROOT, f"only root may read {main}")
+    if why := containerd.objection(main):
+        raise Failure(Cause.CONTAINERD_FAILED, why)
+    runtimes = Configuration(main, version_key(version)).runtimes()
+    if not runtimes.is_nvidia(runtimes.default) and (others := systemd.stopped_with(containerd.UNIT)):
+        raise _warning(
+            Cause.RESTART_OWED, f"its restart would take {', '.join(others)} with it, so it will be owed"
+        )
+    return f"{version}, whose default runtime is {runtimes.default}"
+
+
+def _kubelet(config: Config, plan: Plan) -> str:
+    unit = systemd.unit(kubelet.UNIT)
+    if unit.state == "failed":
+        raise _warning(Cause.KUBELET_DOWN, f"{unit.name} has failed")
+    return "it runs" if unit.active else "not running; the plugin will follow it"
+
+
+def _next_boot(config: Config, plan: Plan) -> str:
+    if not systemd.is_enabled(paths.SERVICE):
+        raise _warning(
+            Cause.AGENT_NOT_RUNNING, f"{paths.SERVICE} is not enabled, so nothing brings the GPUs up"
+        )
+    kernels = [
+        name
+        for name in files.listing("/lib/modules") or []
+        if Path(f"/lib/modules/{name}/modules.dep").exists()
+    ]
+    newest = max(kernels, key=version_key, default=os.uname().release)
+    module, library = driverfiles.on_disk(inventory.ROOT, newest), plan.facts.driver.library
+    if not module:
+        raise Failure(Cause.NO_KERNEL_PACKAGE, f"the newest kernel, {newest}, has no NVIDIA module")
+    if module.version != library:
+        raise Failure(
+            Cause.DRIVER_MISMATCH,
+            f"kernel {newest} has module {module.version}, and the library is {library}",
+        )
+    return f"the newest kernel, {newest}, has module {module.version}"
+
+
+_CHECKS: dict[str, Callable[[Config, Plan], str]] = {
+    "systemd": _systemd,
+    "gpus": _gpus,
+    "driver": _driver,
+    "secure-boot": _secure_boot,
+    "disk": _disk,
+    "repositories": _repositories,
+    "containerd": _containerd,
+    "kubelet": _kubelet,
+    "next-boot": _next_boot,
+}
+NAMES = ("imds", "plan", *_CHECKS)
+
+
+def run(config: Config, next_boot: bool) -> Iterator[tuple[str, str | Failure]]:
+    planner.refuse_unworkable(config)
+    facts = inventory.gather()
+    try:
+        facts = inputs.with_size(config, facts)
+        yield "imds", facts.size or "not asked"
+    except Failure as failure:
+        yield (
+            "imds",
+            failure if planner.needs_size(config, facts) else _warning(failure.cause, failure.message),
+        )
+    try:
+        plan = planner.plan(config, facts)
+    except Failure as failure:
+        yield "plan", failure
+        return
+    yield "plan", "; ".join([*plan.story()[:2], *plan.warnings])
+    for name, check in _CHECKS.items():
+        if (plan.hardware.kinds or name == "systemd") and (next_boot or name != "next-boot"):
+            try:
+                yield name, check(config, plan)
+            except (Failure, OSError) as error:
+                yield name, Failure.of(error)

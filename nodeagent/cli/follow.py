@@ -1,0 +1,108 @@
+"""Follows the daemon's status up to a milestone, telling the story as it goes."""
+
+import shutil
+import sys
+import time
+
+from nodeagent import paths
+from nodeagent.cli import render
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import statusfile
+from nodeagent.status import Milestone, Status, outcome, steps_of
+
+
+class _Story:
+    """A line for each step that ends. Those under way get a live line on a terminal, else a line if slow."""
+
+    def __init__(self) -> None:
+        self._said: set[object] = set()
+        self._running_since: dict[str, float] = {}
+        self._live = render.is_terminal(sys.stderr)
+        self._began = time.monotonic()
+
+    def tell(self, status: Status, milestone: Milestone) -> None:
+        self.clear()
+        if status["story"] and self._is_new(status["story"][0]):
+            render.say("\n".join(status["story"]))
+        for warning in filter(self._is_new, status["warnings"]):
+            render.say(f"warning: {warning}")
+        busy = []
+        for step in steps_of(status, milestone):
+            state = step["state"]
+            if state in ("running", "waiting") and self._live:
+                busy.append(f"{step['summary']}: {step['message']}")
+            elif state in ("pending", "warning") or (state == "running" and not self._is_slow(step["id"])):
+                continue
+            elif self._is_new((step["id"], state, "" if state == "done" else step["message"])):
+                print(render.step_line(step, sys.stderr), file=sys.stderr, flush=True)
+        if busy:
+            text = f"({time.monotonic() - self._began:.0f} s) {'; '.join(busy)}"
+            text = text[: max(shutil.get_terminal_size().columns - 5, 10)]
+            print(f"  {render.mark('running', sys.stderr)} {text}", end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._live:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    def _is_slow(self, step: str) -> bool:
+        return time.monotonic() - self._running_since.setdefault(step, time.monotonic()) > 2
+
+    def _is_new(self, key: object) -> bool:
+        new = key not in self._said
+        self._said.add(key)
+        return new
+
+
+def _is_coming_back() -> bool:
+    """Whether systemd is starting or restarting the daemon."""
+    try:
+        from nodeagent.host import systemd
+
+        unit = systemd.unit(paths.SERVICE)
+    except Failure:
+        return False
+    return unit.running or unit.has_job
+
+
+def follow(milestone: Milestone, seconds: float, since: float = 0) -> Status:
+    """Returns once the milestone is reached or has failed. Verdicts older than `since` do not count."""
+    deadline, story = time.monotonic() + seconds, _Story()
+    try:
+        while True:
+            status = statusfile.current()
+            if status["state"] == "stopped":
+                if not _is_coming_back() and (status := statusfile.current())["state"] == "stopped":
+                    if (
+                        status["error"]
+                        and not status["steps"]
+                        and status["error"]["code"] == Cause.INVALID_CONFIGURATION.code
+                    ):
+                        return status
+                    raise Failure(Cause.AGENT_NOT_RUNNING, f"{paths.SERVICE} is stopped")
+            elif status["checkedSince"] >= since:
+                story.tell(status, milestone)
+                if outcome(status, milestone):
+                    return status
+            if time.monotonic() >= deadline:
+                busy = [
+                    f"{s['summary']}: {s['message']}"
+                    for s in status["steps"]
+                    if s["state"] in ("running", "waiting")
+                ]
+                raise Failure(Cause.WAIT_TIMED_OUT, "; ".join([f"no {milestone} after {seconds:g} s", *busy]))
+            time.sleep(0.05)
+    finally:
+        story.clear()
+
+
+def conclude(status: Status, milestone: Milestone, output: str, then: str = "") -> int:
+    if isinstance(error := outcome(status, milestone), dict):
+        return render.failure(error, output == "json")
+    if status["state"] == "no-gpu":
+        line = "no NVIDIA GPU: nothing to do"
+    elif status["state"] == "ready":
+        line = f"ready: {status['conditions'][0]['message']}"
+    else:
+        line = f"the driver is ready{then}"
+    render.report(output, status, [line])
+    return 0

@@ -1,0 +1,58 @@
+import re
+from argparse import Namespace
+from dataclasses import replace
+
+import msgspec
+
+from nodeagent.cli import inputs, render
+from nodeagent.config.schema import Config
+from nodeagent.errors import Cause, Failure, printable
+from nodeagent.facts import SIZE_NAME, Facts, System
+from nodeagent.host import inventory
+from nodeagent.plan import planner, tables
+
+
+def _system(name: str) -> System:
+    if not (rule := tables.DATA.systems.get(name.lower())):
+        raise Failure(Cause.USAGE, f"--os must be one of {', '.join(tables.DATA.systems)}")
+    return System(name.lower(), rule.title)
+
+
+def _this_machine(config: Config) -> Facts:
+    facts = inventory.gather()
+    try:
+        return inputs.with_size(config, facts)
+    except Failure as failure:
+        if planner.needs_size(config, facts):
+            raise
+        render.say(f"warning: E{failure.cause.code} {failure.message}; the choice does not depend on it")
+        return facts
+
+
+def run(options: Namespace) -> int:
+    sku, root = options.sku, options.root
+    if sku is not None and not re.fullmatch(SIZE_NAME, sku):
+        raise Failure(
+            Cause.USAGE, f"--sku must be a VM size such as Standard_ND96isr_H100_v5, not {sku[:80]!r}"
+        )
+    if root and not root.is_dir():
+        raise Failure(Cause.USAGE, f"--root {root} is not a directory")
+
+    # A machine that is described in full owes nothing to this one's configuration.
+    config = inputs.configuration(options.config, root or (None if sku and options.os else inventory.ROOT))
+    planner.refuse_unworkable(config)
+    config = msgspec.structs.replace(config, sku=sku or config.sku)
+    if root:
+        facts = inventory.gather(root.absolute())
+    elif sku or (config.sku and options.os):
+        facts = Facts(system=inventory.gather().system, azure=True)
+    else:
+        facts = _this_machine(config)
+    plan = planner.plan(config, replace(facts, system=_system(options.os)) if options.os else facts)
+
+    lines = plan.story() + [f"warning: {warning}" for warning in plan.warnings]
+    for step in plan.steps:
+        after = f"after {', '.join(step.after)}" if step.after else ""
+        lines.append(f"  {step.id:<19}{step.summary:<24}{after}".rstrip())
+    render.report(options.output, plan.document(), map(printable, lines))
+    return 0

@@ -1,0 +1,43 @@
+import os
+import sys
+from argparse import Namespace
+from typing import Any
+
+from nodeagent.cli import checks, inputs, render
+from nodeagent.errors import Cause, Failure, printable
+from nodeagent.host import inventory
+
+_MARK = {"OK": "done", "WARNING": "warning", "ERROR": "failed"}
+
+
+def run(options: Namespace) -> int:
+    ignored = {
+        name.strip().lower() for names in options.ignore_preflight_errors for name in names.split(",")
+    } - {""}
+    if unknown := ignored - {"all", *checks.NAMES}:
+        raise Failure(Cause.USAGE, f"there is no check {min(unknown)!r}; they are {', '.join(checks.NAMES)}")
+    config = inputs.configuration(options.config, inventory.ROOT)
+    if os.geteuid():
+        render.say(
+            "warning: without root, some of containerd's files and the remembered size may be out of sight"
+        )
+
+    results: list[dict[str, Any]] = []
+    fatal = []
+    for name, result in checks.run(config, options.next_boot):
+        entry: dict[str, Any] = {"name": name, "status": "OK", "message": printable(str(result))}
+        if isinstance(result, Failure):
+            excused = bool({name, "all"} & ignored)
+            entry["status"] = "ERROR" if result.severity == "error" and not excused else "WARNING"
+            entry |= {"code": result.cause.code, "remedy": result.cause.remedy, "ignored": excused}
+            if not excused and (result.severity == "error" or options.fail_on_warnings):
+                fatal.append(result)
+        results.append(entry)
+
+    error = min(fatal, key=lambda failure: failure.severity != "error").document() if fatal else None
+    lines = [
+        f"  {render.mark(_MARK[r['status']], sys.stdout)} {r['status']:<8}{r['name']:<14}{r['message']}"
+        for r in results
+    ]
+    render.report(options.output, {"passed": not error, "checks": results, "error": error}, lines)
+    return render.failure(error, as_json=False) if error else 0

@@ -1,0 +1,62 @@
+"""Text and JSON for people and for scripts. Reports go to stdout; progress and errors go to stderr."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable
+from typing import TextIO
+
+from nodeagent.errors import Cause, ErrorDocument, printable
+from nodeagent.status import StepStatus
+
+_MARKS = {
+    "done": ("✓", 32),
+    "running": ("…", 36),
+    "waiting": ("…", 36),
+    "pending": ("·", 2),
+    "warning": ("!", 33),
+    "degraded": ("!", 33),
+    "failed": ("✗", 31),
+}
+
+
+def tolerate_any_terminal() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def mark(state: str, stream: TextIO) -> str:
+    sign, colour = _MARKS[state]
+    return f"\x1b[{colour}m{sign}\x1b[0m" if is_terminal(stream) and not os.environ.get("NO_COLOR") else sign
+
+
+def step_line(step: StepStatus, stream: TextIO) -> str:
+    took = f"{step['seconds']:.1f} s" if step["state"] == "done" else ""
+    message = f"E{step['error']['code']} {step['message']}" if step["error"] else step["message"]
+    return f"  {mark(step['state'], stream)} {step['summary']:<22}{took:>8}  {message}".rstrip()
+
+
+def report(output: str, document: object, lines: Iterable[str]) -> None:
+    print(json.dumps(document, indent=2) if output == "json" else "\n".join(lines))
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def error_lines(error: ErrorDocument) -> list[str]:
+    meaning = next((cause.meaning for cause in Cause if cause.label == error["name"]), error["name"])
+    return [f"E{error['code']} {meaning}", f"  {error['message']}", f"  next: {error['remedy']}"]
+
+
+def failure(error: ErrorDocument, as_json: bool) -> int:
+    if as_json:
+        print(json.dumps({"error": error}, indent=2))
+    say("\n".join(error_lines(error)))
+    return error["code"]

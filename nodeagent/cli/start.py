@@ -1,0 +1,66 @@
+import os
+import signal
+import time
+from argparse import Namespace
+
+from nodeagent import paths
+from nodeagent.cli import render
+from nodeagent.cli.follow import conclude, follow
+from nodeagent.engine.retry import retried
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import configfiles, files, install, inventory, kubelet, locks, statusfile, systemd
+from nodeagent.plan import planner
+from nodeagent.status import Milestone
+
+
+def _hand_over(loaded: configfiles.Loaded) -> float:
+    """Returns a moment after which the daemon checks everything under this configuration."""
+    if (lock := locks.take(paths.START_LOCK)) is None:
+        raise Failure(
+            Cause.WAIT_TIMED_OUT, "another `nodeagent start` is installing its configuration", transient=True
+        )
+    try:
+        systemd.unit(paths.SERVICE)  # Where systemd does not answer, nothing is written.
+        if loaded.text is not None:
+            files.write(paths.CONFIG, loaded.text, 0o600)
+        install.catalog()
+        changed = install.units(gate=loaded.config.kubelet.gate)
+        since, unit = time.monotonic(), systemd.unit(paths.SERVICE)
+        if unit.active and not changed:
+            systemd.signal(paths.SERVICE, signal.SIGHUP)
+        else:
+            systemd.start(paths.SERVICE, Cause.UNIT_START_FAILED, restart=unit.running)
+        return since
+    finally:
+        os.close(lock)
+
+
+def _kubelet_runs() -> bool:
+    return bool(kubelet.find()) or retried(lambda: systemd.unit(kubelet.UNIT).active, 15)
+
+
+def run(options: Namespace) -> int:
+    # Whatever can be refused is refused before the machine, or the running configuration, changes.
+    loaded = configfiles.load(options.config)
+    planner.refuse_unworkable(loaded.config)
+    if os.geteuid():
+        raise Failure(Cause.NOT_ROOT, "start installs units and drivers")
+    facts = inventory.gather()
+    if options.config and not planner.needs_size(loaded.config, facts):
+        planner.plan(loaded.config, facts)
+
+    since = retried(lambda: _hand_over(loaded), 15)
+    if options.wait == "none":
+        render.report(options.output, statusfile.current(), ["started; follow it with `nodeagent status`"])
+        return 0
+
+    milestone: Milestone = options.wait or "driver"
+    if not options.wait and planner.runs_allocator(loaded.config, facts) and _kubelet_runs():
+        milestone = "ready"
+    status = follow(milestone, options.timeout, since)
+    then = (
+        "; the agent runs no plugin here"
+        if status["allocator"] == "none"
+        else "; the plugin will follow kubelet"
+    )
+    return conclude(status, milestone, options.output, then)

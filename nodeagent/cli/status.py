@@ -1,0 +1,32 @@
+import sys
+from argparse import Namespace
+
+from nodeagent.cli import render
+from nodeagent.host import statusfile
+from nodeagent.status import Status
+
+
+def _lines(status: Status) -> list[str]:
+    conditions = status["conditions"]
+    lines = [
+        f"{status['state']}: {conditions[0]['message']}" if conditions else status["state"],
+        *status["story"][:1],
+    ]
+    if status["state"] == "stopped":
+        lines += ["`nodeagent start` starts it"]
+    elif status["story"]:
+        for title, figures in (("GPUs", status["gpus"]), ("versions", status["versions"])):
+            shown = [
+                f"{key} {value}" for key, value in figures.items() if value is not None and key != "image"
+            ]
+            lines.append(f"{title}: {' · '.join(shown)}")
+    if status["state"] != "stopped":
+        lines += [render.step_line(step, sys.stdout) for step in status["steps"]]
+    lines += [f"warning: {warning}" for warning in status["warnings"]]
+    return lines + (render.error_lines(status["error"]) if status["error"] else [])
+
+
+def run(options: Namespace) -> int:
+    status = statusfile.current()
+    render.report(options.output, status, _lines(status))
+    return 0

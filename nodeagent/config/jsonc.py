@@ -1,0 +1,141 @@
+"""JSON as people save it: any usual encoding, comments and trailing commas. Every value keeps its place."""
+
+import codecs
+import json
+import re
+from dataclasses import dataclass
+from typing import NoReturn
+
+from nodeagent.errors import Cause, Failure
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 16
+
+_SPACE = re.compile(r"(?:[\s\ufeff\u200b]+|(?://|#)[^\n]*|/\*.*?\*/)*+", re.DOTALL)
+_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
+_NUMBER = re.compile(r"-?[0-9][0-9.]*(?:[eE][+-]?[0-9]+)?")
+_WORD = re.compile(r"(?:true|false|null)\b", re.IGNORECASE)
+
+
+class Number(str):
+    """A number as it was written, so that version 595.80 does not become 595.8."""
+
+
+@dataclass(frozen=True)
+class Node:
+    value: "dict[str, Node] | list[Node] | str | bool | None"
+    place: str  # file:line:column; for a member of an object, that of its key
+
+
+def refuse(place: str, why: str) -> NoReturn:
+    raise Failure(Cause.INVALID_CONFIGURATION, f"{place}: {why}")
+
+
+def text_of(data: bytes, name: str) -> str:
+    if len(data) > MAX_BYTES:
+        refuse(name, f"the file is larger than the limit of {MAX_BYTES // 1024} KiB")
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        if encoding != "utf-8" or data.startswith(codecs.BOM_UTF8):
+            refuse(name, f"the file is not valid {encoding}")
+        text = data.decode("cp1252", "replace")  # What Windows editors call ANSI.
+    return re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
+
+
+def parse(text: str, name: str) -> Node:
+    parser = _Parser(text, name)
+    if not parser.peek():
+        refuse(name, "the file is empty; the smallest configuration is {}")
+    node = parser.value(1, parser.place())
+    if parser.peek():
+        parser.expected("the end of the file")
+    return node
+
+
+class _Parser:
+    def __init__(self, text: str, name: str) -> None:
+        self.text = text
+        self.name = name
+        self.at = 0
+        self.line = 1
+        self.line_start = 0
+
+    def take(self, pattern: re.Pattern[str]) -> str:
+        match = pattern.match(self.text, self.at)
+        taken = match.group() if match else ""
+        if "\n" in taken:
+            self.line += taken.count("\n")
+            self.line_start = self.at + taken.rindex("\n") + 1
+        self.at += len(taken)
+        return taken
+
+    def peek(self) -> str:
+        self.take(_SPACE)
+        return self.text[self.at : self.at + 1]
+
+    def accept(self, character: str) -> bool:
+        found = self.peek() == character
+        self.at += found
+        return found
+
+    def place(self) -> str:
+        self.peek()
+        return f"{self.name}:{self.line}:{self.at - self.line_start + 1}"
+
+    def expected(self, what: str) -> NoReturn:
+        found = self.peek()
+        if self.text.startswith("/*", self.at):
+            refuse(self.place(), "this comment is never closed")
+        hint = (
+            '; text goes in plain double quotes (")' if found and found in "'\u2018\u2019\u201c\u201d" else ""
+        )
+        refuse(
+            self.place(), f"expected {what}, found {repr(found) if found else 'the end of the file'}{hint}"
+        )
+
+    def string(self) -> str:
+        place = self.place()
+        try:
+            return str(json.loads(self.take(_STRING), strict=False))
+        except ValueError:
+            refuse(place, "this text has no closing quote, or a backslash that is not doubled")
+
+    def value(self, depth: int, place: str) -> Node:
+        first = self.peek()
+        if first in ("{", "[") and depth > MAX_DEPTH:
+            refuse(self.place(), f"the nesting is deeper than the limit of {MAX_DEPTH}")
+        if self.accept("{"):
+            return Node(self.members(depth), place)
+        if self.accept("["):
+            items = []
+            while not self.accept("]"):
+                items.append(self.value(depth + 1, self.place()))
+                self.separator("]")
+            return Node(items, place)
+        if first == '"':
+            return Node(self.string(), place)
+        if number := self.take(_NUMBER):
+            return Node(Number(number), place)
+        if word := self.take(_WORD):
+            return Node({"true": True, "false": False}.get(word.lower()), place)
+        self.expected("a value")
+
+    def members(self, depth: int) -> dict[str, Node]:
+        members: dict[str, Node] = {}
+        while not self.accept("}"):
+            if self.peek() != '"':
+                self.expected("a key in double quotes or '}'")
+            place, key = self.place(), self.string()
+            if key in members:
+                refuse(place, f"duplicate key {key[:60]!r}, first set at {members[key].place}")
+            if not self.accept(":"):
+                self.expected("':'")
+            members[key] = self.value(depth + 1, place)
+            self.separator("}")
+        return members
+
+    def separator(self, closer: str) -> None:
+        if not self.accept(",") and self.peek() != closer:
+            self.expected(f"',' or '{closer}'")

@@ -1,0 +1,147 @@
+"""Checks each file against the schema, forgiving how a value is spelled, and merges the files in order."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+from msgspec import inspect as types
+
+from nodeagent.config.jsonc import Node, Number, parse, refuse
+from nodeagent.config.schema import Config
+
+_FLEX_NODE_KEYS = {"azure", "agent", "components", "bootstrap", "networking", "npd", "node"}
+_MISFIT = object()
+
+
+def load(files: Iterable[tuple[str, str]]) -> Config:
+    """From (name, text) pairs. The later wins: objects merge, lists replace, and null restores a default."""
+    merged = Node({}, "")
+    schema = types.type_info(Config)
+    for name, text in files:
+        layer = parse(text, name)
+        if isinstance(layer.value, dict):
+            layer.value.pop("$schema", None)
+            if "azure" in layer.value or len(_FLEX_NODE_KEYS & layer.value.keys()) > 1:
+                refuse(name, "this is aks-flex-node's configuration; nodeagent has its own, and needs none")
+        _convert(layer, schema, "")
+        merged = _merge(merged, layer)
+    config = msgspec.convert(_convert(merged, schema, ""), Config)
+
+    driver = config.driver
+    if {driver.flavor, driver.kernel_module_type} == {"open", "proprietary"}:
+        why = f"driver.flavor is {driver.flavor}, but driver.kernelModuleType is {driver.kernel_module_type}"
+        refuse(_place(merged, "driver", "kernelModuleType"), why)
+    return config
+
+
+def _place(node: Node, *keys: str) -> str:
+    return _place(node.value[keys[0]], *keys[1:]) if keys and isinstance(node.value, dict) else node.place
+
+
+def _merge(below: Node, above: Node) -> Node:
+    if not (isinstance(below.value, dict) and isinstance(above.value, dict)):
+        return above
+    members = dict(below.value)
+    for key, node in above.value.items():
+        members[key] = _merge(members[key], node) if key in members else node
+    return Node(members, above.place)
+
+
+def _choices(kind: types.Type) -> list[types.Type]:
+    choices = kind.types if isinstance(kind, types.UnionType) else (kind,)
+    return [choice for choice in choices if not isinstance(choice, types.NoneType)]
+
+
+def _convert(node: Node, kind: types.Type, path: str) -> Any:
+    for choice in _choices(kind):
+        if (value := _fit(node, choice, path)) is not _MISFIT:
+            return value
+    wanted = " or ".join(_describe(choice) for choice in _choices(kind))
+    refuse(node.place, f"{path or 'the file'} must be {wanted}, not {_show(node, path)}")
+
+
+def _fit(node: Node, kind: types.Type, path: str) -> Any:
+    value = node.value
+    word = str(value).strip() if isinstance(value, str | bool) else None
+    match kind:
+        case types.Metadata():
+            return _fit(node, kind.type, path)
+        case types.StructType() if isinstance(value, dict):
+            return _members(value, kind, path, node.place)
+        case types.VarTupleType() if isinstance(value, list):
+            return [_convert(item, kind.item_type, f"{path}[{n}]") for n, item in enumerate(value)]
+        case types.TupleType() if isinstance(value, list) and len(value) == len(kind.item_types):
+            return [_convert(item, part, path) for item, part in zip(value, kind.item_types, strict=True)]
+        case types.BoolType() if word:
+            return {"true": True, "false": False}.get(word.lower(), _MISFIT)
+        case types.LiteralType() if word:
+            return {str(choice): choice for choice in kind.values}.get(word.lower(), _MISFIT)
+        case types.IntType() if word and re.fullmatch(r"[0-9]{1,9}(\.0+)?", word):
+            number = int(float(word))
+            return number if (kind.ge or 0) <= number <= (kind.le or number) else _MISFIT
+        case types.StrType() if isinstance(value, str) and re.search(kind.pattern or "", value.strip()):
+            return str(value.strip())
+    return _MISFIT
+
+
+def _members(members: dict[str, Node], kind: types.StructType, path: str, place: str) -> dict[str, Any]:
+    fields = {field.encode_name: field for field in kind.fields}
+    prefix = f"{path}." if path else ""
+    values = {}
+    for key, node in members.items():
+        if key not in fields:
+            refuse(
+                node.place, f"unknown key {prefix + key[:60]!r}; {_suggest(key[:60], prefix, list(fields))}"
+            )
+        if node.value is not None:
+            values[key] = _convert(node, fields[key].type, prefix + key)
+    if missing := [key for key, field in fields.items() if field.required and key not in values]:
+        refuse(place, f"{path} needs the key {missing[0]!r}")
+    return values
+
+
+def _key_paths(kind: types.Type, prefix: str = "") -> Iterator[str]:
+    if isinstance(kind, types.StructType):
+        for field in kind.fields:
+            yield prefix + field.encode_name
+            yield from _key_paths(field.type, f"{prefix}{field.encode_name}.")
+
+
+def _suggest(key: str, prefix: str, siblings: list[str]) -> str:
+    everywhere = list(_key_paths(types.type_info(Config)))
+    if "." in key and prefix + key in everywhere:
+        return "write it as nested objects, one for each part of the name"
+    nearby = {name.lower(): prefix + name for name in siblings}
+    elsewhere = {name.rpartition(".")[2].lower(): name for name in reversed(everywhere)}
+    for names, cutoff in ((nearby, 0.6), (elsewhere, 0.8)):
+        if close := difflib.get_close_matches(key.lower(), names, 1, cutoff):
+            return f"did you mean {names[close[0]]!r}?"
+    return f"the keys here are {', '.join(siblings)}"
+
+
+def _describe(kind: types.Type) -> str:
+    match kind:
+        case types.Metadata():
+            return str((kind.extra_json_schema or {})["description"])
+        case types.StructType():
+            return "an object"
+        case types.BoolType():
+            return "true or false"
+        case types.LiteralType():
+            return " or ".join(json.dumps(value) for value in kind.values)
+        case types.IntType():
+            return f"a whole number from {kind.ge} to {kind.le}"
+        case types.TupleType():
+            return f"a list of {len(kind.item_types)} values"
+    return "a list"
+
+
+def _show(node: Node, path: str) -> str:
+    if isinstance(node.value, dict | list):
+        return "an object" if isinstance(node.value, dict) else "a list"
+    if path.startswith(("sources", "imds.endpoint")) and isinstance(node.value, str):
+        return "this text"  # A mistyped address may still hold a password.
+    return (node.value if isinstance(node.value, Number) else json.dumps(node.value))[:60]

@@ -1,0 +1,72 @@
+"""The event sources. They only wake the loop; the steps' timers cover whatever is lost."""
+
+import os
+import select
+import signal
+import threading
+from contextlib import suppress
+from queue import SimpleQueue
+
+from nodeagent.errors import Failure
+from nodeagent.host.bus import Bus
+from nodeagent.host.netlink import Uevents
+from nodeagent.log import log
+from nodeagent.steps import HARDWARE
+
+RELOAD, STOP = "reload", "stop"
+_SIGNALS = {signal.SIGHUP: RELOAD, signal.SIGTERM: STOP, signal.SIGINT: STOP}
+_RECONNECT_SECONDS = 1.0
+
+
+class Events:
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[str] = SimpleQueue()
+        self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._bus: Bus | None = None
+        self._units: set[str] = set()
+        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        for number in _SIGNALS:
+            signal.signal(number, lambda number, _: self._queue.put(_SIGNALS[signal.Signals(number)]))
+        threading.Thread(target=self._follow_hardware, name="uevents", daemon=True).start()
+
+    def wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._writer, b"\0")
+
+    def wait(self, seconds: float, watched: set[str]) -> set[str]:
+        """Sleeps until something happens. Returns signals, HARDWARE, and those watched units that changed."""
+        if not (events := self._unit_events(watched - {HARDWARE})):
+            seconds = seconds if self._bus else min(seconds, _RECONNECT_SECONDS)
+            sources = [self._reader, self._bus.fileno()] if self._bus else [self._reader]
+            select.select(sources, [], [], max(seconds, 0))
+            events = self._unit_events(watched - {HARDWARE})
+        with suppress(BlockingIOError):
+            os.read(self._reader, 65536)
+        while not self._queue.empty():
+            events.add(self._queue.get())
+        return events
+
+    def _unit_events(self, units: set[str]) -> set[str]:
+        try:
+            self._bus = self._bus or Bus()
+            # Whatever happened to a unit before it was listened to is unknown.
+            new = units - self._units
+            for unit in new:
+                self._bus.listen_to_unit(unit)
+                self._units.add(unit)
+            return new | {unit for unit, _ in self._bus.signals()}
+        except Failure:
+            if self._bus:
+                self._bus.close()
+            self._bus, self._units = None, set()
+            return set()
+
+    def _follow_hardware(self) -> None:
+        try:
+            uevents = Uevents()
+            while True:
+                if uevents.next():
+                    self._queue.put(HARDWARE)
+                    self.wake()
+        except Exception as error:
+            log.warning(f"device events are not available, so changes are found by timer: {error}")

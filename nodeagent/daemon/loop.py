@@ -1,0 +1,149 @@
+"""The one loop: gather facts, plan, converge, publish, wait for an event."""
+
+import os
+import time
+
+from pystemd.daemon import notify, watchdog_enabled
+
+from nodeagent import __version__, paths
+from nodeagent.config.schema import Config
+from nodeagent.daemon.events import RELOAD, STOP, Events
+from nodeagent.daemon.report import report
+from nodeagent.engine.graph import Engine
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import configfiles, inventory, locks, statusfile
+from nodeagent.log import log, log_failure
+from nodeagent.plan import planner
+from nodeagent.status import Status, blank, outcome, stopped
+from nodeagent.steps import HARDWARE, Host
+
+_FACTS_SECONDS = 10.0
+
+
+def _decisions(plan: planner.Plan) -> object:
+    """Reasons change as the work proceeds, which is no cause to tell the story again."""
+    return plan.story()[0], plan.driver.flavor, plan.driver.version, plan.fabric.enabled, plan.allocator
+
+
+class Daemon:
+    def __init__(self, config: Config, events: Events, began: float) -> None:
+        self._config = config
+        self._events = events
+        self._engine = Engine(Host(), events.wake)
+        self._plan: planner.Plan | None = None
+        self._refusal: Failure | None = None
+        self._bad_reload: list[str] = []
+        self._asked = began
+        self._status: Status = blank("starting")
+        self._told: object = None
+        self._facts_due = 0.0
+        self._cannot_publish = False
+
+    def run(self) -> None:
+        heartbeat = watchdog_enabled(False) / 1e6 / 4 or _FACTS_SECONDS
+        while True:
+            notify(False, watchdog=1)
+            if self._engine.collect() or time.monotonic() >= self._facts_due:
+                self._replan()
+            due = min(self._engine.advance(), self._facts_due)
+            self._publish()
+            watched = {event for entry in self._engine.progress.values() for event in entry.step.watches}
+            events = self._events.wait(min(due - time.monotonic(), heartbeat), watched)
+            if STOP in events:
+                return
+            if RELOAD in events:
+                self._reload()
+            if events & {HARDWARE, RELOAD}:
+                self._facts_due = 0
+            for event in events:
+                self._engine.doubt(event)
+
+    def _reload(self) -> None:
+        self._asked = time.monotonic()
+        try:
+            config = configfiles.load().config
+            planner.refuse_unworkable(config)
+        except Failure as failure:
+            log_failure(Failure(failure.cause, f"{failure.message}; the running configuration stays"))
+            self._bad_reload = [f"E{failure.cause.code} the running configuration stays: {failure.message}"]
+            return
+        log.info("checking everything again" if config == self._config else "the configuration has changed")
+        self._config, self._bad_reload = config, []
+        self._engine.start_over()
+
+    def _replan(self) -> None:
+        self._facts_due = time.monotonic() + _FACTS_SECONDS
+        try:
+            facts = inventory.gather()
+            planner.refuse_unworkable(self._config)
+            self._plan = (
+                None if planner.needs_size(self._config, facts) else planner.plan(self._config, facts)
+            )
+            self._engine.follow(self._plan.steps if self._plan else planner.size_steps(self._config, facts))
+            self._refusal = None
+        except Exception as error:
+            failure = Failure.of(error)
+            if not self._refusal or self._refusal.message != failure.message:
+                log_failure(failure, step="plan", exc_info=failure.cause is Cause.INTERNAL_ERROR)
+            self._plan, self._refusal = None, failure
+            self._engine.follow(())
+
+    def _publish(self) -> None:
+        before, progress = self._status, list(self._engine.progress.values())
+        status = report(self._plan, progress, self._refusal, self._bad_reload, before, statusfile.timestamp())
+        status["checkedSince"] = (
+            self._asked if self._engine.checked_since(self._asked) else before["checkedSince"]
+        )
+        if status == before and not self._cannot_publish:
+            return
+        self._status = status
+        self._tell(before, status)
+        try:
+            statusfile.publish(status)
+            self._cannot_publish = False
+        except OSError as error:
+            if not self._cannot_publish:
+                log_failure(Failure.of(error))
+            self._cannot_publish = True
+        notify(False, status=f"{status['state']}: {status['conditions'][0]['message']}".replace("\n", " "))
+
+    def _tell(self, before: Status, status: Status) -> None:
+        """The lines of the story that belong to no step."""
+        if self._plan and (decisions := _decisions(self._plan)) != self._told and status["story"]:
+            self._told = decisions
+            for line in status["story"]:
+                log.info(line, step="plan")
+            for line in self._plan.warnings:
+                log.warning(line, step="plan")
+        if (
+            outcome(status, "driver") is True
+            and outcome(before, "driver") is not True
+            and status["state"] != "no-gpu"
+        ):
+            log.info("the driver is ready")
+        if status["state"] == "ready" != before["state"]:
+            log.info(f"the node is ready: {status['conditions'][0]['message']}")
+
+
+def serve() -> int:
+    began = time.monotonic()
+    events = Events()
+    if locks.take(paths.LOCK) is None:
+        raise Failure(Cause.USAGE, f"another daemon holds {paths.LOCK}")
+    # The last daemon's verdicts must not pass for this one's.
+    statusfile.publish(blank("starting"))
+    code = 0
+    try:
+        config = configfiles.load().config
+    except Failure as failure:
+        log_failure(failure)
+        statusfile.publish(blank("stopped") | {"error": failure.document()})
+        code = failure.cause.code
+    else:
+        log.info(f"nodeagent {__version__} is starting")
+        notify(False, ready=1)
+        Daemon(config, events, began).run()
+        log.info("stopping; the driver, the plugin and any package job go on")
+    notify(False, stopping=1)
+    statusfile.publish(stopped(statusfile.last(), statusfile.timestamp()))
+    os._exit(code)  # A step may be waiting in its thread, and every step is safe to cut short.

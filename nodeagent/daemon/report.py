@@ -1,0 +1,96 @@
+"""From the plan and the steps' progress to the status document. No I/O."""
+
+from collections.abc import Sequence
+
+from nodeagent.engine.graph import Progress
+from nodeagent.errors import Cause, Failure, printable
+from nodeagent.plan.planner import Plan
+from nodeagent.status import PASSED, Condition, Milestone, State, Status, StepStatus, blank, outcome, steps_of
+
+
+def _step(entry: Progress) -> StepStatus:
+    return {
+        "id": entry.step.id,
+        "summary": entry.step.summary,
+        "milestone": entry.step.milestone,
+        "state": entry.state,
+        "seconds": round(entry.seconds, 1),
+        "message": entry.message,
+        "error": entry.error.document() if entry.error else None,
+    }
+
+
+def _state(status: Status, plan: Plan | None) -> State:
+    states = {step["state"] for step in status["steps"]}
+    if (error := status["error"]) and ("failed" in states or not states):
+        return "reboot-required" if error["code"] == Cause.REBOOT_REQUIRED.code else "failed"
+    if error:
+        return "degraded"
+    if plan and states <= set(PASSED):
+        return "ready" if plan.hardware.kinds else "no-gpu"
+    return "waiting" if "waiting" in states and "running" not in states else "starting"
+
+
+def _condition(kind: str, milestone: Milestone, status: Status, before: Status | None, now: str) -> Condition:
+    result = outcome(status, milestone)
+    steps = steps_of(status, milestone)
+    if isinstance(result, dict):
+        truth, reason, message = "False", result["name"].title().replace("-", ""), result["message"]
+    elif status["state"] == "no-gpu":
+        truth, reason, message = "False", "NoGpu", "this host has no NVIDIA GPU"
+    elif result and milestone == "ready":
+        truth, reason, message = "True", "GpusAdvertised", steps[-1]["message"]
+    elif result:
+        truth, reason, message = "True", "DriverWorks", "the driver, the fabric and the runtime work"
+    else:
+        busy = [step for step in steps if step["state"] in ("running", "waiting")]
+        truth, reason, message = (
+            "False",
+            "InProgress",
+            "; ".join(step["message"] for step in busy) or "checking",
+        )
+    previous = [
+        c for c in (before["conditions"] if before else []) if (c["type"], c["status"]) == (kind, truth)
+    ]
+    since = previous[0]["lastTransitionTime"] if previous else now
+    return {"type": kind, "status": truth, "reason": reason, "message": message, "lastTransitionTime": since}
+
+
+def report(
+    plan: Plan | None,
+    progress: Sequence[Progress],
+    refusal: Failure | None,
+    notices: Sequence[str],
+    before: Status | None,
+    now: str,
+) -> Status:
+    status = blank("starting")
+    status["steps"] = [_step(entry) for entry in progress]
+    failures = [failure for failure in (refusal, *(entry.error for entry in progress)) if failure]
+    worst = [f for severity in ("error", "degraded") for f in failures if f.severity == severity]
+    status["error"] = worst[0].document() if worst else None
+    status["warnings"] = [f"E{f.cause.code} {f.message}" for f in failures if f.severity == "warning"] + list(
+        notices
+    )
+    if plan:
+        facts, seen = plan.facts, {key: value for entry in progress for key, value in entry.seen.items()}
+        status["sku"], status["allocator"] = plan.hardware.sku, plan.allocator
+        # The story waits for IMDS's first answer or failure, so that it is told once.
+        if not any(entry.step.id == "vm-size" and entry.state not in PASSED for entry in progress):
+            status["story"] = [printable(line) for line in plan.story()]
+        status["warnings"] += map(printable, plan.warnings)
+        status["gpus"] = {"expected": plan.hardware.expected, "pci": len(facts.gpus or ())} | {
+            key: int(seen.get(key, 0)) for key in ("driver", "advertised")
+        }
+        status["versions"] = {
+            "image": printable(facts.system.title),
+            "kernel": facts.kernel,
+            "driver": facts.driver.loaded.version if facts.driver.loaded else None,
+            "containerd": str(seen["containerd"]) if "containerd" in seen else None,
+        }
+    status["state"] = _state(status, plan)
+    status["conditions"] = [
+        _condition("Ready", "ready", status, before, now),
+        _condition("DriverReady", "driver", status, before, now),
+    ]
+    return status

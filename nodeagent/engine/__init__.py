@@ -1,0 +1,1 @@
+"""Runs any graph of steps. It knows nothing of GPUs."""

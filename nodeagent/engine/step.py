@@ -1,0 +1,57 @@
+"""The contract of a step, and the verdicts that its check can give."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, TypeVar
+
+from nodeagent.errors import Cause, Failure
+from nodeagent.status import Milestone
+
+H = TypeVar("H")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    message: str
+    seen: Mapping[str, int | str] = field(default_factory=dict, kw_only=True)  # Figures for the status.
+
+
+class Fine(Verdict):
+    """The outcome holds."""
+
+
+class Drifted(Verdict):
+    """The outcome does not hold, and `apply` can bring it about. A changed message is new evidence."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Waiting(Verdict):
+    """Something else must happen first. After `patience` seconds of that, the step reports `then`."""
+
+    poll: float = 1.0
+    patience: float = float("inf")
+    then: Failure | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(ABC, Generic[H]):
+    """Steps that compare equal are the same work, and keep their progress when the plan is made again."""
+
+    id: str
+    summary: str
+    after: tuple[str, ...] = ()
+    milestone: Milestone = "driver"
+    retry_seconds: float = 30  # How long transient failures are retried before they are reported.
+
+    cause: ClassVar[Cause]  # Reported when `apply` returns and the outcome still does not hold.
+    watches: ClassVar[tuple[str, ...]] = ()  # Events that make the last verdict doubtful.
+    interval: ClassVar[float] = 120  # Covers lost events.
+    backoff: ClassVar[float] = 4  # The first pause before applying again after a failure.
+
+    @abstractmethod
+    def check(self, host: H) -> Verdict:
+        """Looks at the outcome and changes nothing. Raises `Failure` for what `apply` cannot mend."""
+
+    def apply(self, host: H) -> None:
+        """Brings the outcome about, and is safe to repeat. A step that only waits has none."""

@@ -1,0 +1,270 @@
+"""The error table: the source of exit statuses, `explain`, the journal catalog and docs/errors.md."""
+
+import re
+from enum import Enum
+from typing import Literal, TypedDict
+
+# An error blocks the steps after it. The other two let them go on; only "degraded" changes the state.
+Severity = Literal["error", "degraded", "warning"]
+
+
+class Cause(Enum):
+    """A number never changes its meaning, and a name never changes. Causes may share a number."""
+
+    INTERNAL_ERROR = (
+        1,
+        "nodeagent has a bug",
+        "Report it, with the output of `journalctl -u nodeagent -o verbose`.",
+    )
+    USAGE = (2, "the command line is wrong", "See `nodeagent --help`.")
+    UNIT_START_FAILED = (
+        4,
+        "a unit failed to start",
+        "Read the unit's log with `journalctl -u UNIT`, and remove the cause that it gives.",
+    )
+    PACKAGE_INSTALL_FAILED = (
+        9,
+        "a package failed to install",
+        "Read `journalctl -u nodeagent-apt`. For a failed module build, read make.log under /var/lib/dkms.",
+    )
+    NO_KERNEL_PACKAGE = (
+        10,
+        "there is no driver package for this kernel",
+        "Add a repository that has the headers of the running kernel, or boot a kernel that has them.",
+    )
+    WAIT_TIMED_OUT = (
+        16,
+        "the wait timed out",
+        "The agent goes on working. See what it waits for with `nodeagent status`, or raise --timeout.",
+    )
+    REBOOT_REQUIRED = (17, "a reboot is needed", "Drain the node and reboot it. The agent resumes by itself.")
+    GPUS_BUSY = (
+        18,
+        "the GPUs are in use, so the change was refused",
+        "Drain the node and stop what the message lists, or put the previous configuration back.",
+    )
+    IMPOSSIBLE_DRIVER = (
+        19,
+        "the driver cannot run on these GPUs",
+        "Set driver.flavor and driver.kernelModuleType to auto, and unset driver.version.",
+    )
+    KUBELET_DOWN = (34, "kubelet did not come up", "Read `journalctl -u kubelet`.")
+    GPUS_MISSING = (
+        40,
+        "GPUs that this machine should have are missing",
+        "Redeploy or replace the machine. If the smaller number is right, set expectedGpus.",
+    )
+    GPU_CLAIMED = (
+        47,
+        "another driver owns the GPUs",
+        "Remove the driver that the message names, or do not run nodeagent on this host.",
+    )
+    NOUVEAU_NOT_BLOCKED = (
+        47,
+        "nouveau could not be kept out",
+        "Read `journalctl -u nodeagent-initramfs`. A full /boot is the usual cause.",
+    )
+    PACKAGE_LOCK_HELD = (
+        55,
+        "another program holds the package lock",
+        "Let that program finish. Do not delete the lock file or kill dpkg.",
+    )
+    UNTRUSTED_KEY = (
+        56,
+        "a repository's key is not the pinned one",
+        "Check keyUrl under sources.apt. If the publisher changed its key, verify the new fingerprint "
+        "with the publisher and add it to fingerprints.",
+    )
+    NO_MATCHING_VERSION = (
+        57,
+        "no driver version has all of its companion packages",
+        "Set driver.version to one that every package in the message has, or complete the mirror.",
+    )
+    DEVICE_NODES_FAILED = (
+        58,
+        "the device nodes could not be made",
+        "Run `nvidia-modprobe -c 0 -u` to see why, and check that /dev is writable.",
+    )
+    DRIVER_MISMATCH = (
+        59,
+        "the loaded driver and its libraries differ",
+        "If the module on disk matches the library, drain the node and reboot it. "
+        "Otherwise reinstall one driver version.",
+    )
+    NVML_FAILED = (
+        63,
+        "NVML cannot reach the GPUs",
+        "Look for NVRM lines in `journalctl -k`. Drain and reboot the node; replace it if this returns.",
+    )
+    NVML_HUNG = (
+        63,
+        "NVML does not answer",
+        "Look for NVRM lines in `journalctl -k`. Drain and reboot the node; replace it if this returns.",
+    )
+    INVALID_CONFIGURATION = (
+        78,
+        "the configuration is invalid",
+        "Correct the place that the message names, then run `nodeagent start`.",
+    )
+    FABRIC_MANAGER_FAILED = (
+        79,
+        "fabric manager failed",
+        "Read `journalctl -u nvidia-fabricmanager` and /var/log/fabricmanager.log.",
+    )
+    FABRIC_NOT_READY = (
+        79,
+        "the NVLink fabric did not come up",
+        "Read /var/log/fabricmanager.log. Drain and reboot the node; replace it if this returns.",
+    )
+    CUDA_INIT_FAILED = (
+        82,
+        "CUDA does not start",
+        "CUDA error 802 is a broken fabric: read /var/log/fabricmanager.log. "
+        "For the others, look for NVRM lines in `journalctl -k`.",
+    )
+    DOWNLOAD_FAILED = (
+        83,
+        "a download failed",
+        "Check that the address in the message is reachable from this host, and the proxy if there is one.",
+    )
+    DRIVER_LOAD_FAILED = (
+        84,
+        "the driver did not load",
+        "Read `journalctl -k`. Under Secure Boot the module needs a signature that the firmware trusts.",
+    )
+    INSTALL_TIMED_OUT = (
+        85,
+        "the driver install timed out",
+        "The job was left running: follow it with `journalctl -fu nodeagent-apt`. "
+        "On a slow host, raise timeouts.installSeconds.",
+    )
+    DEVICE_PLUGIN_FAILED = (86, "the device plugin failed", "Read `journalctl -u nvidia-device-plugin`.")
+    CORRUPT_INFOROM = (87, "a GPU's InfoROM is corrupt", "Replace the node.")
+    CDI_FAILED = (88, "the CDI specification could not be made", "Run `nvidia-ctk cdi generate` to see why.")
+    CONTAINERD_FAILED = (
+        89,
+        "containerd could not be configured",
+        "Run `containerd config dump`, and read `journalctl -u containerd`.",
+    )
+    RESTART_OWED = (
+        92,
+        "containerd needs a restart that would stop other things",
+        "Drain the node, then run `systemctl restart containerd`.",
+    )
+    RUNTIME_MISMATCH = (
+        94,
+        "the container runtime would not give pods their GPUs",
+        "Change one of the settings that the message names.",
+    )
+    DRA_NOT_SERVED = (
+        97,
+        "the cluster does not serve resource.k8s.io",
+        "Use Kubernetes 1.34 or later, or use the device plugin: unset draDriver.gpus.enabled.",
+    )
+    FOREIGN_ALLOCATOR = (
+        104,
+        "something else already advertises these GPUs",
+        "Remove that plugin from this node, or leave the job to it: set devicePlugin.enabled and "
+        "draDriver.gpus.enabled to false.",
+    )
+    AGENT_NOT_RUNNING = (105, "the agent is not running", "Run `nodeagent start`.")
+    NOT_ROOT = (106, "this command needs root", "Run it with sudo.")
+    SYSTEMD_UNREACHABLE = (
+        107,
+        "systemd does not answer",
+        "Check that systemd is PID 1 and that dbus.service runs.",
+    )
+    FILE_ACCESS_FAILED = (
+        108,
+        "a file could not be read or written",
+        "Check the file that the message names, and that its file system is writable and has room.",
+    )
+    PACKAGE_INDEX_FAILED = (
+        99,
+        "the package index could not be updated",
+        "Read `journalctl -u nodeagent-apt`, and check the addresses under sources.apt.",
+    )
+    BOTH_ALLOCATORS = (
+        123,
+        "the device plugin and the DRA driver are both enabled",
+        "Enable only one of devicePlugin.enabled and draDriver.gpus.enabled.",
+    )
+    DRA_DRIVER_FAILED = (129, "the DRA driver failed", "Read `journalctl -u dra-driver-nvidia-gpu`.")
+    DRA_CREDENTIAL_FAILED = (
+        129,
+        "the DRA driver has no working credential",
+        "Check kubelet's kubeconfig, or set kubelet.kubeconfig and kubelet.nodeName.",
+    )
+    REGISTRY_UNREACHABLE = (211, "the registry is unreachable", "Check the route to it, and the proxy.")
+    REGISTRY_UNAUTHORIZED = (212, "the registry refused the credential", "Grant it the right to pull.")
+    NO_DRIVER_FOR_OS = (
+        224,
+        "nodeagent has no such driver for this OS",
+        "Install what the message names by other means, and the agent adopts it.",
+    )
+    CACHED_PACKAGE_MISSING = (227, "a cached package is missing", "Add the package to the cache.")
+    DCGM_FAILED = (228, "DCGM failed", "Read `journalctl -u nvidia-dcgm`.")
+    DCGM_EXPORTER_FAILED = (229, "DCGM's exporter failed", "Read `journalctl -u nvidia-dcgm-exporter`.")
+    SYSEXT_FETCH_FAILED = (231, "a sysext could not be fetched", "Check that the registry has its tag.")
+    NO_VERSION_ID = (232, "os-release has no VERSION_ID", "Restore /etc/os-release.")
+    IMDS_FAILED = (
+        234,
+        "the IMDS lookup failed",
+        "Check the route to IMDS and any firewall rule in its way, or set sku to skip the lookup.",
+    )
+
+    def __init__(self, code: int, meaning: str, remedy: str) -> None:
+        self.code = code
+        self.meaning = meaning
+        self.remedy = remedy
+        self.label = self.name.lower().replace("_", "-")
+
+    @property
+    def message_id(self) -> str:
+        """The journal's MESSAGE_ID, which selects the catalog entry."""
+        import hashlib
+
+        return hashlib.sha256(f"nodeagent:{self.label}".encode()).hexdigest()[:32]
+
+
+def causes() -> list[Cause]:
+    return sorted(Cause, key=lambda cause: cause.code)
+
+
+class ErrorDocument(TypedDict):
+    code: int
+    name: str
+    message: str
+    remedy: str
+
+
+def printable(text: str) -> str:
+    """Takes credentials out of addresses, and terminal controls out of text that came from elsewhere."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
+    text = re.sub(r"(://[^\s?]*\?)[^\s'\")]+", r"\1***", text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
+class Failure(Exception):
+    """A cause with its evidence. A transient one is retried; any other is reported at once."""
+
+    def __init__(
+        self, cause: Cause, message: str, *, transient: bool = False, severity: Severity = "error"
+    ) -> None:
+        self.cause = cause
+        self.message = printable(message)
+        self.transient = transient
+        self.severity = severity
+        super().__init__(self.message)
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, Failure):
+            return error
+        if isinstance(error, OSError):
+            return cls(Cause.FILE_ACCESS_FAILED, str(error))
+        return cls(Cause.INTERNAL_ERROR, f"{type(error).__name__}: {error}")
+
+    def document(self) -> ErrorDocument:
+        cause = self.cause
+        return {"code": cause.code, "name": cause.label, "message": self.message, "remedy": cause.remedy}

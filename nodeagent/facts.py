@@ -1,0 +1,80 @@
+"""What is known about a machine, as frozen data."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+Module = Literal["open", "proprietary"]
+SIZE_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,79}"
+
+
+@dataclass(frozen=True)
+class PciDevice:
+    address: str
+    device: int
+    subsystem: int = 0
+    driver: str | None = None
+
+    @property
+    def reserved(self) -> bool:
+        """Bound on purpose to something that is not a graphics driver, such as vfio-pci."""
+        return self.driver not in (None, "nvidia", "nouveau")
+
+
+@dataclass(frozen=True)
+class System:
+    """An operating system, under the name that `plan --os` takes."""
+
+    name: str
+    title: str
+
+
+@dataclass(frozen=True)
+class KernelModule:
+    version: str
+    kind: Module | None
+
+
+@dataclass(frozen=True)
+class Driver:
+    """Loaded, on disk and library are separate facts, and they do drift apart."""
+
+    loaded: KernelModule | None = None
+    on_disk: KernelModule | None = None
+    library: str | None = None
+
+    def __str__(self) -> str:
+        loaded, on_disk = (module.version if module else "none" for module in (self.loaded, self.on_disk))
+        return f"loaded {loaded} · on disk {on_disk} · library {self.library or 'none'}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    system: System
+    arch: str = "x86_64"
+    kernel: str | None = None
+    secure_boot: bool | None = None
+    azure: bool = False
+    size: str | None = None
+    size_is_current: bool = False  # False for an answer from an earlier boot with the same PCI devices.
+    tags: dict[str, str] = field(default_factory=dict, repr=False)
+    gpus: tuple[PciDevice, ...] | None = None  # None where the PCI bus cannot be seen.
+    switches: tuple[PciDevice, ...] = ()
+    remembered_gpus: int | None = None
+    driver: Driver = Driver()
+    installed_by_agent: str | None = None  # The driver version that the agent last installed.
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"[0-9]{1,18}", version))
+
+
+def branch_of(version: str) -> int:
+    return version_key(version)[0]
+
+
+def satisfies(version: str, wanted: str) -> bool:
+    """Whether `version` is the full version `wanted`, or on the branch `wanted`."""
+    return (
+        branch_of(version) == int(wanted) if wanted.isdigit() else version_key(version) == version_key(wanted)
+    )

@@ -1,0 +1,1 @@
+"""Every effect on the machine, and every look at it."""

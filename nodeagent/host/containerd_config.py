@@ -1,0 +1,157 @@
+"""containerd's TOML: what its files add up to, and the smallest edit that adds NVIDIA's runtime."""
+
+import copy
+import glob
+import os
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nodeagent.errors import Cause, Failure
+
+_RUNC = "io.containerd.runc.v2"
+_V1, _V2, _V3 = "cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"
+
+
+@dataclass(frozen=True)
+class Runtimes:
+    """What decides whether a container gets its GPU."""
+
+    default: str
+    binaries: dict[str, str]  # By runtime name. The program for runc's kind, otherwise the type.
+    cdi: bool
+
+    def is_nvidia(self, name: str) -> bool:
+        return os.path.basename(self.binaries.get(name, "")).startswith("nvidia-container-runtime")
+
+    @property
+    def default_is_runc(self) -> bool:
+        return os.path.basename(self.binaries.get(self.default, "runc")) == "runc"
+
+
+def binary_of(kind: str | None, options: Any) -> str:
+    return str((options or {}).get("BinaryName") or "runc") if kind in (None, "", _RUNC) else str(kind)
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    text: str
+    data: dict[str, Any]
+
+
+def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    both = {
+        key for key, value in above.items() if isinstance(value, dict) and isinstance(below.get(key), dict)
+    }
+    return below | above | {key: _merged(below[key], above[key]) for key in both}
+
+
+def _parse(path: Path, fallback: str | None = None) -> File:
+    try:
+        text = fallback if fallback and not path.exists() else path.read_bytes().decode()
+        return File(path, text, tomllib.loads(text))
+    except (OSError, ValueError) as error:
+        raise Failure(
+            Cause.CONTAINERD_FAILED, f"{path}: {getattr(error, 'strerror', None) or error}"
+        ) from None
+
+
+class Configuration:
+    """The main file and its imports, in the order in which containerd of that release loads them."""
+
+    def __init__(self, main: Path, release: tuple[int, ...]) -> None:
+        self._modern = release >= (2,)
+        self.files = [_parse(main, "version = 2\n")]
+        self._version = self.files[0].data.get("version", 1)
+        implied = [f"{main.parent}/conf.d/*.toml"] if release >= (2, 2) else []
+        for file in self.files:
+            for pattern in file.data.get("imports", implied if file.path == main else []):
+                pattern = os.path.normpath(file.path.parent / pattern)
+                for path in map(Path, sorted(glob.glob(pattern)) if "*" in pattern else [pattern]):
+                    if all(path != seen.path for seen in self.files):
+                        self.files.append(_parse(path))
+
+    @property
+    def socket(self) -> str:
+        addresses = [file.data.get("grpc", {}).get("address") for file in self.files]
+        return next(filter(None, reversed(addresses)), "/run/containerd/containerd.sock")
+
+    @property
+    def serves_cri(self) -> bool:
+        return not any({_V1, _V2, _V3} & set(file.data.get("disabled_plugins", [])) for file in self.files)
+
+    def _tables(self, file: File) -> list[str]:
+        """The CRI tables that the file has, weakest first. AKS puts version 3's table in a version 2 file."""
+        version = file.data.get("version", self._version)
+        names = [_V3] if version >= 3 else [_V1 if version < 2 else _V2] + [_V3] * self._modern
+        return [name for name in names if name in file.data.get("plugins", {})]
+
+    def _cri(self) -> dict[str, Any]:
+        cri: dict[str, Any] = {}
+        for file in self.files:
+            for name in self._tables(file):
+                # The imports trap: before 2.0 a later table replaces the whole of an earlier one.
+                cri = _merged(cri if self._modern else {}, file.data["plugins"][name])
+        return cri
+
+    def runtimes(self) -> Runtimes:
+        cri = self._cri()
+        section = cri.get("containerd", {})
+        binaries = {
+            name: binary_of(runtime.get("runtime_type"), runtime.get("options"))
+            for name, runtime in section.get("runtimes", {}).items()
+        }
+        return Runtimes(
+            section.get("default_runtime_name", "runc"), binaries, cri.get("enable_cdi", self._modern)
+        )
+
+    def with_nvidia(self, binary: str, as_default: bool) -> tuple[File, str]:
+        """The file to change and its new text.
+
+        The edit goes into the file whose table wins. A drop-in would have to repeat the whole table on
+        containerd 1, and would then hide every later edit of the original. No version is ever written.
+        """
+        import tomlkit
+
+        target = next((file for file in reversed(self.files) if self._tables(file)), self.files[0])
+        version = target.data.get("version", self._version)
+        table = (self._tables(target) or [_V3 if version >= 3 else _V2 if version == 2 else _V1])[-1]
+        now = self.runtimes()
+        defined = self._cri().get("containerd", {}).get("runtimes", {})
+
+        runtimes: dict[str, Any] = {}
+        if now.default not in defined:
+            runtimes[now.default] = {"runtime_type": _RUNC}  # Naming any runtime drops the built-in one.
+        name = next((name for name in now.binaries if now.is_nvidia(name)), "nvidia")
+        if not now.is_nvidia(name):
+            model = defined.get(now.default if now.default_is_runc else "runc", {})
+            runtimes[name] = _merged(
+                copy.deepcopy(model), {"runtime_type": _RUNC, "options": {"BinaryName": binary}}
+            )
+        section: dict[str, Any] = {"default_runtime_name": name} if as_default and now.default_is_runc else {}
+        section |= {"runtimes": runtimes} if runtimes else {}
+        changes = ({} if now.cdi else {"enable_cdi": True}) | ({"containerd": section} if section else {})
+
+        edit = {"plugins": {table: changes}}
+        document = tomlkit.parse(target.text)
+        _update(document, edit)
+        text = tomlkit.dumps(document)
+        try:
+            faithful = tomllib.loads(text) == _merged(target.data, edit)
+        except ValueError:
+            faithful = False
+        if not faithful:
+            raise Failure(
+                Cause.CONTAINERD_FAILED, f"{target.path} cannot be edited safely; add {edit} to it by hand"
+            )
+        return target, text
+
+
+def _update(table: Any, changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        if isinstance(value, dict) and key in table:
+            _update(table[key], value)
+        else:
+            table[key] = value

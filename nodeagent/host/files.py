@@ -1,0 +1,68 @@
+"""Reads that tolerate absence, and writes that survive a power cut."""
+
+import os
+from pathlib import Path
+
+
+def read(path: Path | str) -> str | None:
+    """None where the file is missing or cannot be read."""
+    try:
+        with open(path, encoding="utf-8", errors="replace", newline="") as file:
+            return file.read(64 << 20)
+    except OSError:
+        return None
+
+
+def write(path: Path, content: str | bytes, mode: int = 0o644) -> bool:
+    """Replaces the file atomically, unless it is right already. Returns whether it wrote."""
+    data = content.encode() if isinstance(content, str) else content
+    path = Path(os.path.realpath(path))  # A link to a managed file stays a link.
+    if path.is_file() and path.stat().st_mode & 0o777 == mode and path.read_bytes() == data:
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.new")
+    try:
+        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        temporary.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    directory = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)
+    return True
+
+
+def inside(root: Path, path: str) -> Path:
+    """Resolves `path` as a process with that root would, so that an absolute link stays under `root`."""
+    done: list[str] = []
+    left = path.split("/")[::-1]
+    links = 0
+    while left:
+        part = left.pop()
+        if part == "..":
+            done = done[:-1]
+        elif part not in ("", "."):
+            here = root.joinpath(*done, part)
+            if not os.path.islink(here):
+                done.append(part)
+            elif (links := links + 1) > 40:
+                return root / "\u2205 link loop"
+            else:
+                target = os.readlink(here)
+                done = [] if target.startswith("/") else done
+                left += target.split("/")[::-1]
+    return root.joinpath(*done)
+
+
+def listing(directory: Path | str) -> list[str] | None:
+    try:
+        return sorted(os.listdir(directory))
+    except OSError:
+        return None

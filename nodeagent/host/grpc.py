@@ -1,0 +1,91 @@
+"""Unary gRPC calls over a Unix socket, and just enough protobuf. grpcio would double the daemon's memory."""
+
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_LIMIT = 16 << 20
+
+
+class CallFailed(Exception):
+    pass
+
+
+def listener(path: Path | str) -> int | None:
+    """The pid that listens on the socket (0 if out of sight), or None if nothing accepts a connection."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(2)
+        try:
+            connection.connect(str(path))
+        except OSError:
+            return None
+        return int(struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+
+
+def call(path: Path | str, method: str, request: bytes = b"", seconds: float = 5) -> bytes:
+    from h2 import events
+    from h2.connection import H2Connection
+    from h2.exceptions import H2Error
+
+    h2 = H2Connection()
+    h2.initiate_connection()
+    pseudo = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "localhost"}
+    h2.send_headers(1, [*pseudo.items(), ("content-type", "application/grpc"), ("te", "trailers")])
+    h2.send_data(1, struct.pack(">BI", 0, len(request)) + request, end_stream=True)
+    headers: dict[bytes, bytes] = {}
+    body, ended = bytearray(), False
+    deadline = time.monotonic() + seconds
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(seconds)
+            connection.connect(str(path))
+            while not ended:
+                connection.sendall(h2.data_to_send())
+                if len(body) > _LIMIT or time.monotonic() > deadline or not (data := connection.recv(65536)):
+                    raise CallFailed(f"{path} gave no complete answer")
+                for event in h2.receive_data(data):
+                    if isinstance(event, events.DataReceived):
+                        body += event.data
+                        h2.acknowledge_received_data(event.flow_controlled_length, 1)
+                    elif isinstance(event, events.ResponseReceived | events.TrailersReceived):
+                        headers |= dict(event.headers)
+                    ended |= isinstance(event, events.StreamEnded | events.StreamReset)
+    except (OSError, H2Error) as error:
+        raise CallFailed(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    if headers.get(b"grpc-status") != b"0":
+        raise CallFailed(
+            f"{path}: {headers.get(b'grpc-message', b'the call failed').decode(errors='replace')}"
+        )
+    return bytes(body[5:])
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for shift, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << (7 * shift)
+        if byte < 0x80:
+            return value, at + shift + 1
+    raise CallFailed("the answer is not protobuf")
+
+
+def fields(message: bytes, *numbers: int) -> Iterator[bytes]:
+    """The strings or messages at a path of field numbers, through every repetition on the way."""
+    at = 0
+    while at < len(message):
+        key, at = _varint(message, at)
+        if key & 7 in (1, 5):
+            at += 8 if key & 7 == 1 else 4
+            continue
+        length, at = _varint(message, at)
+        if key & 7 == 2 and at + length <= len(message):
+            value, at = message[at : at + length], at + length
+            if key >> 3 == numbers[0]:
+                yield from fields(value, *numbers[1:]) if numbers[1:] else (value,)
+        elif key & 7 != 0:
+            raise CallFailed("the answer is not protobuf")
+
+
+def text(message: bytes, number: int) -> str:
+    return next(fields(message, number), b"").decode(errors="replace")

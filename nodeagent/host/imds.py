@@ -1,0 +1,51 @@
+"""Azure's Instance Metadata Service."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from nodeagent.errors import Cause, Failure
+from nodeagent.facts import SIZE_NAME
+from nodeagent.host import http, netlink
+
+
+@dataclass(frozen=True)
+class Instance:
+    size: str
+    tags: dict[str, str] = field(repr=False)  # People keep secrets in tags.
+
+
+def parse(body: bytes) -> Instance:
+    """Errors never quote the document, which holds user data and keys."""
+    try:
+        compute = json.loads(body)
+        size, tags = compute["vmSize"], compute.get("tagsList") or []
+        if re.fullmatch(SIZE_NAME, size):
+            return Instance(size, {str(tag["name"]): str(tag["value"]) for tag in tags})
+        why = "its vmSize is not the name of a size"
+    except (ValueError, RecursionError):
+        why = "it is not JSON"
+    except (LookupError, TypeError):
+        why = "it is not the document of a VM"
+    raise Failure(Cause.IMDS_FAILED, f"IMDS answered, but {why}", transient=True)
+
+
+def ask(endpoint: str, seconds: float) -> Instance:
+    """One attempt."""
+    try:
+        host = urlsplit(endpoint).hostname or ""
+    except ValueError:
+        raise Failure(Cause.IMDS_FAILED, "imds.endpoint is not an address") from None
+    if why := netlink.why_no_route(host):
+        raise Failure(Cause.IMDS_FAILED, why, transient=True)
+    url = f"{endpoint.rstrip('/')}/metadata/instance/compute"
+    query = {"api-version": "2021-02-01"}
+    reply = http.get(
+        url, Cause.IMDS_FAILED, direct=True, seconds=seconds, params=query, headers={"Metadata": "true"}
+    )
+    if reply.status != 200:
+        # 410 lasts up to 70 s while the host is updated, and 404 is seen early in a boot.
+        passing = reply.status in (404, 410, 429) or reply.status >= 500
+        raise Failure(Cause.IMDS_FAILED, f"{url} answered HTTP {reply.status}", transient=passing)
+    return parse(reply.body)

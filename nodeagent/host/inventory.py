@@ -1,0 +1,108 @@
+"""Gathers facts from files, on this machine or under another root. What cannot be read is unknown."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from nodeagent.facts import Facts, PciDevice, System
+from nodeagent.host import files, state
+from nodeagent.host.driverfiles import find_driver
+
+_AZURE_ASSET_TAG = "7783-7084-3265-9085-8269-3286-77"
+_SECURE_BOOT = "sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
+_PCI = "sys/bus/pci/devices"
+ROOT = Path("/")
+
+
+def _text(root: Path, path: str) -> str:
+    return (files.read(files.inside(root, path)) or "").strip()
+
+
+def parse_os_release(text: str) -> System:
+    fields = {}
+    for line in text.lstrip("\ufeff").splitlines():
+        key, _, value = line.strip().partition("=")
+        fields[key] = re.sub(r"\\(.)", r"\1", value.strip().strip("\"'"))[:200]
+    name, variant = fields.get("ID", "").lower(), fields.get("VARIANT_ID", "").lower()
+    release = fields.get("VERSION_ID", "")
+    major = release.partition(".")[0]
+    # Three systems call themselves azurelinux, so the variant comes first.
+    if "azurecontainerlinux" in (name, variant):
+        name = "acl"
+    elif variant == "osguard":
+        name = "osguard"
+    elif "rhel" in (name, *fields.get("ID_LIKE", "").split()):
+        name = f"rhel-{major}"
+    elif name != "flatcar":
+        name = "-".join(filter(None, (name, release if name == "ubuntu" else major)))
+    title = fields.get("PRETTY_NAME") or f"{fields.get('NAME', '')} {release}".strip()
+    return System(name or "unknown", title or "an unknown OS")
+
+
+def pci(root: Path = ROOT) -> tuple[tuple[PciDevice, ...] | None, tuple[PciDevice, ...]]:
+    """NVIDIA's GPUs and NVSwitches. The class tells them from each other and from audio functions."""
+    addresses = files.listing(files.inside(root, _PCI))
+    gpus, switches = [], []
+    for address in addresses or []:
+        directory = files.inside(root, f"{_PCI}/{address}")
+        if _number(directory / "vendor") != 0x10DE or not (device := _number(directory / "device") & 0xFFFF):
+            continue
+        driver = None
+        with suppress(OSError):
+            driver = os.path.basename(os.readlink(directory / "driver"))
+        found = PciDevice(address, device, _number(directory / "subsystem_device"), driver)
+        kind = _number(directory / "class") >> 8
+        if kind in (0x0300, 0x0302):
+            gpus.append(found)
+        elif kind == 0x0680:
+            switches.append(found)
+    return None if addresses is None else tuple(gpus), tuple(switches)
+
+
+def _number(path: Path) -> int:
+    try:
+        return int(files.read(path) or "", 16)
+    except ValueError:
+        return 0
+
+
+def boot_id(root: Path = ROOT) -> str:
+    return _text(root, "proc/sys/kernel/random/boot_id")
+
+
+def machine(root: Path = ROOT, gpus: tuple[PciDevice, ...] | None = None) -> str:
+    """Tells this machine from the one that its image was made on, and with `gpus`, from itself resized."""
+    # product_uuid is for root only, so other users merely find that nothing remembered applies.
+    parts = [_text(root, "etc/machine-id"), _text(root, "sys/class/dmi/id/product_uuid")]
+    parts += sorted(f"{gpu.device:x}:{gpu.subsystem:x}" for gpu in gpus or ())
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+
+
+def _secure_boot(root: Path) -> bool | None:
+    if variable := files.read(files.inside(root, _SECURE_BOOT)):
+        return variable.endswith("\x01")
+    return False if files.listing(files.inside(root, "sys/firmware")) is not None else None
+
+
+def gather(root: Path = ROOT) -> Facts:
+    gpus, switches = pci(root)
+    kernel = _text(root, "proc/sys/kernel/osrelease") or None
+    stored = state.load(root)
+    size = stored.size
+    current = bool(size and size.boot_id == boot_id(root))
+    return Facts(
+        system=parse_os_release(_text(root, "etc/os-release") or _text(root, "usr/lib/os-release")),
+        arch=os.uname().machine if root == ROOT else _text(root, "proc/sys/kernel/arch") or "x86_64",
+        kernel=kernel,
+        secure_boot=_secure_boot(root),
+        azure=_text(root, "sys/class/dmi/id/chassis_asset_tag") == _AZURE_ASSET_TAG,
+        size=size.name if size and (current or size.machine == machine(root, gpus)) else None,
+        size_is_current=current,
+        gpus=gpus,
+        switches=switches,
+        remembered_gpus=stored.gpus.count if stored.gpus and stored.gpus.machine == machine(root) else None,
+        driver=find_driver(root, kernel),
+        installed_by_agent=stored.driver,
+    )

@@ -1,0 +1,76 @@
+"""Long commands as transient units with fixed names, so that they outlive the agent that started them."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from pystemd.systemd1.unit_signatures import signature_array
+
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import programs, systemd
+from nodeagent.host.bus import Bus
+from nodeagent.log import note
+
+_INHERITED = ("http_proxy", "https_proxy", "no_proxy")
+
+
+def _timed_out(name: str, seconds: float) -> Failure:
+    return Failure(Cause.INSTALL_TIMED_OUT, f"{name} is still running after {seconds:g} s")
+
+
+def adopt(name: str, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
+    """Waits for a job that an earlier agent, or an earlier attempt, left running."""
+    if systemd.unit(name).running:
+        note(f"waiting for {name}, which is already running")
+        # Starting a oneshot that is under way joins its job.
+        if not systemd.await_job(
+            name, lambda bus: bus.call("StartUnit", "ss", name, "fail"), seconds, meanwhile
+        ):
+            raise _timed_out(name, seconds)
+
+
+def run(
+    name: str,
+    commands: Sequence[Sequence[str]],
+    seconds: float,
+    environment: Sequence[str] = (),
+    meanwhile: Callable[[], None] = lambda: None,
+) -> programs.Result:
+    """Runs the commands in order, up to the first that fails. A job that overruns is never killed."""
+    adopt(name, seconds, meanwhile)
+    systemd.reset_failed(name)
+    proxies = [f"{key}={value}" for key in _INHERITED if (value := os.getenv(key) or os.getenv(key.upper()))]
+    properties = {
+        "Description": f"nodeagent: {commands[0][0]}",
+        "Type": "oneshot",
+        "SyslogIdentifier": name.removesuffix(".service"),
+        "Environment": ["LC_ALL=C.UTF-8", *proxies, *environment],
+        "ExecStart": [
+            (
+                programs.find(command[0]) or f"/usr/bin/{command[0]}",
+                [w.replace("$", "$$") for w in command],
+                False,
+            )
+            for command in commands
+        ],
+    }
+    no_auxiliary_units = [(ord("a"), b"(sa(sv))"), (-1, None)]
+
+    def submit(bus: Bus) -> str:
+        return str(
+            bus.call(
+                "StartTransientUnit",
+                "ss",
+                name,
+                "fail",
+                then=signature_array(properties) + no_auxiliary_units,
+            )
+        )
+
+    result = systemd.await_job(name, submit, seconds, meanwhile)
+    if result is None:
+        raise _timed_out(name, seconds)
+    if result == "done":
+        return programs.Result(True, "", "")
+    errors = systemd.output(name) or f"{name} ended with the result {result}"
+    systemd.reset_failed(name)  # The step reports it; a failed unit would only leave the host "degraded".
+    return programs.Result(False, "", errors)

@@ -1,0 +1,43 @@
+"""Routes and device events from the kernel. Read-only."""
+
+import errno
+import ipaddress
+import os
+from typing import Any
+
+
+def why_no_route(host: str) -> str | None:
+    """None if there is a route, or if `host` is a name, which only a connection can try."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    from pyroute2 import IPRoute, NetlinkError
+
+    with IPRoute() as routes:
+        try:
+            routes.route("get", dst=str(address))
+            return None
+        except NetlinkError as error:
+            links = [f"{link.get('ifname')} is {link.get('state')}" for link in routes.get_links()]
+            why = "" if error.code == errno.ENETUNREACH else f"{os.strerror(error.code)}; "
+            return f"there is no route to {host} ({why}{', '.join(links[:8])})"
+
+
+class Uevents:
+    """Tells when a PCI device or a module comes or goes."""
+
+    def __init__(self) -> None:
+        from pyroute2.netlink.uevent import UeventSocket
+
+        self._socket: Any = UeventSocket()
+        self._socket.bind()
+
+    def next(self) -> bool:
+        """Blocks for the next events. Returns whether they may concern a GPU or its driver."""
+        try:
+            return any(event.get("SUBSYSTEM") in ("pci", "module") for event in self._socket.get())
+        except OSError as error:
+            if error.errno != errno.ENOBUFS:
+                raise
+            return True

@@ -1,0 +1,45 @@
+"""Runs short programs. Those that must outlive the agent are jobs."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class Result:
+    ok: bool
+    output: str
+    errors: str
+
+    @property
+    def why(self) -> str:
+        return last_lines(self.errors or self.output)
+
+
+def last_lines(text: str, count: int = 3) -> str:
+    return "; ".join([line.strip()[:300] for line in text.splitlines() if line.strip()][-count:])
+
+
+def find(name: str) -> str | None:
+    return shutil.which(name, path=PATH)
+
+
+def run(*command: str, seconds: float = 60) -> Result:
+    environment = {"PATH": PATH, "LC_ALL": "C.UTF-8", "HOME": os.environ.get("HOME", "/root")}
+    try:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment
+        )
+    except OSError as error:
+        return Result(False, "", f"{command[0]}: {error.strerror}")
+    try:
+        output, errors = (data.decode(errors="replace") for data in process.communicate(timeout=seconds))
+    except subprocess.TimeoutExpired:
+        process.kill()  # Not waited for: a process that is stuck in the driver cannot die.
+        return Result(False, "", f"{command[0]} did not finish in {seconds:g} s")
+    if process.returncode and not (errors + output).strip():
+        errors = f"{command[0]} exited with status {process.returncode}"
+    return Result(process.returncode == 0, output, errors)

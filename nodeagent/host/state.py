@@ -1,0 +1,71 @@
+"""The few things that the machine itself cannot tell."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from nodeagent import paths
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import files
+
+
+class Size(msgspec.Struct, frozen=True, rename="camel"):
+    name: str
+    boot_id: str
+    machine: str  # The identity of the machine and its PCI devices, which an image or a resize changes.
+
+
+class GpuCount(msgspec.Struct, frozen=True):
+    count: int
+    machine: str
+
+
+class State(msgspec.Struct, frozen=True, rename="camel"):
+    version: int = 1
+    size: Size | None = None
+    gpus: GpuCount | None = None
+    driver: str | None = None  # Noted before the install begins.
+    owed: frozenset[str] = frozenset()  # Noted before the change that makes each of them necessary.
+    reboot_after: str | None = None  # The boot id of a boot that cannot go on.
+    cuda_passed: str | None = None  # The load of the driver on which cuInit last succeeded.
+
+
+_writing = threading.RLock()
+
+
+def load(root: Path = Path("/")) -> State:
+    """A damaged file counts as empty: the worst that follows is that an installed driver is adopted."""
+    path = files.inside(root, str(paths.STATE))
+    try:
+        document = msgspec.json.decode(files.read(path) or "{}", type=dict[str, Any])
+        if isinstance(version := document.get("version"), int) and version > 1:
+            why = (
+                f"{path} has format {version}, from a later release; install that release or remove the file"
+            )
+            raise Failure(Cause.FILE_ACCESS_FAILED, why)
+        return msgspec.convert(document, State)
+    except msgspec.DecodeError:
+        return State()
+
+
+def update(**fields: Any) -> None:
+    with _writing:
+        state = msgspec.structs.replace(load(), **fields)
+        files.write(paths.STATE, msgspec.json.encode(state, order="deterministic") + b"\n")
+
+
+def owes(what: str) -> bool:
+    return what in load().owed
+
+
+def owe(what: str) -> None:
+    with _writing:
+        update(owed=load().owed | {what})
+
+
+def settle(what: str) -> None:
+    with _writing:
+        if owes(what):
+            update(owed=load().owed - {what})

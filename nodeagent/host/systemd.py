@@ -1,0 +1,186 @@
+"""Units: their state, and control of them with real job results."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nodeagent import paths
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import devices, programs
+from nodeagent.host.bus import Bus, Refused
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    exists: bool
+    state: str
+    substate: str
+    has_job: bool
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("active", "reloading")
+
+    @property
+    def crashed(self) -> bool:
+        return self.state == "failed" or self.substate.startswith("auto-restart")
+
+    @property
+    def running(self) -> bool:
+        """Whether it has processes, or is about to."""
+        return self.state not in ("inactive", "failed")
+
+
+def unit(name: str) -> Unit:
+    with Bus() as bus:
+        [[_, _, load, state, substate, _, _, job, *_]] = bus.call("ListUnitsByNames", "as", [name])
+    return Unit(name, load != "not-found", state, substate, job != 0)
+
+
+def get(name: str, key: str, signature: str = "s", interface: str = "Unit") -> Any:
+    with Bus() as bus:
+        return bus.get(name, key, signature, interface)
+
+
+def started_at(name: str) -> float:
+    """When the unit last left the inactive state, on the monotonic clock."""
+    return float(get(name, "InactiveExitTimestampMonotonic", "t")) / 1e6
+
+
+def is_enabled(name: str) -> bool:
+    with Bus() as bus:
+        try:
+            return bool(bus.call("GetUnitFileState", "s", name) == "enabled")
+        except Refused:
+            return False
+
+
+def set_enabled(name: str, enabled: bool) -> bool:
+    """Returns whether that changed anything."""
+    if is_enabled(name) == enabled:
+        return False
+    with Bus() as bus:
+        if enabled:
+            bus.call("EnableUnitFiles", "asbb", [name], False, True)
+        else:
+            bus.call("DisableUnitFiles", "asb", [name], False)
+    return True
+
+
+def reset_failed(name: str) -> None:
+    if unit(name).state == "failed":
+        with Bus() as bus:
+            bus.call("ResetFailedUnit", "s", name)
+
+
+def reload() -> None:
+    devices.make_links()
+    with Bus() as bus:
+        bus.call("Reload")
+
+
+def signal(name: str, number: int) -> None:
+    with Bus() as bus:
+        bus.call("KillUnit", "ssi", name, "main", number)
+
+
+def await_job(
+    name: str, submit: Callable[[Bus], str], seconds: float, meanwhile: Callable[[], None] = lambda: None
+) -> str | None:
+    """Submits a job and returns its result, or None if it is still running after `seconds`."""
+    deadline = time.monotonic() + seconds
+    with Bus() as bus:
+        bus.listen_for_jobs()
+        job = submit(bus)
+        gone = False
+        while (left := deadline - time.monotonic()) > 0:
+            for _, (_, path, _, result) in bus.signals(min(left, 1)):
+                if path == job:
+                    return str(result)
+            if gone:  # Its signal was lost, as it can be across a daemon-reexec.
+                return "failed" if unit(name).state == "failed" else "done"
+            gone = not unit(name).has_job
+            meanwhile()
+    return None
+
+
+def start(name: str, cause: Cause, *, restart: bool = False, seconds: float = 330) -> None:
+    """Raises `cause` with the unit's own last words, unless the unit runs afterwards."""
+    if get(name, "NeedDaemonReload", "b") or not unit(name).exists:
+        reload()
+    reset_failed(name)
+    method = "RestartUnit" if restart else "StartUnit"
+    try:
+        result = await_job(name, lambda bus: bus.call(method, "ss", name, "replace"), seconds)
+    except Refused as refusal:
+        raise Failure(cause, refusal.message) from refusal
+    if result is None:
+        raise Failure(cause, f"{name} did not finish starting in {seconds:g} s")
+    # The job of a Type=simple unit is done even where its program is missing.
+    if result != "done" or not unit(name).active:
+        raise Failure(cause, obituary(name, result))
+
+
+def stop(name: str, cause: Cause) -> None:
+    if (
+        unit(name).running
+        and await_job(name, lambda bus: bus.call("StopUnit", "ss", name, "replace"), 120) != "done"
+    ):
+        raise Failure(cause, f"{name} did not stop")
+    reset_failed(name)
+
+
+def output(name: str) -> str:
+    """What the unit's latest run wrote to the journal."""
+    invocation = bytes(get(name, "InvocationID", "ay")).hex()
+    programs.run("journalctl", "--sync", seconds=3)
+    # journald cannot tell the unit of a process that exits at once, but its stream still names the unit.
+    since = int(get(name, "InactiveExitTimestamp", "t")) / 1e6
+    identifier = get(name, "SyslogIdentifier", interface="Service")
+    matches = [f"_SYSTEMD_INVOCATION_ID={invocation}"] + ["+", f"SYSLOG_IDENTIFIER={identifier}"] * bool(
+        identifier
+    )
+    return programs.run(
+        "journalctl", "-qb", "-ocat", "-n200", f"--since=@{since:.6f}", *matches, seconds=5
+    ).output
+
+
+def obituary(name: str, result: str = "failed") -> str:
+    how = get(name, "Result", interface="Service")
+    status = get(name, "ExecMainStatus", "i", "Service")
+    ending = f"{how} {status}" if how == "exit-code" and status else result if how == "success" else how
+    words = programs.last_lines(output(name))
+    return f"{name} is not running ({ending}){': ' if words else ''}{words}"
+
+
+def stopped_with(name: str) -> list[str]:
+    """The running units that a restart of this one would restart too."""
+    found, queue = [], [name]
+    with Bus() as bus:
+        while queue:
+            current = queue.pop()
+            for relation in ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf"):
+                for other in bus.get(current, relation, "as"):
+                    if other not in found and unit(other).active:
+                        found.append(other)
+                        queue.append(other)
+    return found
+
+
+def drop_in(name: str) -> Path:
+    """The agent's drop-in, which sorts after AgentBaker's."""
+    return paths.UNITS / f"{name}.d" / "90-nodeagent.conf"
+
+
+def command_line(*words: str) -> str:
+    """Quotes for ExecStart=, so that every word stays text."""
+
+    def quoted(word: str) -> str:
+        escaped = "".join(f"\\x{ord(c):02x}" if c in "\\\"'" or c < " " else c for c in word)
+        escaped = escaped.replace("%", "%%").replace("$", "$$")
+        return f'"{escaped}"' if " " in word or word in ("", ";") else escaped
+
+    return " ".join(map(quoted, words))

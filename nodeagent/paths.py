@@ -1,0 +1,15 @@
+"""Where the agent keeps its own files, and what its units are called."""
+
+from pathlib import Path
+
+CONFIG = Path("/etc/nodeagent/config.json")
+STATE = Path("/var/lib/nodeagent/state.json")
+CONTAINERD_BACKUP = Path("/var/lib/nodeagent/containerd-backup.json")
+APT = Path("/var/lib/nodeagent/apt")
+STATUS = Path("/run/nodeagent/status.json")
+LOCK = Path("/run/nodeagent/daemon.lock")
+START_LOCK = Path("/run/nodeagent/start.lock")
+UNITS = Path("/etc/systemd/system")
+
+SERVICE = "nodeagent.service"
+GATE = "nodeagent-gate.service"

@@ -1,0 +1,1 @@
+"""Pure decisions: from a configuration and facts to reasons and a graph of steps."""

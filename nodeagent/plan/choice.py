@@ -1,0 +1,199 @@
+"""Which driver, and whether fabric manager, each with its reason."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from nodeagent.config.schema import Config
+from nodeagent.errors import Cause, Failure
+from nodeagent.facts import Facts, KernelModule, Module, branch_of, satisfies
+from nodeagent.plan import tables
+from nodeagent.plan.hardware import Hardware
+from nodeagent.plan.tables import Gpu
+
+_FIRST_OPEN_BRANCH = 515
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriverChoice:
+    flavor: Literal["open", "proprietary", "grid", "none"]
+    reason: str
+    module: Module | None = None
+    source: Literal["packages", "preinstalled", "none"] = "none"
+    version: str | None = None
+    version_reason: str = ""
+    found: bool = False  # Whether it is on the machine already.
+    may_replace: bool = False  # Whether a driver that is already installed may be removed for this one.
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FabricChoice:
+    enabled: bool
+    reason: str
+    warnings: tuple[str, ...] = ()
+
+
+def _title(gpu: Gpu) -> str:
+    return f"{gpu.name} ({gpu.architecture})" if gpu.listed else gpu.architecture
+
+
+def _objection(kinds: tuple[Gpu, ...], module: Module | None, branch: int | None) -> str | None:
+    for gpu in kinds:
+        if module and module not in gpu.modules:
+            return f"{_title(gpu)} cannot run the {module} module"
+        if branch and branch > gpu.max_branch:
+            return f"{_title(gpu)} is not supported after branch {gpu.max_branch}"
+        if branch and branch < gpu.min_branch:
+            return f"{_title(gpu)} needs branch {gpu.min_branch} or later"
+    if module == "open" and branch and branch < _FIRST_OPEN_BRANCH:
+        return f"there is no open module before branch {_FIRST_OPEN_BRANCH}"
+    return None
+
+
+def _module(config: Config, kinds: tuple[Gpu, ...]) -> tuple[Module, str]:
+    for key, asked in (
+        ("flavor", config.driver.flavor),
+        ("kernelModuleType", config.driver.kernel_module_type),
+    ):
+        if asked == "open" or asked == "proprietary":
+            return asked, f"driver.{key} says so"
+    only = {gpu.modules[0]: gpu for gpu in kinds if len(gpu.modules) == 1}
+    if len(only) > 1:
+        old, new = _title(only["proprietary"]), _title(only["open"])
+        raise Failure(
+            Cause.IMPOSSIBLE_DRIVER, f"{old} runs only the proprietary module, and {new} only the open"
+        )
+    for module, gpu in only.items():
+        return module, f"{_title(gpu)} runs no other"
+    for gpu in kinds:
+        if gpu.modules[0] == "proprietary":
+            return "proprietary", f"it is the one that clouds run on {_title(gpu)}"
+    return "open", f"{_title(kinds[0])} supports it"
+
+
+def _grid_reason(config: Config, hardware: Hardware) -> str | None:
+    family, flavor = hardware.family, config.driver.flavor
+    if family and family.grid == "required":
+        reason = f"{hardware.sku} is a vGPU size"
+    elif any(gpu.virtual for gpu in hardware.kinds):
+        reason = "the PCI subsystem id is that of a vGPU"
+    elif flavor == "grid" and family and family.grid == "no":
+        raise Failure(Cause.IMPOSSIBLE_DRIVER, f"Azure has no GRID driver for {hardware.sku}")
+    else:
+        return "driver.flavor says so" if flavor == "grid" else None
+    if flavor not in ("auto", "grid"):
+        raise Failure(
+            Cause.IMPOSSIBLE_DRIVER, f"{reason}, which the {flavor} driver cannot run; it needs grid"
+        )
+    return reason
+
+
+def _unlisted_and_new(kinds: tuple[Gpu, ...]) -> list[Gpu]:
+    return [gpu for gpu in kinds if not gpu.listed and gpu.modules == ("open",)]
+
+
+def _version(config: Config, facts: Facts, kinds: tuple[Gpu, ...]) -> tuple[str, str]:
+    if config.driver.version:
+        return config.driver.version, "driver.version says so"
+    system = tables.system(facts)
+    branch, reason = system.branch, f"it is the default on {system.title}"
+    if _unlisted_and_new(kinds):
+        branch, reason = tables.DATA.newest_branch, "a GPU that no table lists needs the newest"
+    for gpu in kinds:
+        if branch < gpu.min_branch:
+            branch, reason = gpu.min_branch, f"it is the first for {_title(gpu)}"
+    for gpu in kinds:
+        if branch >= gpu.max_branch:
+            branch, reason = gpu.max_branch, f"it is the last for {_title(gpu)}"
+    return str(branch), reason
+
+
+def _unwanted(config: Config, kinds: tuple[Gpu, ...], found: KernelModule) -> str | None:
+    driver = config.driver
+    if found.kind and ({"open", "proprietary"} - {found.kind}) & {driver.flavor, driver.kernel_module_type}:
+        return "the configuration asks for the other module"
+    if driver.version and not satisfies(found.version, driver.version):
+        return f"the configuration asks for {driver.version}"
+    return _objection(kinds, found.kind, branch_of(found.version))
+
+
+def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverChoice:
+    kinds = hardware.kinds
+    if not kinds:
+        where = f"{hardware.sku} has" if hardware.sku and not hardware.family else "this machine has"
+        return DriverChoice(flavor="none", reason=f"{where} no NVIDIA GPU")
+
+    grid = _grid_reason(config, hardware)
+    module, reason = _module(config, kinds)
+    version, version_reason = _version(config, facts, kinds)
+    if objection := _objection(kinds, module, branch_of(version)):
+        raise Failure(Cause.IMPOSSIBLE_DRIVER, objection)
+    choice = DriverChoice(
+        flavor="grid" if grid else module,
+        reason=grid or reason,
+        module=module,
+        source="packages",
+        version=version,
+        version_reason=version_reason,
+        may_replace=bool(config.driver.version) or reason.startswith("driver."),
+        warnings=tuple(
+            f"no table lists this GPU, so it gets the rule for {gpu.architecture}"
+            for gpu in _unlisted_and_new(kinds)
+        ),
+    )
+
+    found = facts.driver.library and (facts.driver.on_disk or facts.driver.loaded)
+    unwanted = _unwanted(config, kinds, found) if found else None
+    system = tables.system(facts)
+    installable = system.family and not grid
+    if found and not unwanted:
+        ours = (
+            installable
+            and config.driver.source != "preinstalled"
+            and found.version == facts.installed_by_agent
+        )
+        return _keep(config, choice, found, bool(ours))
+    if config.driver.source == "preinstalled":
+        return replace(choice, source="preinstalled")
+    if not installable:
+        what = "the GRID driver" if grid else f"a driver on {system.title}"
+        warning = f"nodeagent cannot install {what}; it must be there already"
+        return replace(choice, source="preinstalled", warnings=(*choice.warnings, warning))
+    if found:
+        warning = f"the installed {found.kind or 'NVIDIA'} driver {found.version} is replaced: {unwanted}"
+        choice = replace(choice, may_replace=True, warnings=(*choice.warnings, warning))
+    if facts.secure_boot:
+        warning = "Secure Boot is on, so the module that DKMS builds loads only if its key is enrolled"
+        choice = replace(choice, warnings=(*choice.warnings, warning))
+    return choice
+
+
+def _keep(config: Config, choice: DriverChoice, found: KernelModule, ours: bool) -> DriverChoice:
+    """A driver that works stays, also where the tables would now choose another."""
+    module = found.kind or choice.module or "open"
+    if choice.flavor != "grid" and (module != choice.module or not ours):
+        choice = replace(choice, flavor=module, reason="it is already installed")
+    version = (config.driver.version or str(branch_of(found.version))) if ours else found.version
+    if version != choice.version:
+        choice = replace(choice, version=version, version_reason="it is already installed")
+    return replace(choice, module=module, found=True, source="packages" if ours else "preinstalled")
+
+
+def choose_fabric(config: Config, facts: Facts, hardware: Hardware) -> FabricChoice:
+    if not hardware.kinds:
+        return FabricChoice(False, "there is no NVIDIA GPU")
+    if count := len(facts.switches):
+        found = FabricChoice(
+            True, f"{count} NVSwitches are present" if count > 1 else "an NVSwitch is present"
+        )
+    elif board := next((gpu for gpu in hardware.kinds if gpu.fabric_manager), None):
+        found = FabricChoice(True, f"a {board.name} board has NVSwitches that PCI does not show")
+    elif hardware.family and hardware.family.fabric_manager:
+        found = FabricChoice(True, f"{hardware.sku} has NVSwitches")
+    else:
+        found = FabricChoice(False, "this host has no NVSwitch of its own")
+    asked = config.fabric_manager.enabled
+    if asked == "auto" or asked == found.enabled:
+        return found
+    warning = f"fabricManager.enabled is {str(asked).lower()}, although {found.reason}"
+    return FabricChoice(asked, "fabricManager.enabled says so", (warning,))

@@ -1,0 +1,129 @@
+"""Look-ups in data/, with the configuration's own rules tried first."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from nodeagent.config.schema import AptSources, Config, GpuRule, PackageRule, Section, SizeRule
+from nodeagent.facts import Facts, Module
+from nodeagent.host.aptsources import Repository
+
+
+class SystemRule(Section, frozen=True):
+    title: str
+    family: Literal["ubuntu", "debian"] | None = None
+    codename: str = ""
+    branch: int = 580
+    allocator_packages: bool = False
+    apt: AptSources = AptSources()
+
+
+class _Data(Section, frozen=True):
+    sizes: tuple[SizeRule, ...]
+    gpus: tuple[GpuRule, ...]
+    newest_branch: int
+    systems: dict[str, SystemRule]
+    packages: tuple[PackageRule, ...]
+    toolkit: str
+    apt: AptSources
+
+
+def _read() -> _Data:
+    merged: dict[str, Any] = {}
+    for name in ("sizes", "gpus", "systems"):
+        merged |= tomllib.loads((files(__package__) / "data" / f"{name}.toml").read_text())
+    return msgspec.convert(merged, _Data)
+
+
+DATA = _read()
+S = TypeVar("S", bound=Section)
+
+
+def _first_set(rules: list[S]) -> S:
+    """One rule in which each field comes from the first of `rules` that sets it."""
+    fields = {
+        k: v for rule in reversed(rules) for k, v in msgspec.structs.asdict(rule).items() if v is not None
+    }
+    return type(rules[0])(**fields)
+
+
+def _covers(ranges: tuple[str, ...], number: int) -> bool:
+    return any(int(span[:4], 16) <= number <= int(span[-4:], 16) for span in ranges)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    architecture: str
+    listed: bool
+    modules: tuple[Module, ...]
+    min_branch: int
+    max_branch: int
+    virtual: bool
+    fabric_manager: bool
+
+
+def gpu(config: Config, device: int, subsystem: int = 0) -> Gpu:
+    rule = _first_set([rule for rule in config.tables.gpus + DATA.gpus if _covers(rule.ids, device)])
+    return Gpu(
+        name=rule.model or f"10de:{device:04x}",
+        architecture=rule.architecture or "",
+        listed=rule.model is not None,
+        modules=rule.modules or ("open",),
+        min_branch=rule.min_branch or 0,
+        max_branch=rule.max_branch or 9999,
+        virtual=_covers(rule.vgpu_subsystems or (), subsystem),
+        fabric_manager=bool(rule.fabric_manager),
+    )
+
+
+def size(config: Config, name: str) -> tuple[SizeRule | None, int | None]:
+    """The size's family if it is one of NVIDIA's, and its number of GPUs where that is known."""
+    short = name.lower().removeprefix("standard_").removesuffix("_promo")
+    for rule in config.tables.sizes + DATA.sizes:
+        if any(fnmatchcase(short, glob.lower().removeprefix("standard_")) for glob in rule.names):
+            cores = re.search("[0-9]+", short)
+            return (rule, dict(rule.gpus).get(int(cores[0])) if cores else None) if rule.nvidia else (None, 0)
+    return None, 0
+
+
+def sold_as_vgpu(config: Config, device: int) -> bool:
+    rules = config.tables.sizes + DATA.sizes
+    return any(rule.grid == "required" and int(rule.device or "0", 16) == device for rule in rules)
+
+
+def system(facts: Facts) -> SystemRule:
+    return DATA.systems.get(facts.system.name) or SystemRule(facts.system.title)
+
+
+def packages(config: Config, family: str, branch: int) -> PackageRule:
+    rules = config.tables.packages + DATA.packages
+    return next(rule for rule in rules if rule.family == family and rule.from_branch <= branch)
+
+
+def repository(config: Config, facts: Facts, name: Literal["nvidia", "microsoft"]) -> Repository:
+    rule = system(facts)
+    source = _first_set([getattr(sources, name) for sources in (config.sources.apt, rule.apt, DATA.apt)])
+    values = {
+        "distro": re.sub("[-.]", "", facts.system.name),
+        "release": facts.system.name.partition("-")[2],
+        "codename": rule.codename,
+        "arch": {"aarch64": "sbsa"}.get(facts.arch, facts.arch),
+    }
+
+    def fill(text: str) -> str:
+        return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), text)
+
+    return Repository(
+        name=name,
+        url=fill(source.url).rstrip("/"),
+        suite=fill(source.suite),
+        components=source.components,
+        key_url=fill(source.key_url),
+        fingerprints=tuple(text.replace(" ", "").upper() for text in source.fingerprints),
+    )

@@ -1,0 +1,94 @@
+"""The status document. Plain dictionaries, because `status` must start faster than dataclasses import."""
+
+from typing import Literal, TypedDict
+
+from nodeagent.errors import ErrorDocument
+
+Milestone = Literal["driver", "ready"]
+State = Literal["starting", "waiting", "ready", "degraded", "failed", "reboot-required", "no-gpu", "stopped"]
+StepState = Literal["pending", "running", "waiting", "done", "warning", "degraded", "failed"]
+PASSED: tuple[StepState, ...] = ("done", "warning", "degraded")
+
+
+class Condition(TypedDict):
+    type: str
+    status: str
+    reason: str
+    message: str
+    lastTransitionTime: str
+
+
+class StepStatus(TypedDict):
+    id: str
+    summary: str
+    milestone: Milestone
+    state: StepState
+    seconds: float
+    message: str
+    error: ErrorDocument | None
+
+
+class Status(TypedDict):
+    version: int
+    state: State
+    sku: str | None
+    allocator: str | None
+    story: list[str]
+    conditions: list[Condition]
+    gpus: dict[str, int | None]
+    versions: dict[str, str | None]
+    steps: list[StepStatus]
+    warnings: list[str]
+    error: ErrorDocument | None
+    # CLOCK_MONOTONIC. No verdict in the document is older than this.
+    checkedSince: float
+
+
+def blank(state: State) -> Status:
+    return {
+        "version": 1,
+        "state": state,
+        "sku": None,
+        "allocator": None,
+        "story": [],
+        "conditions": [],
+        "gpus": dict.fromkeys(("expected", "pci", "driver", "advertised")),
+        "versions": dict.fromkeys(("image", "kernel", "driver", "containerd")),
+        "steps": [],
+        "warnings": [],
+        "error": None,
+        "checkedSince": 0.0,
+    }
+
+
+def stopped(last: Status | None, when: str) -> Status:
+    """With no daemon, nothing is known to hold now. The last steps and error stay, as history."""
+    status = (last or blank("stopped")).copy()
+    status["state"] = "stopped"
+    status["gpus"] = {**status["gpus"], "driver": None, "advertised": None}
+    status["conditions"] = [
+        {
+            "type": kind,
+            "status": "Unknown",
+            "reason": "AgentStopped",
+            "message": "the agent is not running",
+            "lastTransitionTime": when,
+        }
+        for kind in ("Ready", "DriverReady")
+    ]
+    return status
+
+
+def steps_of(status: Status, milestone: Milestone) -> list[StepStatus]:
+    return [step for step in status["steps"] if milestone == "ready" or step["milestone"] == "driver"]
+
+
+def outcome(status: Status, milestone: Milestone) -> ErrorDocument | bool:
+    """True once the milestone is reached, False while it is on its way, or the error in its way."""
+    steps = steps_of(status, milestone)
+    if not steps:
+        return status["error"] or status["state"] == "no-gpu"
+    errors = {step["state"]: step["error"] for step in reversed(steps)}
+    if failed := errors.get("failed"):
+        return failed
+    return all(step["state"] in PASSED for step in steps) and (errors.get("degraded") or True)

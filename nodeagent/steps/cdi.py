@@ -1,0 +1,77 @@
+"""The CDI specification of the GPUs."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import devices, files, programs, systemd
+from nodeagent.host.nvml import Survey
+from nodeagent.steps import HARDWARE, Host, HostStep
+
+# The file that the toolkit's own refresh unit writes. It outranks a stale copy in /etc/cdi.
+_SPEC = Path("/var/run/cdi/nvidia.yaml")
+_REFRESH = ("nvidia-cdi-refresh.service", "nvidia-cdi-refresh.path")
+
+
+def staleness(
+    text: str, survey: Survey, numbers: dict[str, devices.Numbers], exists: Callable[[str], bool]
+) -> str | None:
+    """How the specification differs from the machine."""
+    import yaml
+
+    try:
+        spec = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        edits = [spec["containerEdits"], *(device["containerEdits"] for device in spec["devices"])]
+        nodes = {
+            node.get("hostPath") or node["path"]: node for e in edits for node in e.get("deviceNodes") or []
+        }
+        mounts = [str(mount["hostPath"]) for edit in edits for mount in edit.get("mounts") or []]
+    except (yaml.YAMLError, LookupError, TypeError, AttributeError):
+        return "is not a CDI specification"
+    if not any(path.endswith(f".so.{survey.version}") for path in mounts):
+        return f"has no library of driver {survey.version}"
+    for gpu in survey.gpus:
+        if not gpu.mig and f"/dev/nvidia{gpu.minor}" not in nodes:
+            return f"lacks the GPU {gpu.address}"
+    for path, (major, minor) in numbers.items():
+        if nodes.get(path, {}).get("major") and (nodes[path]["major"], nodes[path].get("minor", 0)) != (
+            major,
+            minor,
+        ):
+            return f"has the wrong numbers for {path}, which is {major}:{minor}"
+    return next(
+        (f"names {path}, which does not exist" for path in (*nodes, *mounts) if not exists(path)), None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CdiSpec(HostStep):
+    nvml_seconds: float
+    cause = Cause.CDI_FAILED
+    watches = (HARDWARE, *_REFRESH)
+
+    def _staleness(self, host: Host) -> str | None:
+        if (text := files.read(_SPEC)) is None:
+            return "is missing"
+        return staleness(text, host.nvml.survey(self.nvml_seconds), devices.expected(), os.path.exists)
+
+    def check(self, host: Host) -> Verdict:
+        if why := self._staleness(host):
+            return Drifted(f"{_SPEC} {why}")
+        if failed := [name for name in _REFRESH if systemd.unit(name).state == "failed"]:
+            return Drifted(f"{failed[0]} has failed")
+        return Fine(f"{_SPEC} matches the driver")
+
+    def apply(self, host: Host) -> None:
+        if self._staleness(host):
+            _SPEC.parent.mkdir(parents=True, exist_ok=True)
+            result = programs.run(
+                "nvidia-ctk", "cdi", "generate", f"--output={_SPEC}", seconds=2 * self.nvml_seconds
+            )
+            if not result.ok:
+                raise Failure(self.cause, result.why)
+        for name in _REFRESH:
+            systemd.reset_failed(name)

@@ -1,0 +1,37 @@
+"""cuInit, the one check that a broken fabric fails on A100."""
+
+from dataclasses import dataclass
+
+from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import kernel, state
+from nodeagent.steps import HARDWARE, Host, HostStep
+
+_SYSTEM_NOT_READY = 802
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaStarts(HostStep):
+    """Once for each load of the driver, so that a node at work is not disturbed."""
+
+    has_fabric: bool
+    nvml_seconds: float
+    cause = Cause.CUDA_INIT_FAILED
+    watches = (HARDWARE,)
+
+    def check(self, host: Host) -> Verdict:
+        if kernel.has_loaded("nvidia") and state.load().cuda_passed == kernel.load_id("nvidia"):
+            return Fine("cuInit succeeded on this load of the driver")
+        return Drifted("trying cuInit")
+
+    def apply(self, host: Host) -> None:
+        load = kernel.load_id("nvidia")
+        code, words = host.nvml.cuda(self.nvml_seconds)
+        if code:
+            # Where NVML has no fabric state, this error is the only sign that training is still under way.
+            training = self.has_fabric and code == _SYSTEM_NOT_READY
+            training = training and not any(
+                gpu.fabric_state for gpu in host.nvml.survey(self.nvml_seconds).gpus
+            )
+            raise Failure(self.cause, words, transient=training)
+        state.update(cuda_passed=load)

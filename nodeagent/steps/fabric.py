@@ -1,0 +1,57 @@
+"""Fabric manager: on where there are NVSwitches, off where there are none. A live one is never stopped."""
+
+from dataclasses import dataclass
+
+from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import systemd
+from nodeagent.steps import Host, HostStep
+
+FABRIC_MANAGER = "nvidia-fabricmanager.service"
+_UNSUPPORTED, _COMPLETED = 0, 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class FabricTrained(HostStep):
+    patience: float
+    nvml_seconds: float
+    cause = Cause.FABRIC_MANAGER_FAILED
+    watches = (FABRIC_MANAGER,)
+
+    def check(self, host: Host) -> Verdict:
+        if not systemd.unit(FABRIC_MANAGER).active:
+            return Drifted(f"{FABRIC_MANAGER} is not running")
+        gpus = [gpu for gpu in host.nvml.survey(self.nvml_seconds).gpus if gpu.fabric_state != _UNSUPPORTED]
+        if not gpus:
+            return Fine("fabric manager runs; these GPUs do not report a fabric state, so cuInit decides")
+        if bad := [gpu for gpu in gpus if gpu.fabric_state == _COMPLETED and gpu.fabric_status]:
+            why = f"{bad[0].address} ended its training with status {bad[0].fabric_status}"
+            raise Failure(Cause.FABRIC_NOT_READY, why)
+        if training := [gpu.address for gpu in gpus if gpu.fabric_state != _COMPLETED]:
+            why = f"after {self.patience:g} s, {len(training)} of {len(gpus)} GPUs have not joined it"
+            then = Failure(Cause.FABRIC_NOT_READY, f"{why}: {', '.join(training)}")
+            return Waiting("waiting for the fabric to train", patience=self.patience, then=then, poll=0.5)
+        return Fine(f"all {len(gpus)} GPUs have joined the fabric")
+
+    def apply(self, host: Host) -> None:
+        systemd.start(FABRIC_MANAGER, self.cause, seconds=self.patience)
+        host.nvml.forget()
+
+
+@dataclass(frozen=True, kw_only=True)
+class FabricManagerOff(HostStep):
+    cause = Cause.FABRIC_MANAGER_FAILED
+    watches = (FABRIC_MANAGER,)
+
+    def check(self, host: Host) -> Verdict:
+        unit = systemd.unit(FABRIC_MANAGER)
+        if unit.running and not unit.crashed:
+            return Fine("fabric manager runs, and is left alone")
+        if unit.crashed or systemd.is_enabled(FABRIC_MANAGER):
+            return Drifted("fabric manager is enabled or failed, and has nothing to do here")
+        return Fine("fabric manager is off")
+
+    def apply(self, host: Host) -> None:
+        systemd.set_enabled(FABRIC_MANAGER, False)
+        if systemd.unit(FABRIC_MANAGER).crashed:
+            systemd.stop(FABRIC_MANAGER, self.cause)

@@ -1,0 +1,92 @@
+"""The kernel's side of the driver: nouveau, the modules and the device nodes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import devices, files, inventory, jobs, kernel, programs, state
+from nodeagent.steps import HARDWARE, Host, HostStep
+
+_BLOCK_FILE = Path("/etc/modprobe.d/nodeagent-nouveau.conf")
+_BLOCK = "# Written by nodeagent.\nblacklist nouveau\noptions nouveau modeset=0\n"
+_REBUILDERS = (("update-initramfs", "-u", "-k", "all"), ("dracut", "--force"))
+
+
+def _nouveau_gpus() -> list[str]:
+    return [gpu.address for gpu in inventory.pci()[0] or () if gpu.driver == "nouveau"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NouveauOut(HostStep):
+    always_block: bool  # An adopted driver came with its own block, unless nouveau shows otherwise.
+    cause = Cause.NOUVEAU_NOT_BLOCKED
+    watches = (HARDWARE,)
+
+    def check(self, host: Host) -> Verdict:
+        if owned := _nouveau_gpus():
+            return Drifted(f"nouveau owns {', '.join(owned)}")
+        if state.owes("initramfs") or (self.always_block and files.read(_BLOCK_FILE) != _BLOCK):
+            return Drifted("blocking nouveau, in the initramfs too")
+        return Fine("nouveau owns no GPU")
+
+    def apply(self, host: Host) -> None:
+        if files.read(_BLOCK_FILE) != _BLOCK:
+            state.owe("initramfs")
+            files.write(_BLOCK_FILE, _BLOCK)
+        if state.owes("initramfs"):
+            command = next((command for command in _REBUILDERS if programs.find(command[0])), None)
+            if command and not (result := jobs.run("nodeagent-initramfs.service", [command], 900)).ok:
+                raise Failure(self.cause, f"{command[0]} failed: {result.why}")
+            state.settle("initramfs")
+        if not (owned := _nouveau_gpus()):
+            return
+        problem = f"nouveau owns {', '.join(owned)} and is blocked from the next boot on"
+        # Unloading a nouveau that is in trouble has crashed kernels.
+        if errors := [line for line in kernel.messages("nouveau") if "fault" in line or "timeout" in line]:
+            raise Failure(Cause.REBOOT_REQUIRED, f"{problem}; it is not safe to unload: {errors[-1]}")
+        if not (result := kernel.unload("nouveau")).ok:
+            raise Failure(Cause.REBOOT_REQUIRED, f"{problem}; it cannot be unloaded: {result.why}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModulesLoaded(HostStep):
+    modules: tuple[str, ...]
+    cause = Cause.DRIVER_LOAD_FAILED
+    watches = (HARDWARE,)
+
+    def check(self, host: Host) -> Verdict:
+        if state.load().reboot_after == inventory.boot_id():
+            raise Failure(
+                Cause.REBOOT_REQUIRED, "the driver was replaced, and GPUs on NVSwitches need a reset"
+            )
+        if missing := [module for module in self.modules if not kernel.has_loaded(module)]:
+            return Drifted(f"loading {', '.join(missing)}")
+        return Fine(f"{', '.join(self.modules)} are loaded")
+
+    def apply(self, host: Host) -> None:
+        for module in self.modules:
+            if not kernel.has_loaded(module) and not (result := kernel.load(module)).ok:
+                said = " ".join(dict.fromkeys(kernel.messages("NVRM")[-4:]))[:600]
+                raise Failure(self.cause, result.why + (f"; the kernel says: {said}" if said else ""))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceNodes(HostStep):
+    cause = Cause.DEVICE_NODES_FAILED
+    watches = (HARDWARE,)
+
+    def check(self, host: Host) -> Verdict:
+        if "/dev/nvidiactl" not in (expected := devices.expected()):
+            raise Failure(self.cause, "/proc/devices does not list the driver")
+        if missing := [*devices.missing_nodes(), *devices.missing_links()]:
+            return Drifted(f"{missing[0]} is missing" + f", and {len(missing) - 1} more" * (len(missing) > 1))
+        return Fine(f"{len(expected)} nodes, each with its /dev/char link")
+
+    def apply(self, host: Host) -> None:
+        try:
+            if devices.missing_nodes():
+                devices.make_nodes()
+            devices.make_links()
+        except OSError as error:
+            raise Failure(self.cause, str(error)) from error
