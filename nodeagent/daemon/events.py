@@ -8,6 +8,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from nodeagent.errors import Failure
+from nodeagent.host import systemd
 from nodeagent.host.bus import Bus
 from nodeagent.host.netlink import Uevents
 from nodeagent.log import log
@@ -54,7 +55,9 @@ class Events:
             for unit in new:
                 self._bus.listen_to_unit(unit)
                 self._units.add(unit)
-            return new | {unit for unit, _ in self._bus.signals()}
+            changed = {unit for unit, _ in self._bus.signals()}
+            # The agent is stopped late in a shutdown, and must not mend what systemd stops before it.
+            return {STOP} if changed and systemd.is_shutting_down() else new | changed
         except Failure:
             if self._bus:
                 self._bus.close()

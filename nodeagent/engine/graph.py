@@ -47,6 +47,7 @@ class Engine:
         self._host = host
         self._wake = wake
         self._clock = clock
+        self._started_over = 0.0
         self._visiting: dict[str, float] = {}
         self._news: SimpleQueue[tuple[Progress, str | Verdict | Failure]] = SimpleQueue()
 
@@ -62,6 +63,7 @@ class Engine:
 
     def start_over(self) -> None:
         """Checks everything now, and gives each failed step a new try."""
+        self._started_over = self._clock()
         for entry in self.progress.values():
             entry.due = entry.apply_at = entry.failures = 0
             if entry.state == "failed":
@@ -78,7 +80,8 @@ class Engine:
             before = entry.state
             if not isinstance(news, str):
                 entry.checked = self._visiting.pop(entry.step.id)
-                if self._is_current(entry):
+                outdated = isinstance(news, Failure) and entry.checked < self._started_over
+                if self._is_current(entry) and not outdated:
                     self._conclude(entry, news)
             elif not entry.error:  # A failure stands until a new try has succeeded.
                 entry.state, entry.message, entry.seen = "running", printable(news), {}

@@ -94,7 +94,12 @@ class Apt:
     def simulate(self, arguments: Sequence[str]) -> Transaction:
         result = programs.run(*self._install("--simulate", *arguments), seconds=120)
         if not result.ok:
-            raise self._index_failure or classify(result.output + result.errors, Cause.PACKAGE_INSTALL_FAILED)
+            failure = classify(result.output + result.errors, Cause.PACKAGE_INSTALL_FAILED)
+            raise (
+                self._index_failure
+                if self._index_failure and "not installable" in failure.message
+                else failure
+            )
         patterns = (r"^Inst ([^\s:]+)\S* \(", r"^Inst ([^\s:]+)\S* \[", r"^(?:Remv|Purg) ([^\s:]+)")
         return Transaction(*(frozenset(re.findall(pattern, result.output, re.M)) for pattern in patterns))
 

@@ -1,10 +1,12 @@
 """A connection to systemd over D-Bus, with pystemd's sharp edges covered."""
 
+import errno
 import select
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pystemd.daemon import booted
 from pystemd.dbusexc import DBusBaseError
 from pystemd.dbuslib import DBus, apply_signature, path_encode
 
@@ -27,15 +29,17 @@ def _decoded(value: Any) -> Any:
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _translated(connected: bool = True) -> Iterator[None]:
     try:
         yield
     except DBusBaseError as error:
-        name, text = (_decoded(getattr(error, key, None)) or "" for key in ("err_name", "err_message"))
-        if name.startswith("org.freedesktop.systemd1.") or name.endswith(("InvalidArgs", "FileNotFound")):
+        # pystemd keeps the error's name only where it has no class for it.
+        name, text = _decoded(error.err_name), _decoded(error.err_message)
+        answers = (-errno.ENOENT, -errno.EINVAL, -errno.EEXIST, -errno.EROFS)
+        if connected and (name.startswith("org.freedesktop.systemd1.") or error.errno in answers):
             raise Refused(Cause.UNIT_START_FAILED, text) from error
-        # A daemon-reexec or a restart of D-Bus passes.
-        raise Failure(Cause.SYSTEMD_UNREACHABLE, str(text or error), transient=True) from error
+        # A daemon-reexec or a restart of D-Bus passes. A machine that systemd did not boot stays so.
+        raise Failure(Cause.SYSTEMD_UNREACHABLE, text or str(error), transient=booted()) from error
 
 
 class Bus:
@@ -45,7 +49,7 @@ class Bus:
         self._bus = DBus()
         self._callbacks: list[Callable[..., None]] = []  # pystemd keeps no reference to them.
         self._signals: list[tuple[str, Any]] = []
-        with _translated():
+        with _translated(connected=False):
             self._bus.open()
 
     def __enter__(self) -> "Bus":
@@ -104,4 +108,6 @@ class Bus:
             while True:
                 count = len(self._signals)
                 if self._bus.process().is_empty() and len(self._signals) == count:
-                    return
+                    break
+        if self.fileno() < 0:
+            raise Failure(Cause.SYSTEMD_UNREACHABLE, "D-Bus closed the connection", transient=True)

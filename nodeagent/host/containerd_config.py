@@ -4,6 +4,8 @@ import copy
 import glob
 import os
 import tomllib
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -113,8 +115,6 @@ class Configuration:
         The edit goes into the file whose table wins. A drop-in would have to repeat the whole table on
         containerd 1, and would then hide every later edit of the original. No version is ever written.
         """
-        import tomlkit
-
         target = next((file for file in reversed(self.files) if self._tables(file)), self.files[0])
         version = target.data.get("version", self._version)
         table = (self._tables(target) or [_V3 if version >= 3 else _V2 if version == 2 else _V1])[-1]
@@ -134,24 +134,33 @@ class Configuration:
         section |= {"runtimes": runtimes} if runtimes else {}
         changes = ({} if now.cdi else {"enable_cdi": True}) | ({"containerd": section} if section else {})
 
-        edit = {"plugins": {table: changes}}
-        document = tomlkit.parse(target.text)
-        _update(document, edit)
-        text = tomlkit.dumps(document)
-        try:
-            faithful = tomllib.loads(text) == _merged(target.data, edit)
-        except ValueError:
-            faithful = False
-        if not faithful:
-            raise Failure(
-                Cause.CONTAINERD_FAILED, f"{target.path} cannot be edited safely; add {edit} to it by hand"
-            )
-        return target, text
+        return target, _edited(target, {"plugins": {table: changes}})
 
 
-def _update(table: Any, changes: dict[str, Any]) -> None:
-    for key, value in changes.items():
-        if isinstance(value, dict) and key in table:
-            _update(table[key], value)
-        else:
-            table[key] = value
+def _edited(file: File, changes: dict[str, Any]) -> str:
+    """Keeps the comments and the layout, and proves that nothing else has changed."""
+    import tomlkit
+
+    def inline(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        table = tomlkit.inline_table()
+        table.update({key: inline(item) for key, item in value.items()})
+        return table
+
+    def update(table: Any, changes: dict[str, Any], style: Callable[[Any], Any]) -> None:
+        for key, value in changes.items():
+            if isinstance(value, dict) and key in table:
+                update(table[key], value, style)
+            else:
+                table[key] = style(value)
+
+    # Below a dotted key, tomlkit puts a new [table] in the wrong place.
+    for style in (copy.copy, inline):
+        with suppress(ValueError, tomlkit.exceptions.TOMLKitError):
+            update(document := tomlkit.parse(file.text), changes, style)
+            if tomllib.loads(text := tomlkit.dumps(document)) == _merged(file.data, changes):
+                return text
+    raise Failure(
+        Cause.CONTAINERD_FAILED, f"{file.path} cannot be edited safely; add NVIDIA's runtime by hand"
+    )

@@ -6,6 +6,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
+from nodeagent import paths
 from nodeagent.facts import Facts, PciDevice, System
 from nodeagent.host import files, state
 from nodeagent.host.driverfiles import find_driver
@@ -86,6 +89,13 @@ def _secure_boot(root: Path) -> bool | None:
     return False if files.listing(files.inside(root, "sys/firmware")) is not None else None
 
 
+def _tags(root: Path) -> dict[str, str]:
+    try:
+        return msgspec.json.decode(_text(root, str(paths.TAGS)), type=dict[str, str])
+    except msgspec.DecodeError:
+        return {}
+
+
 def gather(root: Path = ROOT) -> Facts:
     gpus, switches = pci(root)
     kernel = _text(root, "proc/sys/kernel/osrelease") or None
@@ -100,6 +110,7 @@ def gather(root: Path = ROOT) -> Facts:
         azure=_text(root, "sys/class/dmi/id/chassis_asset_tag") == _AZURE_ASSET_TAG,
         size=size.name if size and (current or size.machine == machine(root, gpus)) else None,
         size_is_current=current,
+        tags=_tags(root),
         gpus=gpus,
         switches=switches,
         remembered_gpus=stored.gpus.count if stored.gpus and stored.gpus.machine == machine(root) else None,

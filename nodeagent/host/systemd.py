@@ -51,6 +51,8 @@ def started_at(name: str) -> float:
 
 
 def is_enabled(name: str) -> bool:
+    if not unit(name).exists:
+        return False  # Asking would fail, and each failed call leaks a little.
     with Bus() as bus:
         try:
             return bool(bus.call("GetUnitFileState", "s", name) == "enabled")
@@ -74,6 +76,10 @@ def reset_failed(name: str) -> None:
     if unit(name).state == "failed":
         with Bus() as bus:
             bus.call("ResetFailedUnit", "s", name)
+
+
+def is_shutting_down() -> bool:
+    return unit("shutdown.target").has_job
 
 
 def reload() -> None:
@@ -109,6 +115,9 @@ def await_job(
 
 def start(name: str, cause: Cause, *, restart: bool = False, seconds: float = 330) -> None:
     """Raises `cause` with the unit's own last words, unless the unit runs afterwards."""
+    if unit(name).state == "deactivating":
+        # A start would cancel somebody's stop, or collide with systemd's own clean-up.
+        await_job(name, lambda bus: bus.call("StopUnit", "ss", name, "replace"), 120)
     if get(name, "NeedDaemonReload", "b") or not unit(name).exists:
         reload()
     reset_failed(name)

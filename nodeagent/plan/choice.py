@@ -97,6 +97,9 @@ def _version(config: Config, facts: Facts, kinds: tuple[Gpu, ...]) -> tuple[str,
         return config.driver.version, "driver.version says so"
     system = tables.system(facts)
     branch, reason = system.branch, f"it is the default on {system.title}"
+    if (library := facts.driver.library) and not (facts.driver.on_disk or facts.driver.loaded):
+        # As after a kernel update, which leaves the libraries with no module.
+        branch, reason = branch_of(library), "its libraries are already installed"
     if _unlisted_and_new(kinds):
         branch, reason = tables.DATA.newest_branch, "a GPU that no table lists needs the newest"
     for gpu in kinds:
@@ -121,7 +124,10 @@ def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverCho
     kinds = hardware.kinds
     if not kinds:
         where = f"{hardware.sku} has" if hardware.sku and not hardware.family else "this machine has"
-        return DriverChoice(flavor="none", reason=f"{where} no NVIDIA GPU")
+        reason = (
+            f"{where} no NVIDIA GPU" if hardware.count == 0 else "neither the PCI bus nor the size is known"
+        )
+        return DriverChoice(flavor="none", reason=reason)
 
     grid = _grid_reason(config, hardware)
     module, reason = _module(config, kinds)

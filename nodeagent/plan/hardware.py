@@ -50,7 +50,7 @@ def survey(config: Config, facts: Facts) -> Hardware:
         kinds=kinds,
         expected=expected if expected or not kinds else None,
         promised_by=promised_by,
-        count=len(present) or (expected if kinds else 0),
+        count=len(present) or (expected if kinds or facts.gpus is None else 0),
         usable=len(usable),
     )
 

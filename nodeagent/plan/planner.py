@@ -44,6 +44,7 @@ class Plan:
         driver = self.driver
         return {
             "sku": self.hardware.sku,
+            "tagNames": sorted(self.facts.tags),  # The values may be secrets.
             "os": self.facts.system.name,
             "gpus": {"count": self.hardware.count, "model": self.hardware.model},
             "driver": {

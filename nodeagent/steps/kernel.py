@@ -80,7 +80,7 @@ class DeviceNodes(HostStep):
         if "/dev/nvidiactl" not in (expected := devices.expected()):
             raise Failure(self.cause, "/proc/devices does not list the driver")
         if missing := [*devices.missing_nodes(), *devices.missing_links()]:
-            return Drifted(f"{missing[0]} is missing" + f", and {len(missing) - 1} more" * (len(missing) > 1))
+            return Drifted(f"{len(missing)} nodes and links are missing, {missing[0]} among them")
         return Fine(f"{len(expected)} nodes, each with its /dev/char link")
 
     def apply(self, host: Host) -> None:

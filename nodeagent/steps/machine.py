@@ -1,10 +1,12 @@
 """What machine this is, and whether all of it is there."""
 
+import json
 from dataclasses import dataclass
 
+from nodeagent import paths
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import imds, inventory, state
+from nodeagent.host import files, imds, inventory, state
 from nodeagent.steps import HARDWARE, Host, HostStep
 
 
@@ -29,6 +31,7 @@ class SizeKnown(HostStep):
             if self.optional:
                 failure.severity = "warning"
             raise
+        files.write(paths.TAGS, json.dumps(instance.tags), 0o600)
         machine = inventory.machine(gpus=inventory.pci()[0])
         state.update(size=state.Size(instance.size, inventory.boot_id(), machine))
 

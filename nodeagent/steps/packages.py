@@ -126,7 +126,9 @@ class DriverPackages(HostStep):
         arguments += ["--allow-change-held-packages", "--allow-downgrades"]
         if driver:
             arguments += self._headers(session)
-            if not found.on_disk and self.driver[0] in dpkg.installed():
+            if self.may_replace:
+                arguments.append("--ignore-hold")
+            if not found.on_disk and (module := dpkg.installed().get(self.driver[0])) and module.whole:
                 arguments.append("--reinstall")  # After a kernel update, this is what builds the module.
         if self.toolkit and toolkit:
             if not session.offered([self.toolkit], anywhere=True)[self.toolkit]:
@@ -141,7 +143,8 @@ class DriverPackages(HostStep):
             replacement.unload()
         if driver:
             state.update(driver=version)
-        note(f"installing {', '.join(word for word in arguments if word[0] != '-')}")
+        names = [word.partition("=")[0] for word in arguments if word[0] != "-"]
+        note(f"installing for driver {version}: {', '.join(names)}")
         session.install(arguments)
 
     def _resolve(self, session: Apt, names: list[str], wanted: str, prefer: str | None) -> dict[str, str]:
@@ -156,9 +159,9 @@ class DriverPackages(HostStep):
                 f"{name} has {newest}"
                 + (f" (installed: {installed[name].version})" if name in installed else "")
             )
-        raise session.missing(
-            Cause.NO_MATCHING_VERSION, f"driver {wanted} is needed, but {'; '.join(details)}"
-        )
+        why = f"driver {wanted} is needed, but {'; '.join(details)}"
+        cause = Cause.NO_MATCHING_VERSION
+        raise Failure(cause, why) if any(offered.values()) else session.missing(cause, why)
 
     def _headers(self, session: Apt) -> list[str]:
         release = os.uname().release
@@ -182,6 +185,8 @@ class DriverPackages(HostStep):
         if not (replacing or (driver and same)):
             allowed = set() if driver else asked | {name for name in transaction.changed if "nscq" in name}
             harms |= {f"change {name}" for name in transaction.changed - allowed if _of_driver(name)}
+        held = {name for name, package in dpkg.installed().items() if package.held and not _of_driver(name)}
+        harms |= {f"change {name}, which is held" for name in transaction.changed & held}
         if harms:
             hint = "; to replace the installed driver, set driver.version" * (driver and not replacing)
             raise Failure(self.cause, f"refused, because apt would also {', '.join(sorted(harms)[:8])}{hint}")

@@ -1,0 +1,25 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.lab import why_not
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("lab") and (reason := why_not()):
+        if os.environ.get("CI"):
+            pytest.fail(f"CI must run the lab, but {reason}", pytrace=False)
+        pytest.skip(reason)
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = [report for report in terminalreporter.stats.get("skipped", []) if "lab" in report.keywords]
+    if skipped:
+        terminalreporter.section(f"{len(skipped)} LAB TESTS DID NOT RUN", "!", red=True, bold=True)
+        terminalreporter.line(
+            f"Nothing was tested on real systemd or kubelet, because {why_not()}.", red=True
+        )

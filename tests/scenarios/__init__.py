@@ -1,0 +1,1 @@
+"""The agent as an operator meets it, in lab guests."""

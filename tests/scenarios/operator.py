@@ -1,0 +1,62 @@
+"""What an operator does on a node, and what they look at."""
+
+import json
+import shlex
+
+from tests.lab import Node
+
+H100 = "Standard_ND96isr_H100_v5"
+ND_A100 = "Standard_ND96amsr_A100_v4"
+NC_A100 = "Standard_NC96ads_A100_v4"
+T4 = "Standard_NC4as_T4_v3"
+V100 = "Standard_NC24s_v3"
+DRA = {"draDriver": {"gpus": {"enabled": True}}}
+PLUGIN_UNIT, DRA_UNIT = "nvidia-device-plugin", "dra-driver-nvidia-gpu"
+
+
+class Operated(Node):
+    def start(self, config=None, *flags, code=0):
+        """Runs `nodeagent start`, which must exit with `code`, and returns its JSON."""
+        if config is not None:
+            self.write("/root/config.json", json.dumps(config))
+            flags = ("--config=/root/config.json", *flags)
+        result = self.run(shlex.join(["nodeagent", "start", "--timeout=100", "-ojson", *flags]), check=False)
+        assert result.returncode == code, result.stderr
+        return json.loads(result.stdout)
+
+    def refused(self, config=None, *flags, code):
+        """The message of a `start` that must fail with `code`."""
+        return self.start(config, *flags, code=code)["error"]["message"]
+
+    def out(self, command):
+        return self.run(command, check=False).stdout.strip()
+
+    def status(self):
+        return json.loads(self.out("nodeagent status -o json"))
+
+    def becomes(self, state, timeout=90):
+        self.until(f"nodeagent status | head -1 | grep -q '^{state}'", timeout)
+        return self.status()
+
+    def journal(self, arguments="-u nodeagent -o cat"):
+        return self.out(f"journalctl --sync; journalctl --no-pager -q {arguments}")
+
+    def show(self, unit, name):
+        return self.out(f"systemctl show --value -p {name} {unit}")
+
+    def pids(self, *units):
+        pids = {unit: self.show(unit, "MainPID") for unit in units}
+        assert "0" not in pids.values(), pids
+        return pids
+
+    def calls(self, prefix):
+        return [line for line in self.read("/var/log/lab/calls").splitlines() if line.startswith(prefix)]
+
+    def version_of(self, package):
+        return self.out(f"dpkg-query -Wf '${{db:Status-Status}} ${{Version}}' {package}").partition(
+            "installed "
+        )[2]
+
+    def has_allocatable(self, count):
+        query = r"{.items[0].status.allocatable.nvidia\.com/gpu}"
+        return self.until(f"""[ "$(kubectl get nodes -o 'jsonpath={query}')" = {count} ]""")

@@ -1,0 +1,131 @@
+"""kubelet and the two allocators."""
+
+import json
+
+from tests.scenarios.operator import DRA, DRA_UNIT, PLUGIN_UNIT, T4
+
+SLEEP = 's/@NAME@/long/; s/command: .*/command: [sleep, "600"]/'
+LONG_POD = f"sed '{SLEEP}' /usr/share/lab/{{}}.yaml | kubectl apply -f -"
+RUNNING = "kubectl get pod long | grep Running"
+
+
+def test_the_plugin_follows_a_kubelet_that_starts_long_after_the_agent(boot):
+    node = boot(kubelet=False)
+
+    assert "the plugin will follow kubelet" in node.run("nodeagent start").stdout
+    node.becomes("waiting: waiting for kubelet")
+    assert node.run("nodeagent wait --for ready --timeout 12", check=False).returncode == 16
+    assert node.calls(PLUGIN_UNIT) == []
+    node.run("systemctl start kubelet")
+
+    node.run("nodeagent wait --for ready --timeout 60")
+    assert "H100" in node.run_gpu_pod()
+
+
+def test_a_kubelet_that_is_active_before_its_socket_exists_does_not_lose_the_plugin(boot):
+    node = boot(T4, kubelet=False)
+    command = node.out("systemctl show --value -p ExecStart kubelet").split("argv[]=")[1].split(" ;")[0]
+    script = f"until test -e /run/go; do sleep 0.1; done; exec {command}"
+    late = f"[Service]\nExecStart=\nExecStart=sh -c '{script}'\n"
+    node.write("/etc/systemd/system/kubelet.service.d/late.conf", late)
+    node.run("systemctl daemon-reload; systemctl start kubelet")
+    node.start(None, "--wait=driver")
+    node.becomes("waiting: waiting for kubelet")
+    assert node.calls(PLUGIN_UNIT) == []
+
+    node.run("touch /run/go")
+
+    assert node.becomes("ready")
+    assert len(node.calls(PLUGIN_UNIT)) == 1
+
+
+def test_ready_ends_with_kubelet_and_returns_with_it_without_restarting_the_plugin(boot):
+    node = boot(T4)
+    node.start()
+    plugin = node.pids(PLUGIN_UNIT)
+
+    node.run("systemctl stop kubelet")
+    assert node.becomes("waiting")["gpus"]["advertised"] == 0
+    node.run("systemctl start kubelet")
+
+    assert node.becomes("ready")["gpus"]["advertised"] == 1
+    assert node.pids(PLUGIN_UNIT) == plugin
+
+
+def test_the_resource_slice_is_brought_back_after_a_kubelet_restart(boot):
+    node = boot(T4)
+    node.start(DRA)
+    before = node.pids(DRA_UNIT)
+
+    node.run("systemctl restart kubelet")
+
+    node.until(f"[ $(systemctl show --value -p MainPID {DRA_UNIT}) != {before[DRA_UNIT]} ]")
+    node.becomes("ready")
+    assert "T4" in node.run_claim_pod()
+
+
+def test_a_slice_whose_plugin_is_dead_is_not_ready(boot):
+    node = boot(T4)
+    node.start(DRA)
+    node.fault("dra")
+
+    node.run(f"systemctl stop {DRA_UNIT}")
+
+    assert node.becomes("failed")["error"]["code"] == 129
+
+
+def test_an_api_server_that_is_down_restarts_nothing(boot):
+    node = boot(T4)
+    node.start(DRA)
+    plugin = node.pids(DRA_UNIT)
+    node.run(
+        "systemctl kill -s KILL kube-apiserver; systemctl stop kube-apiserver; systemctl reload nodeagent"
+    )
+
+    node.becomes("waiting: waiting for the API server")
+    node.run("systemctl start kube-apiserver")
+
+    assert node.becomes("ready")
+    assert node.pids(DRA_UNIT) == plugin
+
+
+def test_both_allocators_are_refused_before_anything_changes(boot):
+    node = boot(T4, kubernetes=False)
+
+    node.refused(DRA | {"devicePlugin": {"enabled": True}}, code=123)
+
+    assert (
+        node.out("ls -d /etc/nodeagent/config.json /etc/systemd/system/nodeagent* /var/lib/nodeagent") == ""
+    )
+
+
+def test_a_switch_waits_for_the_pods_and_then_leaves_exactly_one_allocator(boot):
+    node = boot(T4)
+    node.start()
+    node.run(LONG_POD.format("gpu"))
+    node.until(RUNNING)
+
+    assert "default/long" in node.refused(DRA, code=18)
+    assert [node.show(unit, "ActiveState") for unit in (PLUGIN_UNIT, DRA_UNIT)] == ["active", "inactive"]
+    node.run("kubectl delete pod long --grace-period=1")
+
+    node.becomes("ready")
+    assert [node.show(unit, "ActiveState") for unit in (PLUGIN_UNIT, DRA_UNIT)] == ["inactive", "active"]
+    assert node.out(f"systemctl is-enabled {PLUGIN_UNIT} {DRA_UNIT}").split() == ["disabled", "disabled"]
+    node.run(LONG_POD.format("claim"))
+    node.until(RUNNING)
+    assert "default/long" in node.refused({}, code=18)
+
+
+def test_somebody_elses_plugin_is_never_doubled_and_can_be_left_to_serve(boot):
+    node = boot(T4)
+    node.start()
+    assert node.start({"devicePlugin": {"enabled": False}})
+    node.until(f"! systemctl is-active {PLUGIN_UNIT}")
+    node.run("systemd-run -q -u daemonset nvidia-device-plugin")
+    assert node.becomes("ready")["allocator"] == "none"
+
+    assert "daemonset.service" in node.refused(DRA, code=104)
+
+    assert node.show(DRA_UNIT, "ActiveState") == "inactive"
+    assert json.loads(node.out("kubectl get resourceslices -o json"))["items"] == []

@@ -1,0 +1,147 @@
+"""containerd, CDI, device links and persistence."""
+
+from tests.scenarios.operator import ND_A100, PLUGIN_UNIT, T4
+
+CONFIG = "/etc/containerd/config.toml"
+CRI = 'plugins."io.containerd.grpc.v1.cri"'
+HANDLER = f"""
+[{CRI}.containerd.runtimes.nvidia]
+runtime_type = "io.containerd.runc.v2"
+options.BinaryName = "/usr/bin/nvidia-container-runtime"
+"""
+
+
+def test_a_runtime_that_is_not_the_default_is_named_and_made_the_default_where_allowed(boot):
+    node = boot(T4)
+    node.start({"devicePlugin": {"enabled": False, "deviceListStrategy": "cdi-cri"}})
+    assert 'default_runtime_name = "runc"' in node.read(CONFIG)
+    assert "runtimes.nvidia" in node.read(CONFIG)
+
+    message = node.refused({"toolkit": {"enabled": False}}, code=94)
+
+    assert "default_runtime_name" in message
+    assert "deviceListStrategy" in message
+    assert node.show(PLUGIN_UNIT, "ActiveState") == "inactive"
+    node.start({})
+    assert "T4" in node.run_gpu_pod()
+
+
+def test_the_cdi_strategy_needs_no_default_runtime(boot):
+    node = boot(T4)
+
+    node.start({"devicePlugin": {"deviceListStrategy": "cdi-cri"}})
+
+    assert 'default_runtime_name = "runc"' in node.read(CONFIG)
+    assert "T4" in node.run_gpu_pod()
+
+
+def test_the_edit_goes_into_the_import_that_wins_and_keeps_its_settings_and_comments(boot):
+    node = boot(T4)
+    main = 'version = 2\nimports = ["conf.d/*.toml"]\n' + f'[{CRI}]\nsandbox_image = "hidden"\n'
+    node.write("/etc/containerd/conf.d/10-site.toml", node.read(CONFIG))
+    node.write(CONFIG, main)
+    node.run("systemctl restart containerd")
+
+    node.start()
+
+    assert node.read(CONFIG) == main
+    assert "# The node has no registry" in node.read("/etc/containerd/conf.d/10-site.toml")
+    assert "T4" in node.run_gpu_pod()
+
+
+def test_files_that_containerd_would_refuse_are_found_out_before_a_restart(boot):
+    node = boot(T4, kubernetes=False)
+    main = node.read(CONFIG).replace(
+        "version = 2", 'version = 2\nimports = ["/etc/containerd/conf.d/*.toml"]'
+    )
+    node.write(CONFIG, main)
+    node.write("/etc/containerd/conf.d/99-nvidia.toml", "version = 4\n[plugins.cri]\nenable_cdi = true\n")
+    pids = node.pids("containerd")
+
+    assert "left alone" in node.refused(code=89)
+
+    assert (node.read(CONFIG), node.pids("containerd")) == (main, pids)
+
+
+def test_the_old_file_is_restored_when_containerd_does_not_come_back(boot):
+    node = boot(T4, kubernetes=False)
+    before = node.read(CONFIG)
+    node.fault("containerd")
+
+    node.refused(code=89)
+
+    assert node.read(CONFIG) == before
+    assert node.run("ctr version").returncode == 0
+
+
+def test_a_restart_that_would_take_kubelet_with_it_is_owed_instead(boot):
+    node = boot(T4)
+    node.write("/etc/systemd/system/kubelet.service.d/x.conf", "[Unit]\nRequires=containerd.service\n")
+    node.run("systemctl daemon-reload")
+    pids = node.pids("kubelet", "containerd")
+
+    assert "would take kubelet.service with it" in node.refused(code=92)
+
+    assert node.pids(*pids) == pids
+    node.run("systemctl restart containerd")
+    assert node.becomes("ready")
+
+
+def test_a_missing_or_stale_cdi_specification_is_made_again_and_the_failed_refresh_cleared(boot):
+    node = boot(T4, kubernetes=False)
+    node.start()
+    good = node.read("/var/run/cdi/nvidia.yaml")
+    major = node.out("awk '$2 == \"nvidia-uvm\" {print $1}' /proc/devices")
+    node.run("systemctl stop nodeagent")
+    node.fault("cdi")
+    node.run("systemctl start nvidia-cdi-refresh", check=False)
+    node.until("systemctl show -p ActiveState nvidia-cdi-refresh | grep failed")
+    node.lift("cdi")
+    assert f"major: {major}" in good
+    node.write("/var/run/cdi/nvidia.yaml", good.replace(f"major: {major}", "major: 7"))
+
+    node.start()
+
+    assert "wrong numbers for /dev/nvidia-uvm" in node.journal()
+    assert node.read("/var/run/cdi/nvidia.yaml") == good
+    assert node.out("systemctl --failed --no-legend") == ""
+
+
+def test_the_dev_char_links_exist_before_the_first_reload_on_a_loaded_driver(boot):
+    node = boot(T4, preinstalled="proprietary")
+    # systemd runs its generators at every reload.
+    node.write(
+        "/run/systemd/system-generators/look", "#!/bin/sh\nls /dev/char | grep -c ^195: >> /run/looks\n"
+    )
+    node.run("chmod +x /run/systemd/system-generators/look; rm -f /dev/char/195:*")
+
+    node.start()
+
+    looks = node.read("/run/looks").split()
+    assert 1 <= len(looks) <= 2
+    assert "0" not in looks
+    assert node.out("readlink /dev/char/195:255") == "../nvidiactl"
+    assert "--pass-device-specs" in node.show(PLUGIN_UNIT, "ExecStart")
+
+
+def test_persistence_starts_before_the_first_probe(boot):
+    node = boot(ND_A100, kubernetes=False)
+    node.delay("nvml", 300)
+
+    assert node.start()["error"] is None
+
+
+def test_a_slow_driver_is_waited_for_with_one_probe_at_a_time(boot):
+    node = boot(ND_A100, preinstalled="open", kubernetes=False)
+    node.run("systemctl stop nvidia-persistenced")
+    node.delay("nvml", 4)
+    node.start(None, "--wait=none")
+
+    counts = set()
+    while (
+        node.status()["conditions"][1:] and node.status()["conditions"][1]["status"] != "True"
+    ) or not counts:
+        counts.add(int(node.out("pgrep -cf 'nvml_chil[d]'")))
+        assert node.status()["error"] is None
+
+    assert max(counts) == 1
