@@ -28,6 +28,15 @@ def expected() -> dict[str, Numbers]:
     return nodes
 
 
+def numbers(path: str) -> Numbers | None:
+    """Those of the file that is there: 0:0 if it is not a device, and None if there is none."""
+    try:
+        number = os.stat(path).st_rdev
+    except OSError:
+        return None
+    return os.major(number), os.minor(number)
+
+
 def missing_nodes() -> list[str]:
     return [path for path in expected() if not os.path.exists(path)]
 
@@ -51,10 +60,8 @@ def missing_links() -> dict[str, str]:
     # MIG's and NVSwitch's nodes come and go, so they are linked as they are found.
     for directory in ("/dev", "/dev/nvidia-caps"):
         for name in files.listing(directory) or []:
-            if name.startswith("nvidia") and (path := f"{directory}/{name}") not in nodes:
-                with suppress(OSError):
-                    if stat.S_ISCHR((node := os.stat(path)).st_mode):
-                        nodes[path] = (os.major(node.st_rdev), os.minor(node.st_rdev))
+            if name.startswith("nvidia") and (found := numbers(f"{directory}/{name}")) and found[0]:
+                nodes.setdefault(f"{directory}/{name}", found)
     links = {f"/dev/char/{major}:{minor}": path for path, (major, minor) in nodes.items()}
     return {link: path for link, path in links.items() if not os.path.islink(link)}
 

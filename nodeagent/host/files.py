@@ -1,14 +1,16 @@
 """Reads that tolerate absence, and writes that survive a power cut."""
 
 import os
+from itertools import islice
 from pathlib import Path
 
 
 def read(path: Path | str) -> str | None:
     """None where the file is missing or cannot be read."""
     try:
-        with open(path, encoding="utf-8", errors="replace", newline="") as file:
-            return file.read(64 << 20)
+        # In pieces, because /proc/sys refuses a large read. The limit is for a link to /dev/zero.
+        with open(path, "rb", 0) as file:
+            return b"".join(islice(iter(lambda: file.read(32768), b""), 2048)).decode(errors="replace")
     except OSError:
         return None
 

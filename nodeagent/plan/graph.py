@@ -140,8 +140,8 @@ def driver_steps(
         return steps
     return (
         *steps,
-        # The specification mounts the sockets of persistenced and fabric manager, so it comes after them.
-        CdiSpec(id="cdi", summary="CDI specification", after=("fabric",), nvml_seconds=nvml_seconds),
+        # It records the daemons' sockets, and the numbers of nodes that cuInit may have made anew.
+        CdiSpec(id="cdi", summary="CDI specification", after=("cuda",), nvml_seconds=nvml_seconds),
         # Every container starts through the default runtime, so it is changed only over a driver that works.
         ContainerdRuntime(
             id="containerd",

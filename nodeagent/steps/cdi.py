@@ -1,6 +1,5 @@
 """The CDI specification of the GPUs."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +15,7 @@ _SPEC = Path("/var/run/cdi/nvidia.yaml")
 _REFRESH = ("nvidia-cdi-refresh.service", "nvidia-cdi-refresh.path")
 
 
-def staleness(
-    text: str, survey: Survey, numbers: dict[str, devices.Numbers], exists: Callable[[str], bool]
-) -> str | None:
+def staleness(text: str, survey: Survey, numbers: Callable[[str], devices.Numbers | None]) -> str | None:
     """How the specification differs from the machine."""
     import yaml
 
@@ -36,15 +33,13 @@ def staleness(
     for gpu in survey.gpus:
         if not gpu.mig and f"/dev/nvidia{gpu.minor}" not in nodes:
             return f"lacks the GPU {gpu.address}"
-    for path, (major, minor) in numbers.items():
-        if nodes.get(path, {}).get("major") and (nodes[path]["major"], nodes[path].get("minor", 0)) != (
-            major,
-            minor,
-        ):
-            return f"has the wrong numbers for {path}, which is {major}:{minor}"
-    return next(
-        (f"names {path}, which does not exist" for path in (*nodes, *mounts) if not exists(path)), None
-    )
+    for path in (*nodes, *mounts):
+        if not (actual := numbers(path)):
+            return f"names {path}, which does not exist"
+        node = nodes.get(path, {})
+        if node.get("major") and (node["major"], node.get("minor", 0)) != actual:
+            return f"has the wrong numbers for {path}, which is {actual[0]}:{actual[1]}"
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +51,7 @@ class CdiSpec(HostStep):
     def _staleness(self, host: Host) -> str | None:
         if (text := files.read(_SPEC)) is None:
             return "is missing"
-        return staleness(text, host.nvml.survey(self.nvml_seconds), devices.expected(), os.path.exists)
+        return staleness(text, host.nvml.survey(self.nvml_seconds), devices.numbers)
 
     def check(self, host: Host) -> Verdict:
         if why := self._staleness(host):

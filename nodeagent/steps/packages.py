@@ -1,6 +1,7 @@
 """The driver, its companions and the allocator, from apt."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
@@ -15,6 +16,7 @@ from nodeagent.steps.fabric import FABRIC_MANAGER
 from nodeagent.steps.plugins import Plugin
 
 Installed = dict[str, dpkg.Package]
+_MODULE_PACKAGE = r"nvidia-(dkms.*|kernel(-open)?-dkms)"
 
 
 def common_version(offered: dict[str, list[str]], wanted: str, prefer: str | None) -> dict[str, str] | None:
@@ -127,7 +129,9 @@ class DriverPackages(HostStep):
         if driver:
             arguments += self._headers(session)
             if self.may_replace:
-                arguments.append("--ignore-hold")
+                # apt removes a held package only when it is told to by name.
+                others = [name for name in dpkg.installed() if re.fullmatch(_MODULE_PACKAGE, name)]
+                arguments += ["--ignore-hold", *(f"{name}-" for name in others if name != self.driver[0])]
             if not found.on_disk and (module := dpkg.installed().get(self.driver[0])) and module.whole:
                 arguments.append("--reinstall")  # After a kernel update, this is what builds the module.
         if self.toolkit and toolkit:
@@ -143,7 +147,7 @@ class DriverPackages(HostStep):
             replacement.unload()
         if driver:
             state.update(driver=version)
-        names = [word.partition("=")[0] for word in arguments if word[0] != "-"]
+        names = [word.partition("=")[0] for word in arguments if "-" not in (word[0], word[-1])]
         note(f"installing for driver {version}: {', '.join(names)}")
         session.install(arguments)
 

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from hypothesis import given
@@ -74,6 +75,10 @@ def test_the_class_tells_gpus_from_switches_and_audio_functions(tmp_path):
 
     assert facts.gpus == (PciDevice("0001:00:00.0", 0x2330, 0, "nouveau"),)
     assert [switch.address for switch in facts.switches] == ["0002:00:00.0"]
+
+
+def test_the_kernels_own_files_can_be_read():
+    assert files.read("/proc/sys/kernel/osrelease") == f"{os.uname().release}\n"
 
 
 def test_an_empty_root_is_unknown(tmp_path):

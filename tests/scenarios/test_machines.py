@@ -19,6 +19,7 @@ def test_an_h100_node_goes_from_bare_to_a_pod_with_its_gpu(boot):
 
     assert status["state"] == "ready"
     assert status["gpus"] == {"expected": 8, "pci": 8, "driver": 8, "advertised": 8}
+    assert (status["versions"]["kernel"], all(status["versions"].values())) == (node.out("uname -r"), True)
     assert module_of(node) == "open"
     assert node.has_allocatable(8)
     assert "H100" in node.run_gpu_pod()

@@ -51,6 +51,6 @@ SPEC = json.dumps(
 )
 def test_a_cdi_specification_is_compared_with_the_machine(old, new, why):
     survey = Survey("580.65.06", (Gpu("0001:00:00.0", 0, True, False, 0, 0),))
-    numbers = {"/dev/nvidia0": (195, 0), "/dev/nvidia-uvm": (511, 0)}
+    numbers = {"/dev/nvidia0": (195, 0), "/dev/nvidia-uvm": (511, 0), "/usr/lib/libcuda.so.580.65.06": (0, 0)}
 
-    assert staleness(SPEC.replace(old, new), survey, numbers, lambda path: "gone" not in path) == why
+    assert staleness(SPEC.replace(old, new), survey, numbers.get) == why

@@ -7,33 +7,24 @@ from pathlib import Path
 from .nvml import Gpu
 
 LIBRARIES = "/usr/lib/x86_64-linux-gnu"
-CONTROL_NODES = {
-    "nvidia-modeset": ("nvidia-modeset", 254),
-    "nvidia-uvm": ("nvidia-uvm", 0),
-    "nvidia-uvm-tools": ("nvidia-uvm", 1),
-    "nvidiactl": ("nvidiactl", 255),
-}
+CONTROL_NODES = ["nvidia-modeset", "nvidia-uvm", "nvidia-uvm-tools", "nvidiactl"]
 
 
-def majors() -> dict[str, int]:
-    rows = (line.split() for line in Path("/proc/devices").read_text().splitlines())
-    return {row[1]: int(row[0]) for row in rows if row and row[0].isdigit()}
+def node(path: str) -> dict:
+    """As upstream, with the numbers that stat gives."""
+    number = os.stat(path).st_rdev
+    return {"path": path, "major": os.major(number), "minor": os.minor(number)}
 
 
 def control_nodes() -> list[dict]:
-    known = majors()
-    return [
-        {"path": f"/dev/{name}", "major": known[driver], "minor": minor}
-        for name, (driver, minor) in CONTROL_NODES.items()
-        if driver in known and os.path.exists(f"/dev/{name}")
-    ]
+    return [node(f"/dev/{name}") for name in CONTROL_NODES if os.path.exists(f"/dev/{name}")]
 
 
 def gpu_node(gpu: Gpu) -> dict:
     path = f"/dev/nvidia{gpu.minor}"
     if not os.path.exists(path):
         raise FileNotFoundError(f"failed to locate device node {path}")
-    return {"path": path, "major": 195, "minor": gpu.minor}
+    return node(path)
 
 
 def mounts(version: str) -> list[dict]:

@@ -151,3 +151,24 @@ int nvmlDeviceGetGpuFabricInfo(Gpu *gpu, Fabric *out) {
 }
 
 int nvmlDeviceGetGpuFabricInfoV(Gpu *gpu, FabricV *out) { return nvmlDeviceGetGpuFabricInfo(gpu, &out->fabric); }
+
+/* The rest is called only by NVIDIA's own plugins and nvidia-ctk, which die on a missing symbol. */
+int nvmlDeviceGetMaxMigDeviceCount(Gpu *gpu, unsigned *out) { NEEDS_GPU; *out = 0; return OK; }
+int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *gpu) { NEEDS_GPU; return NOT_FOUND; }
+int nvmlDeviceGetGpuInstanceProfileInfo(Gpu *gpu) { NEEDS_GPU; return NOT_SUPPORTED; }
+int nvmlDeviceIsMigDeviceHandle(Gpu *gpu, unsigned *out) { NEEDS_GPU; *out = 0; return OK; }
+int nvmlDeviceGetBrand(Gpu *gpu, int *out) { NEEDS_GPU; *out = 14; return OK; }
+int nvmlDeviceGetSupportedEventTypes(Gpu *gpu, unsigned long long *out) { NEEDS_GPU; *out = 0xb; return OK; }
+int nvmlDeviceRegisterEvents(Gpu *gpu) { NEEDS_GPU; return OK; }
+int nvmlEventSetCreate(void **out) { NEEDS_INIT; *out = gpus; return OK; }
+int nvmlDeviceGetTopologyCommonAncestor(Gpu *gpu, Gpu *other, int *out) { NEEDS_GPU; *out = 50; return OK; }
+int nvmlDeviceGetNvLinkState(Gpu *gpu) { NEEDS_GPU; return NOT_SUPPORTED; }
+int nvmlEventSetFree(void) { return OK; }
+int nvmlEventSetWait_v2(void *set, void *data, unsigned milliseconds) { usleep(1000 * milliseconds); return 10; }
+
+int nvmlDeviceGetArchitecture(Gpu *gpu, unsigned *out) {
+    NEEDS_GPU;
+    int capability = 10 * gpu->major_cc + gpu->minor_cc, firsts[] = {30, 50, 60, 70, 75, 80, 89, 90, 100};
+    for (*out = 1; *out < 10 && capability >= firsts[*out - 1];) ++*out;
+    return OK;
+}
