@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' nodeagent/__init__.py)
+RELEASE ?= 1
+export MAINTAINER ?= The nodeagent maintainers <maintainers@nodeagent.example>
+export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
-.PHONY: demo test quick lint venv generate lock
+.PHONY: demo test quick lint venv dist deb generate lock
 
 demo: venv
 	@$(BIN)/python -m tests.demo
@@ -10,7 +14,7 @@ test: lint
 	$(BIN)/pytest -n 2
 
 quick: lint
-	$(BIN)/pytest -q -m 'not lab'
+	$(BIN)/pytest -q -m 'not lab and not dist'
 
 lint: venv
 	$(BIN)/ruff check .
@@ -24,6 +28,34 @@ venv: .venv/installed
 	PYTHON=$(PYTHON) packaging/venv.sh
 	@touch $@
 
+dist: build/deb.done build/rpm.done build/sysext.done build/wheel.done
+deb: build/deb.done
+
+build/runtime.done: requirements/python.lock requirements/build.txt requirements/runtime.txt \
+		packaging/tree/conda.py packaging/tree/runtime.py | .venv/installed
+	$(BIN)/python packaging/tree/runtime.py build/runtime
+	@touch $@
+
+SOURCES := LICENSE $(sort $(shell find nodeagent units docs packaging -name __pycache__ -prune -o -type f -print))
+# Named after the list of sources, so that a deleted file counts as a change.
+LISTED := build/sources-$(firstword $(shell echo $(SOURCES) | cksum))
+$(LISTED):
+	@mkdir -p build && rm -f build/sources-* && touch $@
+
+build/tree.done: build/runtime.done $(SOURCES) $(LISTED)
+	$(BIN)/python -B packaging/tree/stage.py build/runtime build/tree
+	@touch $@
+
+build/deb.done build/rpm.done build/sysext.done: build/%.done: build/tree.done
+	@mkdir -p dist && rm -f dist/*.$(subst sysext,raw,$*)
+	packaging/$*/build.sh build/tree dist $(VERSION) $(RELEASE)
+	@touch $@
+
+build/wheel.done: pyproject.toml README.md $(SOURCES) $(LISTED) | .venv/installed
+	@rm -f dist/*.whl
+	$(BIN)/hatchling build --target wheel --directory dist
+	@touch $@
+
 # The journal catalog and the errors page, from the error table.
 generate: venv
 	$(BIN)/python packaging/generate.py
@@ -33,3 +65,5 @@ LOCK := uv pip compile -q --universal --python-version 3.11 --generate-hashes --
 lock:
 	$(LOCK) pyproject.toml -o requirements/runtime.txt
 	$(LOCK) --group dev -c requirements/runtime.txt -o requirements/dev.txt
+	$(LOCK) --group build -o requirements/build.txt
+	$(BIN)/python packaging/tree/conda.py lock

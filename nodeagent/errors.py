@@ -119,8 +119,8 @@ class Cause(Enum):
     CUDA_INIT_FAILED = (
         82,
         "CUDA does not start",
-        "CUDA error 802 is a broken fabric: read /var/log/fabricmanager.log. "
-        "For the others, look for NVRM lines in `journalctl -k`.",
+        "Look for NVRM lines in `journalctl -k`. If the CUDA error is 802, the fabric is broken: "
+        "read /var/log/fabricmanager.log.",
     )
     DOWNLOAD_FAILED = (
         83,

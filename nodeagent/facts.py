@@ -43,6 +43,13 @@ class Driver:
     on_disk: KernelModule | None = None
     library: str | None = None
 
+    @property
+    def usable(self) -> KernelModule | None:
+        """The module that works with the library now, or else the one that would be loaded."""
+        if self.loaded and self.loaded.version == self.library:
+            return self.loaded if self.loaded.kind else self.on_disk or self.loaded
+        return (self.on_disk or self.loaded) if self.library else None
+
     def __str__(self) -> str:
         loaded, on_disk = (module.version if module else "none" for module in (self.loaded, self.on_disk))
         return f"loaded {loaded} · on disk {on_disk} · library {self.library or 'none'}"

@@ -14,7 +14,7 @@ def main() -> int:
     os.umask(0o022)
     render.tolerate_any_terminal()
     try:
-        options = arguments.parse(words)
+        options = arguments.parser().parse_args(words)
         code: int = import_module(f"nodeagent.cli.{options.command}").run(options)
         sys.stdout.flush()
         return code

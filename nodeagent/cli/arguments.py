@@ -28,17 +28,17 @@ def asks_for_json(words: list[str]) -> bool:
     return bool(re.search(r"(^| )(--output[ =]|-o[ =]?)json( |$)", " ".join(words)))
 
 
-def parse(words: list[str]) -> argparse.Namespace:
-    parser = _Parser(
-        prog="nodeagent", description="Turns a bare GPU host into a working Kubernetes GPU node."
-    )
-    parser.add_argument("--version", action="version", version=f"nodeagent {__version__}")
-    verbs = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="nodeagent", description="Turns a bare GPU host into a working Kubernetes GPU node.")
+    top.add_argument("--version", action="version", version=f"nodeagent {__version__}")
+    verbs = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def verb(name: str, summary: str, *, config: bool = False) -> argparse.ArgumentParser:
         command = verbs.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name != "daemon":
-            command.add_argument("-o", "--output", choices=("text", "json"), default="text")
+            command.add_argument(
+                "-o", "--output", choices=("text", "json"), default="text", help="default: text"
+            )
         if config:
             command.add_argument(
                 "--config", type=Path, metavar="FILE", help="in place of the installed config.json"
@@ -74,9 +74,11 @@ def parse(words: list[str]) -> argparse.Namespace:
     )
     verb("status", "Show the node's state")
     wait = verb("wait", "Block until a milestone or a failure")
-    wait.add_argument("--for", dest="milestone", choices=("driver", "ready"), required=True)
+    wait.add_argument(
+        "--for", dest="milestone", choices=("driver", "ready"), required=True, help="the milestone"
+    )
     timeout(wait)
     explain = verb("explain", "Give the meaning and remedy of an error, or of all")
     explain.add_argument("code", nargs="?", metavar="CODE", help="a number or a name")
     verb("version", "Show the version")
-    return parser.parse_args(words)
+    return top

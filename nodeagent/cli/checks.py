@@ -11,7 +11,6 @@ from nodeagent.config.schema import Config
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import version_key
 from nodeagent.host import aptsources, containerd, driverfiles, files, inventory, kubelet, systemd
-from nodeagent.host.containerd_config import Configuration
 from nodeagent.plan import planner
 from nodeagent.plan.planner import Plan
 from nodeagent.steps import Host
@@ -87,12 +86,15 @@ def _repositories(config: Config, plan: Plan) -> str:
 def _containerd(config: Config, plan: Plan) -> str:
     if not config.toolkit.enabled or not (version := containerd.version()):
         return "not managed" if not config.toolkit.enabled else "not installed; it is configured once it is"
-    main = Path(config.toolkit.containerd_config)
-    if main.exists() and not os.access(main, os.R_OK):
-        raise _warning(Cause.NOT_ROOT, f"only root may read {main}")
-    if why := containerd.objection(main):
+    try:
+        configuration = containerd.configuration()
+    except Failure as failure:
+        if os.geteuid():
+            raise _warning(Cause.NOT_ROOT, failure.message) from None
+        raise
+    if why := containerd.objection(configuration.files[0].path):
         raise Failure(Cause.CONTAINERD_FAILED, why)
-    runtimes = Configuration(main, version_key(version)).runtimes()
+    runtimes = configuration.runtimes()
     if not runtimes.is_nvidia(runtimes.default) and (others := systemd.stopped_with(containerd.UNIT)):
         raise _warning(
             Cause.RESTART_OWED, f"its restart would take {', '.join(others)} with it, so it will be owed"

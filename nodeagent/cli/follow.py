@@ -64,7 +64,7 @@ def _is_coming_back() -> bool:
     return unit.running or unit.has_job
 
 
-def follow(milestone: Milestone, seconds: float, since: float = 0) -> Status:
+def follow(milestone: Milestone, seconds: float, since: float = 0, without: str = "") -> Status:
     """Returns once the milestone is reached or has failed. Verdicts older than `since` do not count."""
     deadline, story = time.monotonic() + seconds, _Story()
     try:
@@ -80,8 +80,9 @@ def follow(milestone: Milestone, seconds: float, since: float = 0) -> Status:
                         return status
                     raise Failure(Cause.AGENT_NOT_RUNNING, f"{paths.SERVICE} is stopped")
             elif status["checkedSince"] >= since:
-                story.tell(status, milestone)
-                if outcome(status, milestone):
+                awaited = status | {"steps": [step for step in status["steps"] if step["id"] != without]}
+                story.tell(awaited, milestone)
+                if outcome(awaited, milestone):
                     return status
             if time.monotonic() >= deadline:
                 busy = [

@@ -54,10 +54,9 @@ def run(options: Namespace) -> int:
         render.report(options.output, statusfile.current(), ["started; follow it with `nodeagent status`"])
         return 0
 
-    milestone: Milestone = options.wait or "driver"
-    if not options.wait and planner.runs_allocator(loaded.config, facts) and _kubelet_runs():
-        milestone = "ready"
-    status = follow(milestone, options.timeout, since)
+    milestone: Milestone = options.wait or ("ready" if _kubelet_runs() else "driver")
+    # Unless it is asked to, `start` does not wait for a plugin that is somebody else's to run.
+    status = follow(milestone, options.timeout, since, without="" if options.wait else "gpus-listed")
     then = (
         "; the agent runs no plugin here"
         if status["allocator"] == "none"

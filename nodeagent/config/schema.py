@@ -57,7 +57,6 @@ class FabricManager(Section, frozen=True):
 
 class Toolkit(Section, frozen=True):
     enabled: bool = True
-    containerd_config: AbsolutePath = "/etc/containerd/config.toml"
 
 
 class DevicePlugin(Section, frozen=True):

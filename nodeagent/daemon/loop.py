@@ -18,6 +18,7 @@ from nodeagent.status import Status, blank, outcome, stopped
 from nodeagent.steps import HARDWARE, Host
 
 _FACTS_SECONDS = 10.0
+_KEPT = "the running configuration stays, but after a reboot the agent will not start with these files"
 
 
 def _decisions(plan: planner.Plan) -> object:
@@ -64,8 +65,8 @@ class Daemon:
             config = configfiles.load().config
             planner.refuse_unworkable(config)
         except Failure as failure:
-            log_failure(Failure(failure.cause, f"{failure.message}; the running configuration stays"))
-            self._bad_reload = [f"E{failure.cause.code} the running configuration stays: {failure.message}"]
+            log_failure(Failure(failure.cause, f"{failure.message}; {_KEPT}"))
+            self._bad_reload = [f"E{failure.cause.code} {failure.message}; {_KEPT}"]
             return
         log.info("checking everything again" if config == self._config else "the configuration has changed")
         self._config, self._bad_reload = config, []

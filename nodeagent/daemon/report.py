@@ -79,9 +79,12 @@ def report(
         if not any(entry.step.id == "vm-size" and entry.state not in PASSED for entry in progress):
             status["story"] = [printable(line) for line in plan.story()]
         status["warnings"] += map(printable, plan.warnings)
-        status["gpus"] = {"expected": plan.hardware.expected, "pci": len(facts.gpus or ())} | {
-            key: int(seen.get(key, 0)) for key in ("driver", "advertised")
-        }
+        status["gpus"] |= {"expected": plan.hardware.expected, "pci": len(facts.gpus or ())}
+        # Unknown while the step that counts them cannot be reached, which is not the same as none.
+        no_driver = None if facts.driver.loaded else 0
+        unreached = bool(progress and facts.driver.loaded) and progress[-1].state == "pending"
+        for key, otherwise in (("driver", no_driver), ("advertised", None if unreached else 0)):
+            status["gpus"][key] = int(seen[key]) if key in seen else otherwise
         status["versions"] = {
             "image": printable(facts.system.title),
             "kernel": facts.kernel,

@@ -106,7 +106,7 @@ class Engine:
                 next_due = min(next_due, entry.due)
             if entry.state in PASSED:
                 passed.add(name)
-                if free and (name not in self._visiting or entry.state != "done"):
+                if free and (name not in self._visiting or entry.state == "warning"):
                     settled.add(name)
         return next_due
 
@@ -149,10 +149,18 @@ class Engine:
         elif isinstance(result, Waiting):
             pause = self._wait(entry, result, now - (entry.waiting_since or now))
         else:
+            if entry.state == "degraded":
+                self._forget_below(entry)
             self._enter(entry, "done", result.message)
             entry.failure, entry.failures, entry.was_done = None, 0, True
             pause = step.interval
         entry.due = min(entry.due, now + pause)  # An event during the visit has already made it due.
+
+    def _forget_below(self, parent: Progress) -> None:
+        """The steps below it went on without what it has now brought."""
+        for entry in self.progress.values():
+            if parent.step.id in entry.step.after:
+                entry.state, entry.due = "pending", 0
 
     def _wait(self, entry: Progress, verdict: Waiting, waited: float) -> float:
         then = verdict.then

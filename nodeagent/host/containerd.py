@@ -8,8 +8,9 @@ from pathlib import Path
 
 from nodeagent import paths
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import files, grpc, programs
-from nodeagent.host.containerd_config import File, Runtimes, binary_of
+from nodeagent.facts import version_key
+from nodeagent.host import files, grpc, processes, programs, systemd
+from nodeagent.host.containerd_config import Configuration, File, Runtimes, binary_of
 
 UNIT = "containerd.service"
 
@@ -26,6 +27,19 @@ def _version(program: str, _changed: int) -> str:
     if match := re.search(r"\sv?([0-9]+\.[0-9]+\.[0-9]+)", result.output):
         return match[1]
     raise Failure(Cause.CONTAINERD_FAILED, f"{program} does not tell its version: {result.why}")
+
+
+def configuration() -> Configuration:
+    """From the file that the unit names, as the installed release reads it."""
+    commands = systemd.get(UNIT, "ExecStart", "a(sasbttttuii)", "Service")
+    named = processes.flag_in(commands[0][1], "--config", "-c") if commands else None
+    return Configuration(Path(named or "/etc/containerd/config.toml"), version_key(version() or ""))
+
+
+def started_after(configuration: Configuration) -> bool:
+    """Whether the running containerd has read these files, so that a restart could change nothing."""
+    started = int(systemd.get(UNIT, "ExecMainStartTimestamp", "t", "Service")) / 1e6
+    return all(file.path.exists() and file.path.stat().st_ctime < started for file in configuration.files)
 
 
 def objection(main: Path) -> str | None:

@@ -93,9 +93,12 @@ class Configuration:
     def _cri(self) -> dict[str, Any]:
         cri: dict[str, Any] = {}
         for file in self.files:
-            for name in self._tables(file):
-                # The imports trap: before 2.0 a later table replaces the whole of an earlier one.
-                cri = _merged(cri if self._modern else {}, file.data["plugins"][name])
+            own: dict[str, Any] = {}
+            for table in (file.data["plugins"][name] for name in self._tables(file)):
+                # containerd 2 moves the old table into the new one without looking inside `runtimes`.
+                own = own | table | {"containerd": own.get("containerd", {}) | table.get("containerd", {})}
+            # The imports trap: before 2.0 a later file's table replaces the whole of an earlier one.
+            cri = _merged(cri, own) if self._modern else own or cri
         return cri
 
     def runtimes(self) -> Runtimes:
@@ -130,11 +133,17 @@ class Configuration:
             runtimes[name] = _merged(
                 copy.deepcopy(model), {"runtime_type": _RUNC, "options": {"BinaryName": binary}}
             )
-        section: dict[str, Any] = {"default_runtime_name": name} if as_default and now.default_is_runc else {}
-        section |= {"runtimes": runtimes} if runtimes else {}
-        changes = ({} if now.cdi else {"enable_cdi": True}) | ({"containerd": section} if section else {})
-
-        return target, _edited(target, {"plugins": {table: changes}})
+        changes: dict[str, Any] = {} if now.cdi else {table: {"enable_cdi": True}}
+        if as_default and now.default_is_runc:
+            changes = _merged(changes, {table: {"containerd": {"default_runtime_name": name}}})
+        if runtimes:
+            homes = [
+                t
+                for t in self._tables(target)
+                if "runtimes" in target.data["plugins"][t].get("containerd", {})
+            ]
+            changes = _merged(changes, {(homes or [table])[-1]: {"containerd": {"runtimes": runtimes}}})
+        return target, _edited(target, {"plugins": changes})
 
 
 def _edited(file: File, changes: dict[str, Any]) -> str:

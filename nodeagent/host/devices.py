@@ -48,9 +48,9 @@ def make_nodes() -> None:
             os.mknod(path, stat.S_IFCHR, os.makedev(*nodes[path]))
             os.chmod(path, 0o666)
         return
-    # NVIDIA's own tool honours the module's NVreg_DeviceFileMode, UID and GID.
+    # NVIDIA's tool honours the module's options for mode and owner. With -u, one -c makes both nodes.
     minors = [word for path, (_, minor) in nodes.items() if "-" not in path for word in ("-c", str(minor))]
-    for arguments in (minors, ["-u", "-c", "0", "-c", "1"], ["-m"] * ("/dev/nvidia-modeset" in nodes)):
+    for arguments in (minors, ["-u", "-c", "0"], ["-m"] * ("/dev/nvidia-modeset" in nodes)):
         if arguments and not (result := programs.run("nvidia-modprobe", *arguments)).ok:
             raise Failure(Cause.DEVICE_NODES_FAILED, result.why)
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeagent.errors import Cause, Failure
 from nodeagent.host import files, programs
 
 
@@ -21,7 +22,9 @@ def upstream(version: str) -> str:
 
 def installed() -> dict[str, Package]:
     fields = "${Package} ${Version} ${db:Status-Want} ${db:Status-Status}\n"
-    rows = (line.split() for line in programs.run("dpkg-query", "-Wf", fields).output.splitlines())
+    if not (result := programs.run("dpkg-query", "-Wf", fields)).ok:
+        raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why, transient=True)
+    rows = (line.split() for line in result.output.splitlines())
     return {
         row[0]: Package(
             row[1], row[2] == "hold", row[3] in ("installed", "triggers-pending", "triggers-awaited")

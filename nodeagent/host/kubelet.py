@@ -32,17 +32,18 @@ class Kubelet:
         return (processes.flag(self.pid, "--hostname-override") or os.uname().nodename).strip().lower()
 
     def allocatable_gpus(self) -> int:
-        """Whole GPUs that a device plugin offers now. kubelet's checkpoint would list a dead plugin's too."""
+        """What a device plugin offers now, replicas folded. The checkpoint would list a dead plugin's too."""
         devices = grpc.fields(self._ask("GetAllocatableResources"), 1)
-        offered = [entry for entry in devices if grpc.text(entry, 1).startswith(f"{_RESOURCE}gpu")]
+        offered = [entry for entry in devices if grpc.text(entry, 1).startswith(_RESOURCE)]
         return len({name.partition(b"::")[0] for entry in offered for name in grpc.fields(entry, 2)})
 
-    def pods_with_gpus(self) -> list[str]:
+    def pods_with_gpus(self, *, devices: bool = True, claims: bool = True) -> list[str]:
+        """Those that got GPUs as a device plugin's devices, or through claims."""
         return [
             f"{grpc.text(pod, 2)}/{grpc.text(pod, 1)}"
             for pod in grpc.fields(self._ask("List"), 1)
-            if any(name.startswith(_RESOURCE.encode()) for name in grpc.fields(pod, 3, 2, 1))
-            or DRA_DRIVER_NAME.encode() in grpc.fields(pod, 3, 5, 4, 2)
+            if (devices and any(name.startswith(_RESOURCE.encode()) for name in grpc.fields(pod, 3, 2, 1)))
+            or (claims and DRA_DRIVER_NAME.encode() in grpc.fields(pod, 3, 5, 4, 2))
         ]
 
     def _ask(self, method: str) -> bytes:

@@ -16,16 +16,18 @@ def describe(pid: int) -> str:
     return f"pid {pid} ({', '.join(filter(None, (name, unit_of(pid)))) or 'unknown'})"
 
 
-def flag(pid: int, name: str) -> str | None:
+def flag_in(words: list[str], *names: str) -> str | None:
     """The value of a command-line flag, written as `--name value` or `--name=value`."""
-    words = (files.read(f"/proc/{pid}/cmdline") or "").split("\0")
     found = None
     for word, following in zip(words, [*words[1:], ""], strict=True):
-        if word == name:
-            found = following
-        elif word.startswith(f"{name}="):
-            found = word.partition("=")[2]
+        name, joined, value = word.partition("=")
+        if name in names:
+            found = value if joined else following
     return found or None
+
+
+def flag(pid: int, name: str) -> str | None:
+    return flag_in((files.read(f"/proc/{pid}/cmdline") or "").split("\0"), name)
 
 
 def holding(prefix: str) -> list[int]:

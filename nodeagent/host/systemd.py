@@ -51,7 +51,7 @@ def started_at(name: str) -> float:
 
 
 def is_enabled(name: str) -> bool:
-    if not unit(name).exists:
+    if not unit(name).exists and not (paths.UNITS / name).exists():
         return False  # Asking would fail, and each failed call leaks a little.
     with Bus() as bus:
         try:
@@ -118,7 +118,9 @@ def start(name: str, cause: Cause, *, restart: bool = False, seconds: float = 33
     if unit(name).state == "deactivating":
         # A start would cancel somebody's stop, or collide with systemd's own clean-up.
         await_job(name, lambda bus: bus.call("StopUnit", "ss", name, "replace"), 120)
-    if get(name, "NeedDaemonReload", "b") or not unit(name).exists:
+    # Before systemd 257, NeedDaemonReload can miss a drop-in in a new directory.
+    unseen = drop_in(name).exists() and str(drop_in(name)) not in get(name, "DropInPaths", "as")
+    if unseen or get(name, "NeedDaemonReload", "b") or not unit(name).exists:
         reload()
     reset_failed(name)
     method = "RestartUnit" if restart else "StartUnit"
@@ -146,15 +148,12 @@ def output(name: str) -> str:
     """What the unit's latest run wrote to the journal."""
     invocation = bytes(get(name, "InvocationID", "ay")).hex()
     programs.run("journalctl", "--sync", seconds=3)
-    # journald cannot tell the unit of a process that exits at once, but its stream still names the unit.
-    since = int(get(name, "InactiveExitTimestamp", "t")) / 1e6
-    identifier = get(name, "SyslogIdentifier", interface="Service")
-    matches = [f"_SYSTEMD_INVOCATION_ID={invocation}"] + ["+", f"SYSLOG_IDENTIFIER={identifier}"] * bool(
-        identifier
-    )
-    return programs.run(
-        "journalctl", "-qb", "-ocat", "-n200", f"--since=@{since:.6f}", *matches, seconds=5
-    ).output
+    matches = [f"_SYSTEMD_INVOCATION_ID={invocation}"]
+    if get(name, "Transient", "b"):
+        # journald cannot always tell the unit of a process that exits at once, but a job's lines are tagged.
+        since = int(get(name, "InactiveExitTimestamp", "t")) / 1e6
+        matches = [f"--since=@{since:.6f}", f"--identifier={name.removesuffix('.service')}"]
+    return programs.run("journalctl", "-qb", "-ocat", "-n200", *matches, seconds=5).output
 
 
 def obituary(name: str, result: str = "failed") -> str:

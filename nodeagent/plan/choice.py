@@ -23,6 +23,7 @@ class DriverChoice:
     version_reason: str = ""
     found: bool = False  # Whether it is on the machine already.
     may_replace: bool = False  # Whether a driver that is already installed may be removed for this one.
+    stopgap: bool = False  # Whether that one works, and can serve meanwhile.
     warnings: tuple[str, ...] = ()
 
 
@@ -123,10 +124,11 @@ def _unwanted(config: Config, kinds: tuple[Gpu, ...], found: KernelModule) -> st
 def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverChoice:
     kinds = hardware.kinds
     if not kinds:
-        where = f"{hardware.sku} has" if hardware.sku and not hardware.family else "this machine has"
-        reason = (
-            f"{where} no NVIDIA GPU" if hardware.count == 0 else "neither the PCI bus nor the size is known"
-        )
+        reason = "this machine has no NVIDIA GPU"
+        if hardware.count is None:
+            reason = "neither the PCI bus nor the size is known"
+        elif hardware.sku and not hardware.family:
+            reason = f"{hardware.sku} is not a size that has NVIDIA GPUs"
         return DriverChoice(flavor="none", reason=reason)
 
     grid = _grid_reason(config, hardware)
@@ -148,7 +150,7 @@ def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverCho
         ),
     )
 
-    found = facts.driver.library and (facts.driver.on_disk or facts.driver.loaded)
+    found = facts.driver.usable
     unwanted = _unwanted(config, kinds, found) if found else None
     system = tables.system(facts)
     installable = system.family and not grid
@@ -166,8 +168,11 @@ def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverCho
         warning = f"nodeagent cannot install {what}; it must be there already"
         return replace(choice, source="preinstalled", warnings=(*choice.warnings, warning))
     if found:
-        warning = f"the installed {found.kind or 'NVIDIA'} driver {found.version} is replaced: {unwanted}"
-        choice = replace(choice, may_replace=True, warnings=(*choice.warnings, warning))
+        warning = (
+            f"the installed {found.kind or 'NVIDIA'} driver {found.version} is to be replaced: {unwanted}"
+        )
+        works = not _objection(kinds, found.kind, branch_of(found.version))
+        choice = replace(choice, may_replace=True, stopgap=works, warnings=(*choice.warnings, warning))
     if facts.secure_boot:
         warning = "Secure Boot is on, so the module that DKMS builds loads only if its key is enrolled"
         choice = replace(choice, warnings=(*choice.warnings, warning))
@@ -193,7 +198,8 @@ def choose_fabric(config: Config, facts: Facts, hardware: Hardware) -> FabricCho
             True, f"{count} NVSwitches are present" if count > 1 else "an NVSwitch is present"
         )
     elif board := next((gpu for gpu in hardware.kinds if gpu.fabric_manager), None):
-        found = FabricChoice(True, f"a {board.name} board has NVSwitches that PCI does not show")
+        warning = "fabric manager needs nvlsm and the ib_umad module here, which nodeagent does not install"
+        found = FabricChoice(True, f"a {board.name} board has NVSwitches that PCI does not show", (warning,))
     elif hardware.family and hardware.family.fabric_manager:
         found = FabricChoice(True, f"{hardware.sku} has NVSwitches")
     else:

@@ -77,6 +77,7 @@ def _software(config: Config, facts: Facts, driver: DriverChoice, fabric: bool, 
         fabric_manager=fabric_manager if fabric else None,
         toolkit=tables.DATA.toolkit if config.toolkit.enabled else None,
         may_replace=driver.may_replace,
+        stopgap=driver.stopgap,
     )
 
 
@@ -109,6 +110,7 @@ def driver_steps(
             summary="kernel modules",
             after=("driver-packages",),
             modules=("nvidia", "nvidia_uvm") + ("nvidia_modeset",) * ours,
+            at_boot=ours,
         ),
         DeviceNodes(id="device-nodes", summary="device nodes", after=("kernel-modules",)),
         PersistenceOn(
@@ -147,7 +149,6 @@ def driver_steps(
             id="containerd",
             summary="containerd runtime",
             after=("cuda",),
-            path=config.toolkit.containerd_config,
             needs=_needs(config, allocator),
         ),
     )
@@ -189,7 +190,6 @@ def allocator_steps(config: Config, facts: Facts, hardware: Hardware, allocator:
                 summary="GPU injection",
                 after=("kubelet",),
                 milestone="ready",
-                path=config.toolkit.containerd_config,
                 needs=_needs(config, allocator),
                 managed=config.toolkit.enabled,
             )

@@ -28,7 +28,8 @@ class Plan:
     def story(self) -> list[str]:
         hardware, driver = self.hardware, self.driver
         gpus = f"{hardware.count or '?'} × {hardware.model or 'NVIDIA GPU'}" if hardware.kinds else None
-        machine = hardware.sku or ("Azure VM of unknown size" if self.facts.azure else "bare metal")
+        unsized = "an unknown machine" if self.facts.gpus is None else "not an Azure VM"
+        machine = hardware.sku or ("an Azure VM of unknown size" if self.facts.azure else unsized)
         headline = " · ".join(filter(None, (machine, gpus, self.facts.system.title)))
         if not hardware.kinds:
             return [headline, f"nothing to do, because {driver.reason}"]
@@ -102,10 +103,6 @@ def _allocator(config: Config, facts: Facts) -> tuple[Allocator, str]:
     return "device-plugin", "it is the default"
 
 
-def runs_allocator(config: Config, facts: Facts) -> bool:
-    return _allocator(config, facts)[0] != "none"
-
-
 def size_steps(config: Config, facts: Facts) -> tuple[HostStep, ...]:
     return (graph.size_step(config, facts),) if asks_imds(config, facts) else ()
 
@@ -129,6 +126,12 @@ def plan(config: Config, facts: Facts) -> Plan:
     if reserved and not hardware.usable:
         raise Failure(Cause.GPU_CLAIMED, "; ".join(reserved))
 
+    warnings = [*driver.warnings, *fabric.warnings, *(f"{text}, and is left alone" for text in reserved)]
+    if hardware.family and hardware.family.device and facts.gpus:
+        sold = tables.gpu(config, int(hardware.family.device, 16)).name
+        if sold != hardware.model:
+            warnings.append(f"{hardware.sku} should have {sold} GPUs, but these are {hardware.model}")
+
     steps = size_steps(config, facts)
     if hardware.kinds:
         steps += graph.driver_steps(config, facts, hardware, driver, fabric.enabled, allocator, steps)
@@ -140,6 +143,6 @@ def plan(config: Config, facts: Facts) -> Plan:
         fabric=fabric,
         allocator=allocator,
         allocator_reason=allocator_reason,
-        warnings=(*driver.warnings, *fabric.warnings, *(f"{text}, and is left alone" for text in reserved)),
+        warnings=tuple(warnings),
         steps=steps,
     )

@@ -20,8 +20,7 @@ _DROP_IN = """\
 After=kubelet.service
 
 [Service]
-ExecStart=
-ExecStart={command}
+{settings}
 Restart=always
 RestartSec=2
 """
@@ -34,6 +33,7 @@ def _api_is_down(error: kubeapi.Unreachable) -> Waiting:
 
 
 def _counted(count: int, wanted: int, cause: Cause) -> Verdict:
+    count = min(count, wanted)  # A site's own MIG slices count as more.
     message = f"kubelet lists {count} of {wanted} GPUs"
     if count >= wanted:
         return Fine(message, seen={"advertised": count})
@@ -49,18 +49,15 @@ class _Serves(HostStep):
     plugin: ClassVar[Plugin]
 
     @abstractmethod
-    def arguments(self, running: Kubelet) -> list[str]: ...
+    def settings(self, running: Kubelet) -> str:
+        """Lines for [Service]. They must set the driver root, whose default suits only a container."""
 
     @abstractmethod
     def listed(self, running: Kubelet) -> int | None:
         """How many GPUs kubelet can grant through the plugin, or None if the plugin is not registered."""
 
     def _drop_in(self, running: Kubelet) -> str:
-        program = programs.find(self.plugin.program) or f"/usr/bin/{self.plugin.program}"
-        # The default driver root suits only a plugin that runs in a container.
-        return _DROP_IN.format(
-            command=systemd.command_line(program, "--container-driver-root=/", *self.arguments(running))
-        )
+        return _DROP_IN.format(settings=self.settings(running))
 
     def check(self, host: Host) -> Verdict:
         unit = self.plugin.unit
@@ -117,9 +114,12 @@ class DevicePluginServes(_Serves):
     watches = (DEVICE_PLUGIN.unit, kubelet.UNIT)
     interval = 5
 
-    def arguments(self, running: Kubelet) -> list[str]:
+    def settings(self, running: Kubelet) -> str:
+        # Variables, so that a site's own flags, for MIG or time-slicing, stay and win.
         # With device specs, the GPU is in the container's cgroup rules, and survives a daemon-reload.
-        return ["--pass-device-specs", f"--device-list-strategy={self.strategy}", "--mig-strategy=none"]
+        return (
+            f"Environment=DRIVER_ROOT_CTR_PATH=/ PASS_DEVICE_SPECS=true DEVICE_LIST_STRATEGY={self.strategy}"
+        )
 
     def listed(self, running: Kubelet) -> int | None:
         if count := running.allocatable_gpus():
@@ -136,15 +136,18 @@ class DraDriverServes(_Serves):
     watches = (DRA_DRIVER.unit, "kubelet.service")
     interval = 30
 
-    def arguments(self, running: Kubelet) -> list[str]:
-        return [
+    def settings(self, running: Kubelet) -> str:
+        command = systemd.command_line(
+            programs.find(self.plugin.program) or self.plugin.program,
+            "--container-driver-root=/",
             f"--kubeconfig={self.kubelet.kubeconfig or running.kubeconfig}",
             f"--node-name={self._node(running)}",
             "--image-name=",
             "--cdi-root=/var/run/cdi",
             f"--kubelet-registrar-directory-path={running.root}/plugins_registry",
             f"--kubelet-plugins-directory-path={running.root}/plugins",
-        ]
+        )
+        return f"ExecStart=\nExecStart={command}"
 
     def _node(self, running: Kubelet) -> str:
         return (self.kubelet.node_name or running.node_name).lower()

@@ -4,28 +4,33 @@ from dataclasses import dataclass
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import kernel, state
+from nodeagent.host import kernel, state, systemd
 from nodeagent.steps import HARDWARE, Host, HostStep
+from nodeagent.steps.fabric import FABRIC_MANAGER
 
 _SYSTEM_NOT_READY = 802
 
 
 @dataclass(frozen=True, kw_only=True)
 class CudaStarts(HostStep):
-    """Once for each load of the driver, so that a node at work is not disturbed."""
+    """Once for each load of the driver and each start of fabric manager, so that work is not disturbed."""
 
     has_fabric: bool
     nvml_seconds: float
     cause = Cause.CUDA_INIT_FAILED
-    watches = (HARDWARE,)
+    watches = (HARDWARE, FABRIC_MANAGER)
+
+    def _occasion(self) -> str:
+        started = systemd.started_at(FABRIC_MANAGER) if systemd.unit(FABRIC_MANAGER).active else 0
+        return f"{kernel.load_id('nvidia')}:{started}"
 
     def check(self, host: Host) -> Verdict:
-        if kernel.has_loaded("nvidia") and state.load().cuda_passed == kernel.load_id("nvidia"):
+        if kernel.has_loaded("nvidia") and state.load().cuda_passed == self._occasion():
             return Fine("cuInit succeeded on this load of the driver")
         return Drifted("trying cuInit")
 
     def apply(self, host: Host) -> None:
-        load = kernel.load_id("nvidia")
+        occasion = self._occasion()
         code, words = host.nvml.cuda(self.nvml_seconds)
         if code:
             # Where NVML has no fabric state, this error is the only sign that training is still under way.
@@ -34,4 +39,4 @@ class CudaStarts(HostStep):
                 gpu.fabric_state for gpu in host.nvml.survey(self.nvml_seconds).gpus
             )
             raise Failure(self.cause, words, transient=training)
-        state.update(cuda_passed=load)
+        state.update(cuda_passed=occasion)

@@ -7,7 +7,7 @@ from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import files, grpc, kubelet, processes, state, systemd
 from nodeagent.steps import Host, HostStep
-from nodeagent.steps.plugins import PLUGINS, Plugin
+from nodeagent.steps.plugins import DRA_DRIVER, PLUGINS, Plugin
 
 
 def registration_socket(root: Path) -> Path:
@@ -52,7 +52,8 @@ class OneAllocator(HostStep):
 
     def apply(self, host: Host) -> None:
         for plugin in self._unwanted():
-            if pods := kubelet.require().pods_with_gpus():
+            dra = plugin is DRA_DRIVER
+            if pods := kubelet.require().pods_with_gpus(devices=not dra, claims=dra):
                 why = f"the {plugin.title} stays, because it has granted GPUs to {', '.join(pods[:8])}"
                 raise Failure(Cause.GPUS_BUSY, why)
             systemd.stop(plugin.unit, self.cause)

@@ -1,5 +1,6 @@
 """The kernel's side of the driver: nouveau, the modules and the device nodes."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from nodeagent.host import devices, files, inventory, jobs, kernel, programs, st
 from nodeagent.steps import HARDWARE, Host, HostStep
 
 _BLOCK_FILE = Path("/etc/modprobe.d/nodeagent-nouveau.conf")
+_BOOT_FILE = Path("/etc/modules-load.d/nodeagent.conf")
 _BLOCK = "# Written by nodeagent.\nblacklist nouveau\noptions nouveau modeset=0\n"
 _REBUILDERS = (("update-initramfs", "-u", "-k", "all"), ("dracut", "--force"))
 
@@ -43,7 +45,7 @@ class NouveauOut(HostStep):
             return
         problem = f"nouveau owns {', '.join(owned)} and is blocked from the next boot on"
         # Unloading a nouveau that is in trouble has crashed kernels.
-        if errors := [line for line in kernel.messages("nouveau") if "fault" in line or "timeout" in line]:
+        if errors := [line for line in kernel.messages("nouveau") if re.search(r"\b(fault|timeout)", line)]:
             raise Failure(Cause.REBOOT_REQUIRED, f"{problem}; it is not safe to unload: {errors[-1]}")
         if not (result := kernel.unload("nouveau")).ok:
             raise Failure(Cause.REBOOT_REQUIRED, f"{problem}; it cannot be unloaded: {result.why}")
@@ -52,8 +54,12 @@ class NouveauOut(HostStep):
 @dataclass(frozen=True, kw_only=True)
 class ModulesLoaded(HostStep):
     modules: tuple[str, ...]
+    at_boot: bool  # So that the driver's own units find it, also once the agent is removed.
     cause = Cause.DRIVER_LOAD_FAILED
     watches = (HARDWARE,)
+
+    def _boot_list(self) -> str:
+        return "\n".join(("# Written by nodeagent.", *self.modules, ""))
 
     def check(self, host: Host) -> Verdict:
         if state.load().reboot_after == inventory.boot_id():
@@ -62,6 +68,8 @@ class ModulesLoaded(HostStep):
             )
         if missing := [module for module in self.modules if not kernel.has_loaded(module)]:
             return Drifted(f"loading {', '.join(missing)}")
+        if self.at_boot and files.read(_BOOT_FILE) != self._boot_list():
+            return Drifted("the modules are not loaded at boot")
         return Fine(f"{', '.join(self.modules)} are loaded")
 
     def apply(self, host: Host) -> None:
@@ -69,6 +77,8 @@ class ModulesLoaded(HostStep):
             if not kernel.has_loaded(module) and not (result := kernel.load(module)).ok:
                 said = " ".join(dict.fromkeys(kernel.messages("NVRM")[-4:]))[:600]
                 raise Failure(self.cause, result.why + (f"; the kernel says: {said}" if said else ""))
+        if self.at_boot:
+            files.write(_BOOT_FILE, self._boot_list())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,9 +22,8 @@ class KubeletListens(HostStep):
         if unit.state == "failed":
             raise Failure(self.cause, systemd.obituary(kubelet.UNIT))
         if not unit.running:
-            return Waiting(
-                "waiting for kubelet", poll=2
-            )  # For as long as it takes: it may be installed later.
+            # For as long as it takes: it may be installed later.
+            return Waiting("waiting for kubelet", poll=2, seen={"advertised": 0})
         then = Failure(
             self.cause, f"kubelet was started, but has had no device plugin socket for {self.patience:g} s"
         )

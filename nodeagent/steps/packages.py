@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
@@ -53,6 +53,8 @@ class DriverPackages(HostStep):
     fabric_manager: str | None
     toolkit: str | None
     may_replace: bool
+    # Whether the driver that is to be replaced works, and can serve until it is.
+    stopgap: bool = field(compare=False)
     cause = Cause.PACKAGE_INSTALL_FAILED
 
     def _missing_driver(self, installed: Installed) -> bool:
@@ -103,11 +105,22 @@ class DriverPackages(HostStep):
 
     def apply(self, host: Host) -> None:
         devices.make_links()
-        with apt.session(self.repository, self.patience) as session:
-            if any((missing := self._missing(dpkg.installed())).values()):
-                self._install(session, *missing.values())
-            if unheld := self._unheld(dpkg.installed()):
-                session.hold(unheld)
+        before = driverfiles.find_driver()
+        try:
+            with apt.session(self.repository, self.patience) as session:
+                if any((missing := self._missing(dpkg.installed())).values()):
+                    self._install(session, *missing.values())
+                if unheld := self._unheld(dpkg.installed()):
+                    session.hold(unheld)
+        except Failure as failure:
+            if not (self.stopgap and before.usable):
+                raise
+            old = before.usable.version
+            if driverfiles.find_driver() != before or systemd.unit(apt.JOB).running:
+                why = f"{failure.message}; to go back, set driver.version to {old}"
+                raise Failure(failure.cause, why, transient=failure.transient) from None
+            why = f"{failure.message}; driver {old} stays in use"
+            raise Failure(failure.cause, why, transient=failure.transient, severity="degraded") from None
 
     def _install(self, session: Apt, driver: bool, fabric_manager: bool, toolkit: bool) -> None:
         found = driverfiles.find_driver()

@@ -42,7 +42,11 @@ class PersistenceOn(HostStep):
         # The daemon comes before any probe: without it, each probe initialises every GPU again.
         if self._needs_start():
             return Drifted(f"{PERSISTENCED} is not running")
-        if self.owns_unit and files.read(systemd.drop_in(PERSISTENCED)) != self._drop_in():
+        if (
+            self.owns_unit
+            and programs.find("nvidia-persistenced")
+            and files.read(systemd.drop_in(PERSISTENCED)) != self._drop_in()
+        ):
             return Drifted(f"{PERSISTENCED} lacks its drop-in")
         survey = host.nvml.survey(self.nvml_seconds)
         answering = {gpu.address for gpu in survey.gpus}
@@ -58,7 +62,7 @@ class PersistenceOn(HostStep):
         return Fine(f"on for all {len(survey.gpus)}", seen={"driver": len(survey.gpus)})
 
     def apply(self, host: Host) -> None:
-        if self.owns_unit:
+        if self.owns_unit and programs.find("nvidia-persistenced"):
             files.write(systemd.drop_in(PERSISTENCED), self._drop_in())
         if self._needs_start():
             systemd.start(PERSISTENCED, Cause.UNIT_START_FAILED)

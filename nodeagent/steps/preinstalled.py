@@ -20,8 +20,8 @@ class ProgramsPresent(HostStep):
 
     def check(self, host: Host) -> Verdict:
         driver = find_driver()
-        found = driver.on_disk or driver.loaded
-        if not (found and driver.library and satisfies(found.version, self.version)) or found.kind not in (
+        found = driver.usable
+        if not (found and satisfies(found.version, self.version)) or found.kind not in (
             None,
             self.module,
         ):

@@ -51,10 +51,17 @@ def refuse_if_busy() -> None:
 def unload() -> None:
     refuse_if_busy()
     note("stopping the driver's units and unloading it")
+    units = [unit for unit in _OWN_UNITS if systemd.unit(unit).active]
+    modules = [module for module in _UNLOAD_ORDER if kernel.has_loaded(module)]
     for unit in _OWN_UNITS:
         systemd.stop(unit, Cause.GPUS_BUSY)
-    for module in _UNLOAD_ORDER:
-        if kernel.has_loaded(module) and not (result := kernel.unload(module)).ok:
+    for module in modules:
+        if not (result := kernel.unload(module)).ok:
+            # A user inside the kernel shows in no list. The node goes back to how it was.
+            for name in reversed(modules):
+                kernel.load(name)
+            for unit in reversed(units):
+                systemd.start(unit, Cause.UNIT_START_FAILED)
             raise Failure(Cause.GPUS_BUSY, result.why)
     if inventory.pci()[1]:
         state.update(reboot_after=inventory.boot_id())

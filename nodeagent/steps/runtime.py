@@ -2,15 +2,13 @@
 
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
 from nodeagent.errors import Cause, Failure
-from nodeagent.facts import version_key
-from nodeagent.host import containerd, kubelet, programs, systemd
+from nodeagent.host import containerd, kubelet, programs, state, systemd
 from nodeagent.host.containerd import UNIT
-from nodeagent.host.containerd_config import Configuration, Runtimes
+from nodeagent.host.containerd_config import Runtimes
 from nodeagent.log import note
 from nodeagent.steps import Host, HostStep
 
@@ -35,20 +33,16 @@ def _silent_cri(socket: str) -> Waiting:
 
 @dataclass(frozen=True, kw_only=True)
 class ContainerdRuntime(HostStep):
-    path: str
     needs: Needs
     cause = Cause.CONTAINERD_FAILED
     watches = (UNIT, kubelet.UNIT)
     backoff = 30  # Each try restarts containerd twice.
 
-    def _configuration(self) -> Configuration:
-        return Configuration(Path(self.path), version_key(containerd.version() or ""))
-
     def check(self, host: Host) -> Verdict:
         if not (version := containerd.version()):
             return Fine("containerd is not installed; it is configured once it is")
         seen = {"containerd": version}
-        configuration = self._configuration()
+        configuration = containerd.configuration()
         if not configuration.serves_cri:
             return Fine("containerd's CRI plugin is disabled, so there is nothing to configure", seen=seen)
         if not _done(configuration.runtimes(), self.needs):
@@ -56,6 +50,11 @@ class ContainerdRuntime(HostStep):
         unit = systemd.unit(UNIT)
         live = containerd.live(configuration.socket) if unit.active else None
         if live and not _done(live, self.needs):
+            if containerd.started_after(configuration):
+                why = (
+                    f"containerd does not follow {configuration.files[0].path}; its default is {live.default}"
+                )
+                raise Failure(self.cause, why)
             return Drifted("containerd runs with an older configuration")
         if containerd.edit_is_open():
             return Drifted("containerd has yet to prove its new configuration")
@@ -68,8 +67,8 @@ class ContainerdRuntime(HostStep):
         )
 
     def apply(self, host: Host) -> None:
-        main, configuration = Path(self.path), self._configuration()
-        interrupted = containerd.edit_is_open()  # If containerd is down now, that may be this step's doing.
+        configuration = containerd.configuration()
+        main = configuration.files[0].path
         if why := containerd.objection(main):
             fate = "which are put back" if containerd.undo_edit() else "so they are left alone"
             raise Failure(self.cause, f"containerd refuses its files, {fate}: {why}")
@@ -83,8 +82,10 @@ class ContainerdRuntime(HostStep):
                     self.cause, f"containerd refuses the edited file, so the old one is back: {why}"
                 )
         live = containerd.live(configuration.socket)
-        if (interrupted or systemd.unit(UNIT).running) and not (live and _done(live, self.needs)):
+        # One that is down is started only if an interrupted restart of this step's left it so.
+        if (state.owes(UNIT) or systemd.unit(UNIT).running) and not (live and _done(live, self.needs)):
             self._restart(configuration.socket)
+        state.settle(UNIT)
         containerd.close_edit()
 
     def _restart(self, socket: str) -> None:
@@ -103,12 +104,14 @@ class ContainerdRuntime(HostStep):
                     "its files are ready, but with its KillMode a restart would end all pods",
                 )
         note("restarting containerd; containers keep running")
+        state.owe(UNIT)
         try:
             _restart_containerd(socket)
         except Failure as failure:
             if failure.transient or not containerd.undo_edit():
                 raise
             _restart_containerd(socket)
+            state.settle(UNIT)
             containerd.close_edit()
             raise Failure(
                 self.cause, f"{failure.message}; it runs again with its old configuration"
@@ -130,7 +133,6 @@ def _restart_containerd(socket: str) -> None:
 class InjectionFits(HostStep):
     """Otherwise kubelet would list the GPUs, and pods would start without them."""
 
-    path: str
     needs: Needs
     managed: bool
     cause = Cause.RUNTIME_MISMATCH
@@ -138,7 +140,7 @@ class InjectionFits(HostStep):
 
     def check(self, host: Host) -> Verdict:
         version = containerd.version()
-        configuration = Configuration(Path(self.path), version_key(version)) if version else None
+        configuration = containerd.configuration() if version else None
         if not (version and configuration and configuration.serves_cri):
             if not self.managed:
                 return Fine("the runtime is not containerd, and is left to its owner")

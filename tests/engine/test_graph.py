@@ -99,6 +99,16 @@ def test_a_lesser_failure_blocks_nothing(rig, severity):
     assert rig.settle() == [severity, "done", "done"]
 
 
+def test_the_steps_below_a_degraded_one_are_checked_again_when_it_passes(rig):
+    rig.world.errors["a"] = [broken(severity="degraded")]
+    rig.settle()
+    rig.world.made.remove("b")
+
+    rig.settle(later=4)
+
+    assert rig.world.made == {"a", "b", "c"}
+
+
 def test_new_evidence_or_a_new_start_ends_the_pause(rig):
     rig.world.errors["a"] = [broken(), broken()]
     rig.settle()

@@ -71,6 +71,13 @@ def test_any_style_of_toml_can_be_edited(tmp_path, text):
     assert edit(tmp_path, {"config.toml": text}, OLD)[2].default == "nvidia"
 
 
+def test_in_a_file_with_both_tables_the_runtime_joins_the_one_that_has_the_others(tmp_path):
+    _, text, runtimes = edit(tmp_path, {"config.toml": site(V2, 2) + f'[plugins."{V3}"]\nx = 1\n'}, NEW)
+
+    assert "runtimes" not in tomllib.loads(text)["plugins"][V3]["containerd"]
+    assert (runtimes.default, list(runtimes.binaries)) == ("nvidia", ["runc", "nvidia"])
+
+
 def test_with_no_file_one_is_made_that_keeps_runc(tmp_path):
     _, _, runtimes = edit(tmp_path, {}, OLD, as_default=False)
 

@@ -29,6 +29,8 @@ def parser() -> argparse.ArgumentParser:
     up.add_argument("--device-id", help="the GPUs' PCI device id, in hexadecimal")
     up.add_argument("--nouveau", action="store_true", help="nouveau takes the GPUs at boot")
     up.add_argument("--preinstalled", choices=["open", "proprietary"], help="the image comes with a driver")
+    up.add_argument("--agent", choices=["deb", "checkout", "none"], default="deb", help="how it is installed")
+    up.add_argument("--python", action="store_true", help="keep the guest's Python, pip, git and compiler")
     for option, effect in {
         "azure": "bare metal, with no IMDS",
         "kubernetes": "only containerd runs",
@@ -48,6 +50,7 @@ def dispatch(command: str, argv: list[str] | None = None, **options) -> None:
     match command:
         case "build":
             image.layers()
+            image.built("deb")
         case "up":
             Node(**options).up()
         case "exec":

@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Self
 
 from . import image, sizes
@@ -38,6 +39,8 @@ class Node:
     dra_api: bool = True
     nouveau: bool = False
     preinstalled: str | None = None
+    agent: str = "deb"  # Or "checkout", which needs no build, or "none".
+    python: bool = False
 
     def __post_init__(self) -> None:
         if self.os not in SYSTEMS:
@@ -58,7 +61,8 @@ class Node:
     def up(self) -> None:
         if reason := why_not():
             raise LabError(reason)
-        files, layers = self._files(), image.layers()
+        files, layers = self._files(), image.layers(self.python or self.agent == "checkout")
+        deb = image.built("deb") if self.agent == "deb" else None
         if self.guest.running():
             raise LabError(f"{self.name} is already up; `tests/lab/node down {self.name}` removes it")
         try:
@@ -66,6 +70,10 @@ class Node:
             self.guest.start()
             if self.preinstalled:
                 self.run(f"/usr/lib/lab/preinstall {self.preinstalled}")
+            if deb:
+                self.run(f"apt-get install --yes {self.put(deb)}")
+            elif self.agent == "checkout":
+                self.run("install /usr/lib/lab/from-checkout /usr/bin/nodeagent")
             self.await_cluster(registered=self.kubelet)
         except BaseException:
             self.down()
@@ -128,6 +136,18 @@ class Node:
         text = content.decode(errors="surrogateescape") if isinstance(content, bytes) else content
         parent = shlex.quote(os.path.dirname(path) or ".")
         self.run(f"mkdir -p {parent} && cat > {shlex.quote(str(path))}", input=text)
+
+    def put(self, file: Path) -> str:
+        """Copy a file of this machine into the guest, and return its path there."""
+        path = f"/var/tmp/{file.name}"
+        with open(file, "rb") as content:
+            subprocess.run(
+                self.guest.command("dd", f"of={path}", "bs=1M", "status=none"),
+                stdin=content,
+                check=True,
+                umask=0o022,
+            )
+        return path
 
     def read(self, path: str) -> str:
         return self.run(shlex.join(["cat", str(path)])).stdout

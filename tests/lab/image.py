@@ -1,12 +1,14 @@
 """The guest's root file system, as a stack of cached layers."""
 
+import fcntl
 import os
+import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 
 from . import host
-from .layers import CHECKOUT, LAB, isolated, layer, locked
+from .layers import CHECKOUT, LAB, LabError, isolated, layer, locked
 
 RECIPES = LAB / "recipes"
 
@@ -31,16 +33,31 @@ def over(lower: Path, name: str, *inputs: Path | str) -> Path:
 
 
 @cache
-def layers() -> list[Path]:
+def layers(python: bool = False) -> list[Path]:
     """Build what is missing, and return the layers with the topmost first."""
     with locked("tools"):
         host.install_tools()
     debian = base()
     return [
+        over(debian, "agent", CHECKOUT / "requirements/runtime.txt") if python else over(debian, "stock"),
         over(debian, "machine", LAB / "machine", LAB / "standins", os.uname().release),
         over(debian, "archive", LAB / "packages", os.uname().release),
         over(debian, "cluster", LAB / "cluster"),
-        over(debian, "agent", CHECKOUT / "requirements/runtime.txt"),
         kubernetes(),
         debian,
     ]
+
+
+@cache
+def built(kind: str) -> Path:
+    """The agent's deb, rpm, sysext or wheel, as `make dist` builds it from the checkout."""
+    with open(CHECKOUT / "Makefile") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        make = ["make", "--silent", f"--directory={CHECKOUT}", f"build/{kind}.done"]
+        if subprocess.run([*make, "--question"], capture_output=True).returncode:
+            print(f"lab: building the agent's {kind}", file=sys.stderr, flush=True)
+            result = subprocess.run(make, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+            if result.returncode:
+                raise LabError(f"building the agent's {kind} failed:\n{result.stdout[-4000:]}")
+    [path] = CHECKOUT.glob(f"dist/*.{ {'sysext': 'raw', 'wheel': 'whl'}.get(kind, kind) }")
+    return path

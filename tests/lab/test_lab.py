@@ -50,6 +50,7 @@ def test_an_unknown_fault_is_refused(node):
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_boot_leaves_nothing_behind(interrupt):
     image.layers()
+    image.built("deb")
     guest = Guest(f"interrupted-{os.getpid()}")
     # A background job inherits SIGINT as ignored.
     command = ["env", "--default-signal", sys.executable, "-m", "tests.lab", "up", guest.name]

@@ -1,5 +1,6 @@
 import csv
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -125,6 +126,14 @@ def test_what_cannot_work_is_refused_while_planning(facts, driver, code, why):
             {},
             ("proprietary", "packages", "595"),
         ),
+        (
+            machine(
+                V100,
+                driver=replace(installed("580.65.06", "proprietary"), on_disk=KernelModule("595.84", "open")),
+            ),
+            {},
+            ("proprietary", "preinstalled", "580.65.06"),
+        ),
         (machine(H100, driver=Driver(library="595.91.07")), {}, ("open", "packages", "595")),
     ],
 )
@@ -138,6 +147,12 @@ def test_a_working_driver_stays_unless_the_configuration_asks_for_another(facts,
 def test_what_the_agent_cannot_install_is_said_and_can_only_be_adopted(plan):
     assert "cannot install" in plan.warnings[0]
     assert any(isinstance(step, ProgramsPresent) for step in plan.steps)
+
+
+def test_a_size_that_the_hardware_contradicts_is_a_warning():
+    [warning] = planned(machine(H100), {"sku": "Standard_NC6s_v3"}).warnings
+
+    assert warning == "Standard_NC6s_v3 should have V100 GPUs, but these are H100"
 
 
 def test_the_configuration_extends_the_tables():

@@ -105,6 +105,7 @@ def test_a_switch_waits_for_the_pods_and_then_leaves_exactly_one_allocator(boot)
     node.run(LONG_POD.format("gpu"))
     node.until(RUNNING)
 
+    assert "default/long" in node.refused({"devicePlugin": {"enabled": False}}, code=18)
     assert "default/long" in node.refused(DRA, code=18)
     assert [node.show(unit, "ActiveState") for unit in (PLUGIN_UNIT, DRA_UNIT)] == ["active", "inactive"]
     node.run("kubectl delete pod long --grace-period=1")
@@ -115,6 +116,21 @@ def test_a_switch_waits_for_the_pods_and_then_leaves_exactly_one_allocator(boot)
     node.run(LONG_POD.format("claim"))
     node.until(RUNNING)
     assert "default/long" in node.refused({}, code=18)
+
+
+def test_the_other_allocator_is_stopped_if_it_is_started_on_a_busy_node_and_site_flags_stay(boot):
+    node = boot(T4)
+    site = "[Service]\nExecStart=\nExecStart=/usr/bin/nvidia-device-plugin --mig-strategy single\n"
+    node.write(f"/etc/systemd/system/{PLUGIN_UNIT}.service.d/10-site.conf", site)
+    node.start()
+    node.run(LONG_POD.format("gpu"))
+    node.until(RUNNING)
+
+    node.run(f"systemd-run -q -u {DRA_UNIT} sleep 600")
+
+    node.until(f"! systemctl is-active {DRA_UNIT}")
+    assert node.start()["state"] == "ready"
+    assert "--mig-strategy single" in node.calls(PLUGIN_UNIT)[-1]
 
 
 def test_somebody_elses_plugin_is_never_doubled_and_can_be_left_to_serve(boot):

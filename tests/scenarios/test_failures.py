@@ -54,9 +54,9 @@ def assert_reported(node, document, step, cause, evidence):
             Cause.PACKAGE_INSTALL_FAILED,
             "device-plugin",
         ),
-        ("plugin", "", "device-plugin", Cause.DEVICE_PLUGIN_FAILED, "exit-code 1"),
+        ("plugin", "", "device-plugin", Cause.DEVICE_PLUGIN_FAILED, "(exit-code 1): "),
         ("plugin-silent", "", "device-plugin", Cause.DEVICE_PLUGIN_FAILED, "runs, but kubelet has no GPUs"),
-        ("dra", "", "dra-driver", Cause.DRA_DRIVER_FAILED, "exit-code 1"),
+        ("dra", "", "dra-driver", Cause.DRA_DRIVER_FAILED, "(exit-code 1): "),
         ("dra-silent", "", "dra-driver", Cause.DRA_DRIVER_FAILED, "runs, but kubelet has no GPUs"),
     ],
     ids=lambda value: value.label if isinstance(value, Cause) else str(value)[:16],
@@ -124,6 +124,16 @@ def test_a_broken_fabric_on_a100_is_caught_by_cuinit_alone(boot):
     assert (steps["fabric"], steps["containerd"]) == ("done", "pending")
     node.lift("fabric-stuck")
     assert node.becomes("waiting: waiting for kubelet")
+
+
+def test_cuinit_is_tried_again_when_fabric_manager_has_been_restarted(boot):
+    node = boot(ND_A100, kubernetes=False)
+    node.start()
+    node.fault("cuinit", 999)
+
+    node.run("systemctl restart nvidia-fabricmanager")
+
+    assert node.becomes("failed")["error"]["code"] == 82
 
 
 def test_a_fabric_that_trains_slowly_on_a100_is_no_failure(boot):

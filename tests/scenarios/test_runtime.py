@@ -4,11 +4,6 @@ from tests.scenarios.operator import ND_A100, PLUGIN_UNIT, T4
 
 CONFIG = "/etc/containerd/config.toml"
 CRI = 'plugins."io.containerd.grpc.v1.cri"'
-HANDLER = f"""
-[{CRI}.containerd.runtimes.nvidia]
-runtime_type = "io.containerd.runc.v2"
-options.BinaryName = "/usr/bin/nvidia-container-runtime"
-"""
 
 
 def test_a_runtime_that_is_not_the_default_is_named_and_made_the_default_where_allowed(boot):
@@ -47,6 +42,19 @@ def test_the_edit_goes_into_the_import_that_wins_and_keeps_its_settings_and_comm
     assert node.read(CONFIG) == main
     assert "# The node has no registry" in node.read("/etc/containerd/conf.d/10-site.toml")
     assert "T4" in node.run_gpu_pod()
+
+
+def test_the_file_that_containerds_unit_names_is_the_one_that_is_edited(boot):
+    node = boot(T4, kubernetes=False)
+    before = node.read(CONFIG)
+    node.write("/etc/site.toml", before)
+    unit = "[Service]\nExecStart=\nExecStart=containerd --config /etc/site.toml\n"
+    node.write("/etc/systemd/system/containerd.service.d/x.conf", unit)
+    node.run("systemctl daemon-reload; systemctl restart containerd")
+
+    node.start()
+
+    assert (node.read(CONFIG), "nvidia" in node.read("/etc/site.toml")) == (before, True)
 
 
 def test_files_that_containerd_would_refuse_are_found_out_before_a_restart(boot):
@@ -119,7 +127,7 @@ def test_the_dev_char_links_exist_before_the_first_reload_on_a_loaded_driver(boo
     assert 1 <= len(looks) <= 2
     assert "0" not in looks
     assert node.out("readlink /dev/char/195:255") == "../nvidiactl"
-    assert "--pass-device-specs" in node.show(PLUGIN_UNIT, "ExecStart")
+    assert "PASS_DEVICE_SPECS=true" in node.show(PLUGIN_UNIT, "Environment")
 
 
 def test_persistence_starts_before_the_first_probe(boot):

@@ -129,7 +129,7 @@ def test_a_bad_configuration_leaves_the_running_one_and_stops_only_a_new_daemon(
 
     node.write("/etc/nodeagent/config.json", "{oops")
     node.run("systemctl reload nodeagent")
-    node.until("nodeagent status | grep 'E78 the running configuration stays'")
+    node.until("nodeagent status | grep 'E78 .* the running configuration stays'")
     assert node.status()["conditions"][1]["status"] == "True"
 
     node.run("systemctl restart nodeagent", check=False)

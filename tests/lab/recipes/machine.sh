@@ -1,15 +1,17 @@
 # The stand-in hardware and kernel, the servers on the loopback, and the `lab` command.
 cd /tmp/lab/machine
 install -D -t /usr/lib/lab lib/*
-install -t /usr/bin bin/lab bin/nodeagent
+install -t /usr/bin bin/lab
 rm /usr/sbin/modprobe
 ln -s /usr/bin/kmod /usr/lib/lab/modprobe
 install -t /usr/sbin bin/modprobe bin/update-initramfs
 install -m 644 etc/modprobe.conf /usr/lib/modprobe.d/zz-lab.conf
 install -D -m 644 -t /usr/share/lab etc/faults etc/delays
 
-cp -r ../standins /usr/lib/python3/dist-packages
-python3 -m compileall -q /usr/lib/python3/dist-packages/standins
+python=/usr/lib/lab/python
+mkdir -p $python/lib/python3/dist-packages
+cp -r ../standins $python/lib/python3/dist-packages
+python3 -m compileall -q $python/lib/python3/dist-packages/standins
 
 cp -r units/* /usr/lib/systemd/system
 systemctl enable lab-hardware.service lab-booted.service lab-imds.socket lab-archive.socket

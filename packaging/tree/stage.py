@@ -1,0 +1,70 @@
+"""stage.py RUNTIME DIR: the one tree that the deb, the rpm and the sysext wrap."""
+
+import gzip
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import elf
+import references
+
+HERE = Path(__file__).resolve().parent
+CHECKOUT = HERE.parents[1]
+
+
+def main(runtime: Path, tree: Path) -> None:
+    shutil.rmtree(tree, ignore_errors=True)
+    home = shutil.copytree(runtime / "python", tree / "usr/lib/nodeagent")
+    [site] = home.glob("lib/*/site-packages")
+    shutil.copytree(CHECKOUT / "nodeagent", site / "nodeagent", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(runtime / "licenses", tree / "usr/share/licenses/nodeagent/bundled")
+
+    made = int(os.environ["SOURCE_DATE_EPOCH"])
+    manual = references.man_page(time.strftime("%Y-%m-%d", time.gmtime(made)))
+    generated = {
+        "usr/share/man/man8/nodeagent.8.gz": gzip.compress(manual.encode(), mtime=0),
+        "usr/share/bash-completion/completions/nodeagent": references.completion("bash").encode(),
+        "usr/share/zsh/site-functions/_nodeagent": references.completion("zsh").encode(),
+        "usr/share/nodeagent/config.schema.json": references.schema().encode(),
+    }
+    copied = {
+        "usr/bin": [HERE / "nodeagent"],
+        site: [HERE / "sitecustomize.py"],
+        "usr/lib/systemd/system": CHECKOUT.glob("units/*.service"),
+        "usr/lib/systemd/catalog": CHECKOUT.glob("units/*.catalog"),
+        "usr/lib/systemd/system-preset": HERE.glob("*.preset"),
+        "usr/share/doc/nodeagent": CHECKOUT.glob("docs/*.md"),
+        "usr/share/licenses/nodeagent": [CHECKOUT / "LICENSE"],
+    }
+    contents = {
+        tree / place / path.name: path.read_bytes() for place, paths in copied.items() for path in paths
+    }
+    for path, content in (contents | {tree / name: content for name, content in generated.items()}).items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+    # Bytecode that is never checked against its source stays valid whatever a packager does to timestamps.
+    compile_all = [
+        "-IB",
+        "-m",
+        "compileall",
+        "-qf",
+        "-j0",
+        "--invalidation-mode=unchecked-hash",
+        "-s",
+        tree,
+        "-p/",
+    ]
+    subprocess.run([home / "bin/python3", *compile_all, home / "lib"], check=True)
+    for path in (tree, *tree.rglob("*")):
+        path.chmod(0o755 if path.is_dir() or path.parent.name == "bin" else 0o644)
+        os.utime(path, (made, made))
+    if problems := elf.problems(tree):
+        sys.exit("\n".join(["These would not run on RHEL 9 or Ubuntu 22.04:", *problems]))
+
+
+if __name__ == "__main__":
+    main(*(Path(word).absolute() for word in sys.argv[1:]))
