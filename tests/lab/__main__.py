@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from . import image
-from .api import SYSTEMS, Node, unwind_on_signals
+from .api import PREINSTALLED, SYSTEMS, Node, unwind_on_signals
 from .host import why_not
 from .layers import LabError
 
@@ -28,7 +28,9 @@ def parser() -> argparse.ArgumentParser:
     up.add_argument("--gpus", type=int, help="GPUs on the PCI bus, if not what the size has")
     up.add_argument("--device-id", help="the GPUs' PCI device id, in hexadecimal")
     up.add_argument("--nouveau", action="store_true", help="nouveau takes the GPUs at boot")
-    up.add_argument("--preinstalled", choices=["open", "proprietary"], help="the image comes with a driver")
+    up.add_argument("--preinstalled", choices=PREINSTALLED, help="the image comes with a driver")
+    up.add_argument("--precompiled", action="store_true", help="apt has Ubuntu's signed modules")
+    up.add_argument("--secure-boot", action="store_true", help="the kernel rejects modules that DKMS built")
     up.add_argument("--agent", choices=["deb", "checkout", "none"], default="deb", help="how it is installed")
     up.add_argument("--python", action="store_true", help="keep the guest's Python, pip, git and compiler")
     for option, effect in {

@@ -17,6 +17,9 @@ from .host import why_not
 from .layers import LAB, LabError
 
 SYSTEMS = sorted(path.name for path in (LAB / "os-release").iterdir())
+# The systems that have dnf, and their names in a repository's address.
+DNF = {"azurelinux-3": "azurelinux3", "mariner-2": "mariner2", "rhel-9": "rhel9"}
+PREINSTALLED = ["open", "proprietary", "aks"]
 INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
@@ -39,14 +42,16 @@ class Node:
     dra_api: bool = True
     nouveau: bool = False
     preinstalled: str | None = None
+    precompiled: bool = False
+    secure_boot: bool = False
     agent: str = "deb"  # Or "checkout", which needs no build, or "none".
     python: bool = False
 
     def __post_init__(self) -> None:
         if self.os not in SYSTEMS:
             raise LabError(f"os is one of {', '.join(SYSTEMS)}, not {self.os!r}")
-        if self.preinstalled not in (None, "open", "proprietary"):
-            raise LabError(f"preinstalled is open or proprietary, not {self.preinstalled!r}")
+        if self.preinstalled not in (None, *PREINSTALLED):
+            raise LabError(f"preinstalled is one of {', '.join(PREINSTALLED)}, not {self.preinstalled!r}")
         self.guest = Guest(self.name)
         self.hostname = self.guest.hostname
 
@@ -61,13 +66,19 @@ class Node:
     def up(self) -> None:
         if reason := why_not():
             raise LabError(reason)
-        files, layers = self._files(), image.layers(self.python or self.agent == "checkout")
+        files, layers = self._files(), image.layers(self.python or self.agent == "checkout", self.os in DNF)
         deb = image.built("deb") if self.agent == "deb" else None
         if self.guest.running():
             raise LabError(f"{self.name} is already up; `tests/lab/node down {self.name}` removes it")
         try:
             self.guest.create(layers, files, self._units())
             self.guest.start()
+            if self.os in DNF:
+                self.run(f"/usr/lib/lab/use-dnf {DNF[self.os]}")
+            if self.precompiled:
+                self.run(
+                    "sed -i 'p; s|/distribution /|/precompiled /|' /etc/apt/sources.list.d/distribution.list"
+                )
             if self.preinstalled:
                 self.run(f"/usr/lib/lab/preinstall {self.preinstalled}")
             if deb:
@@ -184,9 +195,12 @@ class Node:
             "GPU_CAPABILITY": board.capability,
             "SWITCHES": board.switches,
             "SWITCH_DEVICE": f"0x{board.switch_device:04x}",
+            "FABRIC": board.fabric,
+            "VGPU": str(board.vgpu).lower(),
             "DRA": str(self.dra_api).lower(),
         }
         features = {"azure": self.azure, "nouveau": self.nouveau, "kubernetes": self.kubernetes}
+        features["secure-boot"] = self.secure_boot
         files = {
             "/etc/hostname": f"{self.hostname}\n",
             "/etc/hosts": f"127.0.0.1 localhost\n192.0.2.10 {self.hostname}\n",

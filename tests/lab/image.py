@@ -18,32 +18,37 @@ def base() -> Path:
     return layer("base", [recipe], lambda out: isolated("sh", recipe, out))
 
 
-def kubernetes() -> Path:
-    recipe = RECIPES / "kubernetes.py"
-    return layer("kubernetes", [recipe], lambda out: isolated(sys.executable, recipe, out))
+def from_conda(name: str) -> Path:
+    recipe = RECIPES / f"{name}.py"
+    return layer(name, [recipe], lambda out: isolated(sys.executable, recipe, out))
 
 
-def over(lower: Path, name: str, *inputs: Path | str) -> Path:
-    """The changes that recipes/NAME.sh makes to `lower`."""
+def over(lower: Path, name: str, *inputs: Path | str, tools: tuple[Path, ...] = ()) -> Path:
+    """The changes that recipes/NAME.sh makes to `lower`, with the `tools` layers at hand."""
+    stack = [*tools, lower]
 
     def build(out: Path) -> None:
-        isolated("sh", RECIPES / "inside.sh", lower, out, CHECKOUT, f"{name}.sh")
+        isolated("sh", RECIPES / "inside.sh", ":".join(map(str, stack)), out, CHECKOUT, f"{name}.sh")
 
-    return layer(name, [lower.name, RECIPES / f"{name}.sh", *inputs], build)
+    return layer(name, [*(part.name for part in stack), RECIPES / f"{name}.sh", *inputs], build)
 
 
 @cache
-def layers(python: bool = False) -> list[Path]:
+def layers(python: bool = False, dnf: bool = False) -> list[Path]:
     """Build what is missing, and return the layers with the topmost first."""
     with locked("tools"):
         host.install_tools()
     debian = base()
+    tools = over(debian, "dnf")
+    top = [over(debian, "agent", CHECKOUT / "requirements/runtime.txt")] if python else []
+    if dnf:
+        top.append(tools)
     return [
-        over(debian, "agent", CHECKOUT / "requirements/runtime.txt") if python else over(debian, "stock"),
+        *(top or [over(debian, "stock")]),
         over(debian, "machine", LAB / "machine", LAB / "standins", os.uname().release),
-        over(debian, "archive", LAB / "packages", os.uname().release),
+        over(debian, "archive", LAB / "packages", os.uname().release, tools=(from_conda("oras"), tools)),
         over(debian, "cluster", LAB / "cluster"),
-        kubernetes(),
+        from_conda("kubernetes"),
         debian,
     ]
 

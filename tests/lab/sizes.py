@@ -15,6 +15,8 @@ class Board:
     capability: str
     switches: int = 0
     switch_device: int = 0
+    fabric: str = ""  # With no switch on PCI: "nvlsm" if the host trains it, "rack" if the rack does.
+    vgpu: bool = False
 
 
 K80 = Board("Tesla K80", 0x102D, 0x106C, 11441, "3.7")
@@ -24,21 +26,23 @@ P100 = Board("Tesla P100-PCIE-16GB", 0x15F8, 0x118F, 16384, "6.0")
 V100 = Board("Tesla V100-PCIE-16GB", 0x1DB4, 0x1214, 16384, "7.0")
 V100_SXM = Board("Tesla V100-SXM2-32GB", 0x1DB5, 0x1249, 32768, "7.0")
 T4 = Board("Tesla T4", 0x1EB8, 0x12A2, 15360, "7.5")
-A10 = Board("NVIDIA A10-24Q", 0x2236, 0x14BF, 24512, "8.6")
+A10 = Board("NVIDIA A10-24Q", 0x2236, 0x14BF, 24512, "8.6", vgpu=True)
 A100 = Board("NVIDIA A100 80GB PCIe", 0x20B5, 0x1533, 81920, "8.0")
 A100_SXM_40 = Board("NVIDIA A100-SXM4-40GB", 0x20B0, 0x134F, 40960, "8.0", 6, 0x1AF1)
 A100_SXM_80 = Board("NVIDIA A100-SXM4-80GB", 0x20B2, 0x1463, 81920, "8.0", 6, 0x1AF1)
 H100_NVL = Board("NVIDIA H100 NVL", 0x2321, 0x1839, 95830, "9.0")
 H100_SXM = Board("NVIDIA H100 80GB HBM3", 0x2330, 0x16C1, 81559, "9.0", 4, 0x22A3)
 H200 = Board("NVIDIA H200", 0x2335, 0x18BE, 143771, "9.0", 4, 0x22A3)
-GB200 = Board("NVIDIA GB200", 0x2941, 0x2046, 189471, "10.0")
-GB300 = Board("NVIDIA GB300", 0x31C2, 0x21F1, 284208, "10.3")
-RTX_PRO = Board("NVIDIA RTX Pro 6000 Blackwell DC-4-96Q", 0x2BB5, 0x2187, 98304, "12.0")
+B200 = Board("NVIDIA B200", 0x2901, 0x1999, 183359, "10.0", fabric="nvlsm")
+GB200 = Board("NVIDIA GB200", 0x2941, 0x2046, 189471, "10.0", fabric="rack")
+GB300 = Board("NVIDIA GB300", 0x31C2, 0x21F1, 284208, "10.3", fabric="rack")
+RTX_PRO = Board("NVIDIA RTX Pro 6000 Blackwell DC-4-96Q", 0x2BB5, 0x2187, 98304, "12.0", vgpu=True)
 
 # The first match wins. Where a pattern captures the size's cores, the number is cores per GPU.
 FAMILIES = [
     (r"nd\d+\w*_h100_v5", H100_SXM, 8),
     (r"nd\d+\w*_h200_v5", H200, 8),
+    (r"nd\d+\w*_b200_v6", B200, 8),
     (r"nd\d+\w*_gb200_v6", GB200, 4),
     (r"nd\d+\w*_gb300_v6", GB300, 4),
     (r"nd\d+am\w*_v4", A100_SXM_80, 8),

@@ -15,10 +15,12 @@ cp -r "$checkout/tests/lab" "$checkout/requirements" "$root/tmp"
 chmod -R u=rwX,go=rX "$root/tmp/lab"
 find "$root/tmp/lab" -name __pycache__ -prune -exec rm -r {} +
 
-# pip reaches its index as this machine does.
+# pip and apt reach their indexes as this machine does.
+mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | grep -m1 '^http' || true)
 cp "${PIP_CERT:-/etc/ssl/certs/ca-certificates.crt}" "$root/tmp/ca.crt"
 cp /etc/resolv.conf "$root/tmp"
 mount --bind "$root/tmp/resolv.conf" "$root/etc/resolv.conf"
 exec env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/tmp LANG=C.UTF-8 PIP_CERT=/tmp/ca.crt \
+    MIRROR="${NODEAGENT_LAB_MIRROR:-${mirror:-http://deb.debian.org/debian}}" \
     $(env | grep -iE '^(https?_proxy|no_proxy|pip_index_url)=') \
     chroot "$root" sh -eu "/tmp/lab/recipes/$recipe"

@@ -14,7 +14,7 @@ cp -r ../standins $python/lib/python3/dist-packages
 python3 -m compileall -q $python/lib/python3/dist-packages/standins
 
 cp -r units/* /usr/lib/systemd/system
-systemctl enable lab-hardware.service lab-booted.service lab-imds.socket lab-archive.socket
+systemctl enable lab-hardware.service lab-booted.service lab-imds.socket lab-archive.socket lab-registry.socket
 systemctl mask console-getty.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer \
     ldconfig.service systemd-update-done.service
 # Empty, not missing: a first boot would apply presets and enable every unit.

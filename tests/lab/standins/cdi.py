@@ -7,6 +7,7 @@ from pathlib import Path
 from .nvml import Gpu
 
 LIBRARIES = "/usr/lib/x86_64-linux-gnu"
+AKS_LIBRARIES = "/usr/bin/lib64"
 CONTROL_NODES = ["nvidia-modeset", "nvidia-uvm", "nvidia-uvm-tools", "nvidiactl"]
 
 
@@ -28,9 +29,11 @@ def gpu_node(gpu: Gpu) -> dict:
 
 
 def mounts(version: str) -> list[dict]:
-    nvml = f"{LIBRARIES}/libnvidia-ml.so.{version}"
+    name = f"libnvidia-ml.so.{version}"
+    found = AKS_LIBRARIES if os.path.exists(f"{AKS_LIBRARIES}/{name}") else LIBRARIES
+    nvml = f"{found}/{name}"
     # /run/lab/driver stands for the kernel's side, and the second NVML mount for a hook's symlink.
-    paths = ["/usr/bin/nvidia-smi", f"{LIBRARIES}/libcuda.so.{version}", nvml, "/run/lab/driver"]
+    paths = ["/usr/bin/nvidia-smi", f"{found}/libcuda.so.{version}", nvml, "/run/lab/driver"]
     pairs = [*((path, path) for path in paths), (nvml, f"{LIBRARIES}/libnvidia-ml.so.1")]
     return [
         {"hostPath": host, "containerPath": inside, "options": ["ro", "nosuid", "nodev", "rbind", "rprivate"]}

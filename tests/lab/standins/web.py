@@ -22,6 +22,11 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def corrupt(body: bytes) -> bytes:
+    middle = len(body) // 2
+    return body[:middle] + bytes(byte ^ 0xFF for byte in body[middle : middle + 8]) + body[middle + 8 :]
+
+
 def serve(handler: type[Handler]) -> None:
     server = ThreadingHTTPServer(("127.0.0.1", 0), handler, bind_and_activate=False)
     server.socket = socket.socket(fileno=3)

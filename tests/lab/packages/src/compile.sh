@@ -3,11 +3,23 @@
 set -eu
 src=$(dirname "$0") version=$1
 cc="gcc -Wall -Werror -D_GNU_SOURCE -DVERSION=\"$version\""
-$cc -shared -fPIC -Wl,-soname,libnvidia-ml.so.1 -o "libnvidia-ml.so.$version" "$src/nvml.c"
-$cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o "libcuda.so.$version" "$src/cuda.c"
-$cc -o nvidia-smi "$src/smi.c" "libnvidia-ml.so.$version"
-for module in nvidia nvidia-uvm nvidia-modeset; do
-    name=-DNAME=\"$(echo $module | tr - _)\"
-    $cc "$name" -DLICENSE='"Dual MIT/GPL"' -DKERNEL="\"$(uname -r)\"" -c -o open-$module.ko "$src/module.c"
-    $cc "$name" -DLICENSE='"NVIDIA"' -DKERNEL="\"$(uname -r)\"" -c -o proprietary-$module.ko "$src/module.c"
+mkdir libraries
+$cc -shared -fPIC -Wl,-soname,libnvidia-ml.so.1 -o "libraries/libnvidia-ml.so.$version" "$src/nvml.c"
+$cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o "libraries/libcuda.so.$version" "$src/cuda.c"
+ldconfig -n libraries
+$cc -o nvidia-smi "$src/smi.c" "libraries/libnvidia-ml.so.$version"
+
+modules() { # FLAVOUR LICENSE NAME...
+    flavour=$1 license=$2
+    shift 2
+    mkdir "$flavour"
+    for module; do
+        $cc -DNAME="\"$(echo "$module" | tr - _)\"" -DLICENSE="\"$license\"" -DFLAVOUR="\"$flavour\"" \
+            -DKERNEL="\"$(uname -r)\"" -c -o "$flavour/$module.ko" "$src/module.c"
+    done
+}
+for prefix in "" grid-; do
+    modules ${prefix}open "Dual MIT/GPL" nvidia nvidia-uvm nvidia-modeset
+    modules ${prefix}proprietary NVIDIA nvidia nvidia-uvm nvidia-modeset
 done
+modules infiniband "Dual BSD/GPL" ib_umad mlx5_ib

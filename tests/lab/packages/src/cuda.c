@@ -18,7 +18,7 @@ int cuInit(unsigned flags) {
     if (!*word(DRIVER "gpus", buffer)) return 100;
     if (strcmp(word(DRIVER "version", buffer), VERSION)) return 803;
     if (!exists("/sys/module/nvidia_uvm")) return 999;
-    if (exists(DRIVER "switches") && !exists(DRIVER "fabric-trained")) return 802;
+    if (exists(DRIVER "switches") && !fabric_trained()) return 802;
     return 0;
 }
 

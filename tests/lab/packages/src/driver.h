@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #define DRIVER "/run/lab/driver/"
@@ -26,6 +28,17 @@ static inline int injected(const char *path) {
     char value[64];
     if (!exists(path)) return 0;
     return *word(path, value) ? atoi(value) : 999;
+}
+
+/* Fabric manager trains a board's own switches. A rack's train by themselves, once the module has loaded. */
+static inline int fabric_trained(void) {
+    char seconds[64];
+    struct stat loaded;
+    struct timespec now;
+    if (stat(DRIVER "rack", &loaded)) return exists(DRIVER "fabric-trained");
+    clock_gettime(CLOCK_REALTIME, &now);
+    double age = now.tv_sec - loaded.st_mtim.tv_sec + (now.tv_nsec - loaded.st_mtim.tv_nsec) / 1e9;
+    return !exists(FAULTS "fabric-stuck") && age >= atof(word(DELAYS "fabric", seconds));
 }
 
 static inline void called(const char *function) {

@@ -8,6 +8,9 @@ typedef struct { unsigned domain, minor, id, mib; int major_cc, minor_cc; char u
 typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } PciInfo;
 typedef struct { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; } Fabric;
 typedef struct { unsigned version; Fabric fabric; unsigned health; } FabricV;
+typedef struct { unsigned year; unsigned short month, day, hour, min, sec; unsigned char status; } Expiry;
+typedef struct { unsigned code, state; char info[128], product[128]; unsigned enabled; Expiry expiry; } Feature;
+typedef struct { int supported; unsigned count; Feature features[3]; } Features;
 
 static Gpu gpus[32];
 static unsigned count, sessions;
@@ -25,12 +28,16 @@ static const char *persistence_file(Gpu *gpu, char path[64]) {
     return path;
 }
 
-static int persistent(Gpu *gpu) {
-    char path[64];
-    int lock = open(DRIVER "persistence/daemon", O_RDONLY | O_CLOEXEC);
+static int held(const char *path) {
+    int lock = open(path, O_RDONLY | O_CLOEXEC);
     int by_daemon = lock >= 0 && flock(lock, LOCK_SH | LOCK_NB) != 0;
     if (lock >= 0) close(lock);
-    return by_daemon || exists(persistence_file(gpu, path));
+    return by_daemon;
+}
+
+static int persistent(Gpu *gpu) {
+    char path[64];
+    return held(DRIVER "persistence/daemon") || exists(persistence_file(gpu, path));
 }
 
 static void discover(void) {
@@ -146,11 +153,20 @@ int nvmlDeviceGetMigMode(Gpu *gpu, unsigned *current, unsigned *pending) {
 int nvmlDeviceGetGpuFabricInfo(Gpu *gpu, Fabric *out) {
     NEEDS_GPU;
     if (gpu->major_cc < 9 || !exists(DRIVER "switches")) return NOT_SUPPORTED;
-    *out = (Fabric){.state = exists(DRIVER "fabric-trained") ? 3 : 2};
+    *out = (Fabric){.state = fabric_trained() ? 3 : 2};
     return OK;
 }
 
 int nvmlDeviceGetGpuFabricInfoV(Gpu *gpu, FabricV *out) { return nvmlDeviceGetGpuFabricInfo(gpu, &out->fabric); }
+
+int nvmlDeviceGetGridLicensableFeatures_v4(Gpu *gpu, Features *out) {
+    NEEDS_GPU;
+    *out = (Features){0};
+    if (!exists(DRIVER "vgpu")) return OK;
+    int licensed = held(DRIVER "licence") && !exists(FAULTS "unlicensed");
+    *out = (Features){1, 1, {{2, licensed, "Quadro-Virtual-DWS,5.0", "NVIDIA RTX Virtual Workstation", licensed}}};
+    return OK;
+}
 
 /* The rest is called only by NVIDIA's own plugins and nvidia-ctk, which die on a missing symbol. */
 int nvmlDeviceGetMaxMigDeviceCount(Gpu *gpu, unsigned *out) { NEEDS_GPU; *out = 0; return OK; }

@@ -1,0 +1,91 @@
+"""Fills the registry, which recipes/archive.sh runs meanwhile, with sysexts and container images."""
+
+import gzip
+import hashlib
+import io
+import json
+import tarfile
+from pathlib import Path
+
+from trees import CURRENT, HERE, NEW, run, scratch, stanzas
+
+REGISTRY = "127.0.0.1:5001"
+OCI = "application/vnd.oci.image"
+ACL = "azurelinux/3.0/azure-container-linux"
+# Repository, ID, VERSION_ID and driver.
+SYSEXTS = [
+    (ACL, "azurelinux", "3.0.20260809", CURRENT),
+    (ACL, "azurelinux", "3.0.20260920", NEW),
+    ("flatcar", "flatcar", "4459.0.0", CURRENT),
+    ("broken", "azurelinux", "3.0.20260809", CURRENT),
+]
+IMAGES = {
+    "nvidia/k8s-device-plugin": "nvidia-device-plugin",
+    "dra/dra-driver-nvidia-gpu": "gpu-kubelet-plugin",
+}
+
+
+def push_sysexts(repository: str, system: str, version: str, driver: str) -> None:
+    for name, tree in stanzas("sysexts", driver=driver):
+        root = tree.rename(scratch() / name)
+        release = root / f"usr/lib/extension-release.d/extension-release.{name}"
+        release.parent.mkdir(parents=True)
+        release.write_text(f"ID={system}\nVERSION_ID={version}\n")
+        if repository == "broken":
+            (root / "usr/bin/nvidia-ctk").unlink(missing_ok=True)
+        run(
+            "oras", "push", "--plain-http", f"{REGISTRY}/{repository}/{name}:{version}", name, cwd=root.parent
+        )
+
+
+def tar(path: str, content: bytes) -> bytes:
+    member, out = tarfile.TarInfo(path), io.BytesIO()
+    member.size, member.mode = len(content), 0o755
+    with tarfile.open(fileobj=out, mode="w") as archive:
+        archive.addfile(member, io.BytesIO(content))
+    return out.getvalue()
+
+
+def digest(content: bytes) -> str:
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+def store(layout: Path, kind: str, content: bytes) -> dict:
+    (layout / "blobs" / digest(content).replace(":", "/")).write_bytes(content)
+    return {"mediaType": f"{OCI}.{kind}", "digest": digest(content), "size": len(content)}
+
+
+def document(layout: Path, kind: str, **fields: object) -> dict:
+    header = {"schemaVersion": 2, "mediaType": f"{OCI}.{kind}.v1+json"}
+    return store(layout, f"{kind}.v1+json", json.dumps(header | fields).encode())
+
+
+def push_image(repository: str, program: str) -> None:
+    """Only the amd64 image's upper copy of the program works, so that a wrong choice shows."""
+    layout = scratch()
+    (layout / "blobs/sha256").mkdir(parents=True)
+    wrong = b"#!/bin/sh\necho 'taken from the wrong layer or platform' >&2\nexit 1\n"
+    manifests = []
+    for architecture, content in {"arm64": wrong, "amd64": (HERE / "files/launcher").read_bytes()}.items():
+        tars = [
+            tar(f"usr/bin/{program}", wrong),
+            tar(f"usr/bin/{program}", content),
+            tar("LICENSE", b"MIT\n"),
+        ]
+        platform = {"architecture": architecture, "os": "linux"}
+        settings = platform | {"rootfs": {"type": "layers", "diff_ids": list(map(digest, tars))}}
+        config = store(layout, "config.v1+json", json.dumps(settings).encode())
+        layers = [store(layout, "layer.v1.tar+gzip", gzip.compress(layer)) for layer in tars]
+        manifests.append(document(layout, "manifest", config=config, layers=layers) | {"platform": platform})
+    index = document(layout, "index", manifests=manifests)
+    (layout / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [index]}))
+    (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+    source, target = f"{layout}@{index['digest']}", f"{REGISTRY}/{repository}:lab"
+    run("oras", "copy", "--from-oci-layout", "--to-plain-http", source, target)
+
+
+def publish() -> None:
+    for row in SYSEXTS:
+        push_sysexts(*row)
+    for repository, program in IMAGES.items():
+        push_image(repository, program)
