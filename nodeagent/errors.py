@@ -1,5 +1,6 @@
 """The error table: the source of exit statuses, `explain`, the journal catalog and docs/errors.md."""
 
+import errno
 import re
 from enum import Enum
 from typing import Literal, TypedDict
@@ -25,12 +26,13 @@ class Cause(Enum):
     PACKAGE_INSTALL_FAILED = (
         9,
         "a package failed to install",
-        "Read `journalctl -u nodeagent-apt`. For a failed module build, read make.log under /var/lib/dkms.",
+        "Read `journalctl -u nodeagent-apt` (or -dnf, or -runfile). "
+        "For a failed module build, read make.log under /var/lib/dkms.",
     )
     NO_KERNEL_PACKAGE = (
         10,
         "there is no driver package for this kernel",
-        "Add a repository that has the headers of the running kernel, or boot a kernel that has them.",
+        "Add an archive repository that has what the message names, or boot a kernel that has its packages.",
     )
     WAIT_TIMED_OUT = (
         16,
@@ -64,15 +66,33 @@ class Cause(Enum):
         "nouveau could not be kept out",
         "Read `journalctl -u nodeagent-initramfs`. A full /boot is the usual cause.",
     )
+    UNSIGNED_MODULE = (
+        46,
+        "Secure Boot would refuse the module",
+        "Use a kernel that has signed modules, or turn Secure Boot off. "
+        "If DKMS's key is enrolled, set driver.build to dkms.",
+    )
+    DISK_FULL = (54, "a file system has too little room", "Free or add the room that the message names.")
+    UNLICENSED = (
+        81,
+        "the vGPU has no licence",
+        "Read `journalctl -u nvidia-gridd` and /etc/nvidia/gridd.conf.",
+    )
+    SYSEXT_MERGE_FAILED = (
+        231,
+        "the sysexts could not be merged",
+        "Read `journalctl -u nodeagent-sysext` and `systemd-sysext status`. "
+        "To pull the images again, delete /var/lib/nodeagent/sysexts.",
+    )
     PACKAGE_LOCK_HELD = (
         55,
         "another program holds the package lock",
-        "Let that program finish. Do not delete the lock file or kill dpkg.",
+        "Let that program finish. Do not delete the lock file or kill its holder.",
     )
     UNTRUSTED_KEY = (
         56,
         "a repository's key is not the pinned one",
-        "Check keyUrl under sources.apt. If the publisher changed its key, verify the new fingerprint "
+        "Check keyUrl under sources. If the publisher changed its key, verify the new fingerprint "
         "with the publisher and add it to fingerprints.",
     )
     NO_MATCHING_VERSION = (
@@ -135,7 +155,7 @@ class Cause(Enum):
     INSTALL_TIMED_OUT = (
         85,
         "the driver install timed out",
-        "The job was left running: follow it with `journalctl -fu nodeagent-apt`. "
+        "The job was left running: follow it with `journalctl -fu UNIT`. "
         "On a slow host, raise timeouts.installSeconds.",
     )
     DEVICE_PLUGIN_FAILED = (86, "the device plugin failed", "Read `journalctl -u nvidia-device-plugin`.")
@@ -182,7 +202,7 @@ class Cause(Enum):
     PACKAGE_INDEX_FAILED = (
         99,
         "the package index could not be updated",
-        "Read `journalctl -u nodeagent-apt`, and check the addresses under sources.apt.",
+        "Read `journalctl -u nodeagent-apt` (or -dnf), and check the addresses under sources.",
     )
     BOTH_ALLOCATORS = (
         123,
@@ -196,16 +216,28 @@ class Cause(Enum):
         "Check kubelet's kubeconfig, or set kubelet.kubeconfig and kubelet.nodeName.",
     )
     REGISTRY_UNREACHABLE = (211, "the registry is unreachable", "Check the route to it, and the proxy.")
-    REGISTRY_UNAUTHORIZED = (212, "the registry refused the credential", "Grant it the right to pull.")
+    REGISTRY_UNAUTHORIZED = (
+        212,
+        "the registry refused the credential",
+        "Check its entry in sources.registries, and that the credential has the right to pull.",
+    )
     NO_DRIVER_FOR_OS = (
         224,
         "nodeagent has no such driver for this OS",
         "Install what the message names by other means, and the agent adopts it.",
     )
-    CACHED_PACKAGE_MISSING = (227, "a cached package is missing", "Add the package to the cache.")
+    CACHED_PACKAGE_MISSING = (
+        227,
+        "a cached package is missing",
+        "Put what the message lists in /opt/PACKAGE/downloads, or name a local source that has it.",
+    )
     DCGM_FAILED = (228, "DCGM failed", "Read `journalctl -u nvidia-dcgm`.")
     DCGM_EXPORTER_FAILED = (229, "DCGM's exporter failed", "Read `journalctl -u nvidia-dcgm-exporter`.")
-    SYSEXT_FETCH_FAILED = (231, "a sysext could not be fetched", "Check that the registry has its tag.")
+    SYSEXT_FETCH_FAILED = (
+        231,
+        "a sysext could not be fetched",
+        "Check sources.sysext.repository, and that it has a tag for this VERSION_ID.",
+    )
     NO_VERSION_ID = (232, "os-release has no VERSION_ID", "Restore /etc/os-release.")
     IMDS_FAILED = (
         234,
@@ -262,7 +294,8 @@ class Failure(Exception):
         if isinstance(error, Failure):
             return error
         if isinstance(error, OSError):
-            return cls(Cause.FILE_ACCESS_FAILED, str(error))
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            return cls(Cause.DISK_FULL if full else Cause.FILE_ACCESS_FAILED, str(error))
         return cls(Cause.INTERNAL_ERROR, f"{type(error).__name__}: {error}")
 
     def document(self) -> ErrorDocument:

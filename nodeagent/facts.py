@@ -27,6 +27,7 @@ class System:
 
     name: str
     title: str
+    release: str | None = None  # VERSION_ID; empty where os-release has none, and None where it is not known.
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Driver:
     loaded: KernelModule | None = None
     on_disk: KernelModule | None = None
     library: str | None = None
+    grid: bool = False  # Nothing in the module tells, so this is whether nvidia-gridd is installed.
 
     @property
     def usable(self) -> KernelModule | None:
@@ -70,6 +72,7 @@ class Facts:
     remembered_gpus: int | None = None
     driver: Driver = Driver()
     installed_by_agent: str | None = None  # The driver version that the agent last installed.
+    sysexts_by_agent: bool = False
 
 
 def version_key(version: str) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from typing import Literal, TypedDict
 
 from nodeagent.errors import ErrorDocument
 
-Milestone = Literal["driver", "ready"]
+Milestone = Literal["driver", "ready", "none"]  # A step of "none" holds nothing up.
 State = Literal["starting", "waiting", "ready", "degraded", "failed", "reboot-required", "no-gpu", "stopped"]
 StepState = Literal["pending", "running", "waiting", "done", "warning", "degraded", "failed"]
 PASSED: tuple[StepState, ...] = ("done", "warning", "degraded")
@@ -80,7 +80,7 @@ def stopped(last: Status | None, when: str) -> Status:
 
 
 def steps_of(status: Status, milestone: Milestone) -> list[StepStatus]:
-    return [step for step in status["steps"] if milestone == "ready" or step["milestone"] == "driver"]
+    return [step for step in status["steps"] if step["milestone"] in ("driver", milestone)]
 
 
 def outcome(status: Status, milestone: Milestone) -> ErrorDocument | bool:

@@ -23,6 +23,14 @@ def duration(text: str) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))
 
 
+def size(text: str) -> str:
+    from nodeagent.facts import SIZE_NAME
+
+    if not re.fullmatch(SIZE_NAME, text):
+        raise argparse.ArgumentTypeError(f"{text[:80]!r} is not a VM size such as Standard_ND96isr_H100_v5")
+    return text
+
+
 def asks_for_json(words: list[str]) -> bool:
     """Needed before parsing, so that a usage error is JSON too."""
     return bool(re.search(r"(^| )(--output[ =]|-o[ =]?)json( |$)", " ".join(words)))
@@ -57,7 +65,9 @@ def parser() -> argparse.ArgumentParser:
     timeout(start)
     verb("daemon", "The process behind nodeagent.service")
     plan = verb("plan", "Show every decision with its reason, and the steps", config=True)
-    plan.add_argument("--sku", metavar="SIZE", help="plan for this Azure size instead of this machine")
+    plan.add_argument(
+        "--sku", type=size, metavar="SIZE", help="plan for this Azure size instead of this machine"
+    )
     plan.add_argument("--os", metavar="NAME", help="plan for this system, such as ubuntu-24.04")
     plan.add_argument("--root", type=Path, metavar="DIR", help="read the machine from the files under DIR")
     preflight = verb("preflight", "Check whether bring-up will work here", config=True)
@@ -71,6 +81,10 @@ def parser() -> argparse.ArgumentParser:
         default=[],
         metavar="A,B",
         help="checks that may fail, or all",
+    )
+    bake = verb("bake", "Install or cache everything for a size, on an image builder", config=True)
+    bake.add_argument(
+        "--sku", type=size, metavar="SIZE", required=True, help="the size that the image is for"
     )
     verb("status", "Show the node's state")
     wait = verb("wait", "Block until a milestone or a failure")

@@ -1,32 +1,26 @@
 """The checks of `preflight`. Each returns what it found, or raises the failure that bring-up would meet."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from nodeagent import paths
 from nodeagent.cli import inputs
 from nodeagent.config.schema import Config
 from nodeagent.errors import Cause, Failure
-from nodeagent.facts import version_key
-from nodeagent.host import aptsources, containerd, driverfiles, files, inventory, kubelet, systemd
+from nodeagent.host import containerd, disk, inventory, kubelet, systemd
+from nodeagent.host.packages.repository import fetch_key
 from nodeagent.plan import planner
 from nodeagent.plan.planner import Plan
 from nodeagent.steps import Host
 from nodeagent.steps.machine import shortfall
-from nodeagent.steps.packages import AllocatorPackage, DriverPackages
+from nodeagent.steps.next_kernel import survives_reboot
+from nodeagent.steps.packages import DriverPackages
+from nodeagent.steps.plugin_sources import AllocatorPackage
 from nodeagent.steps.preinstalled import ProgramsPresent
-
-_INSTALL_BYTES = 3 << 30  # The packages, what they unpack to, and the module's build tree.
 
 
 def _warning(cause: Cause, message: str) -> Failure:
     return Failure(cause, message, severity="warning")
-
-
-def _installs(plan: Plan) -> bool:
-    return plan.driver.source == "packages" and not plan.driver.found
 
 
 def _systemd(config: Config, plan: Plan) -> str:
@@ -59,27 +53,29 @@ def _driver(config: Config, plan: Plan) -> str:
 
 
 def _secure_boot(config: Config, plan: Plan) -> str:
-    if plan.facts.secure_boot and _installs(plan):
-        raise _warning(
-            Cause.DRIVER_LOAD_FAILED, "it is on, so the module loads only if DKMS's key is enrolled"
-        )
-    return {True: "on", False: "off", None: "unknown"}[plan.facts.secure_boot]
+    state = {True: "on", False: "off", None: "unknown"}[plan.facts.secure_boot]
+    return state + ", so only a signed module is installed" * (
+        state == "on" and config.driver.build != "dkms"
+    )
 
 
 def _disk(config: Config, plan: Plan) -> str:
-    free, place = min((shutil.disk_usage(place).free, place) for place in ("/usr", "/var/lib"))
-    if _installs(plan) and free < _INSTALL_BYTES:
-        why = f"{place} has {free >> 20} MiB free, and the driver may need {_INSTALL_BYTES >> 20}"
-        raise _warning(Cause.FILE_ACCESS_FAILED, why)
-    return f"{free >> 30} GiB free"
+    if plan.driver.found or plan.driver.source == "preinstalled":
+        return "no driver is to be installed"
+    disk.require(disk.SYSEXTS if plan.driver.source == "sysext" else disk.DRIVER)
+    return "there is room for the driver"
 
 
 def _repositories(config: Config, plan: Plan) -> str:
     names = []
     for step in plan.steps:
-        if isinstance(step, DriverPackages | AllocatorPackage) and step.repository and step.is_needed():
-            aptsources.fetch_key(step.repository)
-            names.append(step.repository.name)
+        if (
+            isinstance(step, DriverPackages | AllocatorPackage)
+            and step.manager.uses_repository
+            and step.missing()
+        ):
+            fetch_key(step.manager.repository)
+            names.append(step.manager.repository.name)
     return f"the keys of {' and '.join(names)} are reachable and match" if names else "none is needed"
 
 
@@ -114,21 +110,7 @@ def _next_boot(config: Config, plan: Plan) -> str:
         raise _warning(
             Cause.AGENT_NOT_RUNNING, f"{paths.SERVICE} is not enabled, so nothing brings the GPUs up"
         )
-    kernels = [
-        name
-        for name in files.listing("/lib/modules") or []
-        if Path(f"/lib/modules/{name}/modules.dep").exists()
-    ]
-    newest = max(kernels, key=version_key, default=os.uname().release)
-    module, library = driverfiles.on_disk(inventory.ROOT, newest), plan.facts.driver.library
-    if not module:
-        raise Failure(Cause.NO_KERNEL_PACKAGE, f"the newest kernel, {newest}, has no NVIDIA module")
-    if module.version != library:
-        raise Failure(
-            Cause.DRIVER_MISMATCH,
-            f"kernel {newest} has module {module.version}, and the library is {library}",
-        )
-    return f"the newest kernel, {newest}, has module {module.version}"
+    return survives_reboot()
 
 
 _CHECKS: dict[str, Callable[[Config, Plan], str]] = {

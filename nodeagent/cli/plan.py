@@ -1,4 +1,3 @@
-import re
 from argparse import Namespace
 from dataclasses import replace
 
@@ -7,7 +6,7 @@ import msgspec
 from nodeagent.cli import inputs, render
 from nodeagent.config.schema import Config
 from nodeagent.errors import Cause, Failure, printable
-from nodeagent.facts import SIZE_NAME, Facts, System
+from nodeagent.facts import Facts, System
 from nodeagent.host import inventory
 from nodeagent.plan import planner, tables
 
@@ -31,10 +30,6 @@ def _this_machine(config: Config) -> Facts:
 
 def run(options: Namespace) -> int:
     sku, root = options.sku, options.root
-    if sku is not None and not re.fullmatch(SIZE_NAME, sku):
-        raise Failure(
-            Cause.USAGE, f"--sku must be a VM size such as Standard_ND96isr_H100_v5, not {sku[:80]!r}"
-        )
     if root and not root.is_dir():
         raise Failure(Cause.USAGE, f"--root {root} is not a directory")
 

@@ -11,6 +11,7 @@ def _text(pattern: str, description: str) -> Meta:
     return Meta(pattern=rf"^(?:{pattern})\Z", description=description)
 
 
+Family = Literal["ubuntu", "debian", "azurelinux", "rhel"]
 Switch = Literal["auto"] | bool
 Seconds = Annotated[int, Meta(ge=1, le=86400)]
 Count = Annotated[int, Meta(ge=0, le=1024)]
@@ -25,6 +26,11 @@ Fingerprint = Annotated[str, _text(r"([0-9A-Fa-f] *){40}", "a key fingerprint of
 AbsolutePath = Annotated[str, _text(r"/[^\x00-\x1f\x7f\ud800-\udfff]{0,1000}", "an absolute path")]
 NodeName = Annotated[str, _text(r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}", "a DNS name")]
 Word = Annotated[str, _text(r"[A-Za-z0-9{/.][\w{}/.+-]{0,99}", "one word")]
+Host = Annotated[str, _text(r"[A-Za-z0-9.-]{1,253}(:[0-9]{1,5})?", "HOST or HOST:PORT")]
+_IMAGE = r"[A-Za-z0-9.-]+(:[0-9]+)?(/[\w{][\w{}.-]*)+(:[\w.-]+)?(@sha256:[0-9a-f]{64})?"
+Image = Annotated[str, _text(_IMAGE, "HOST/PATH, as for a container image")]
+Name = Annotated[str, _text(r"[a-z0-9][a-z0-9._-]{0,99}", "a name in lower case")]
+Sha256 = Annotated[str, _text(r"[0-9A-Fa-f]{64}", "a SHA-256 of 64 hex digits")]
 Label = Annotated[str, _text(r"[ -~]{1,80}", "a short name")]
 PciId = Annotated[str, _text(r"[0-9A-Fa-f]{4}", "a PCI id of four hex digits")]
 PciIds = Annotated[str, _text(r"[0-9A-Fa-f]{4}(-[0-9A-Fa-f]{4})?", "a PCI id (2330) or a range (2300-23ff)")]
@@ -47,6 +53,7 @@ class Driver(Section, frozen=True):
     flavor: Literal["auto", "open", "proprietary", "grid"] = "auto"
     kernel_module_type: Literal["auto", "open", "proprietary"] = "auto"
     source: Literal["auto", "packages", "sysext", "runfile", "preinstalled"] = "auto"
+    build: Literal["auto", "precompiled", "dkms"] = "auto"
     version: Version | None = None
     rdma: Feature = Feature()
 
@@ -83,11 +90,12 @@ class Timeouts(Section, frozen=True):
     install_seconds: Seconds = 1800
     nvml_seconds: Seconds | None = None
     fabric_seconds: Seconds = 300
+    licence_seconds: Seconds = 120
     kubelet_seconds: Seconds = 300
     allocator_seconds: Seconds = 60
 
 
-class AptSource(Section, frozen=True):
+class Repository(Section, frozen=True):
     """What is unset comes from the table of systems."""
 
     url: Url | None = None
@@ -97,13 +105,48 @@ class AptSource(Section, frozen=True):
     fingerprints: tuple[Fingerprint, ...] | None = None
 
 
-class AptSources(Section, frozen=True):
-    nvidia: AptSource = AptSource()
-    microsoft: AptSource = AptSource()
+class Repositories(Section, frozen=True):
+    nvidia: Repository = Repository()
+    microsoft: Repository = Repository()
+
+
+class Sysexts(Section, frozen=True):
+    repository: Image | None = None
+    open: Name | None = None
+    proprietary: Name | None = None
+    grid: Name | None = None
+    toolkit: Name | None = None
+    fabric_manager: Name | None = None
+
+
+class Images(Section, frozen=True):
+    device_plugin: Image | None = None
+    dra_driver: Image | None = None
+
+
+class Registry(Section, frozen=True):
+    host: Host
+    plain_http: bool = False
+    username: Label | None = None
+    password_file: AbsolutePath | None = None
+    managed_identity: bool = False
+    client_id: Label | None = None
+
+
+class Runfile(Section, frozen=True):
+    version: Version
+    url: Url
+    sha256: Sha256 | None = None
 
 
 class Sources(Section, frozen=True):
-    apt: AptSources = AptSources()
+    offline: bool = False
+    apt: Repositories = Repositories()
+    dnf: Repositories = Repositories()
+    sysext: Sysexts = Sysexts()
+    images: Images = Images()
+    registries: tuple[Registry, ...] = ()
+    runfiles: tuple[Runfile, ...] = ()
 
 
 class SizeRule(Section, frozen=True):
@@ -125,16 +168,22 @@ class GpuRule(Section, frozen=True):
     min_branch: Branch | None = None
     max_branch: Branch | None = None
     vgpu_subsystems: tuple[PciIds, ...] | None = None
+    grid_branch: Branch | None = None
     fabric_manager: bool | None = None
+    external_fabric: bool | None = None
+    module_options: Label | None = None
 
 
 class PackageRule(Section, frozen=True):
-    family: Literal["ubuntu", "debian"]
+    family: Family
     from_branch: Branch
     open: Word
     proprietary: Word
     userspace: tuple[Word, ...]
     fabric_manager: Word
+    grid: Word | None = None
+    precompiled: bool = False
+    unversioned: tuple[Word, ...] = ()
 
 
 class Tables(Section, frozen=True):

@@ -11,7 +11,7 @@ from nodeagent.daemon.events import RELOAD, STOP, Events
 from nodeagent.daemon.report import report
 from nodeagent.engine.graph import Engine
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import configfiles, inventory, locks, statusfile
+from nodeagent.host import configfiles, inventory, locks, proxy, statusfile
 from nodeagent.log import log, log_failure
 from nodeagent.plan import planner
 from nodeagent.status import Status, blank, outcome, stopped
@@ -129,6 +129,7 @@ class Daemon:
 def serve() -> int:
     began = time.monotonic()
     events = Events()
+    proxy.adopt_environment_file()
     if locks.take(paths.LOCK) is None:
         raise Failure(Cause.USAGE, f"another daemon holds {paths.LOCK}")
     # The last daemon's verdicts must not pass for this one's.

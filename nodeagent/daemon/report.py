@@ -21,7 +21,7 @@ def _step(entry: Progress) -> StepStatus:
 
 
 def _state(status: Status, plan: Plan | None) -> State:
-    states = {step["state"] for step in status["steps"]}
+    states = {step["state"] for step in steps_of(status, "ready")}
     if (error := status["error"]) and ("failed" in states or not states):
         return "reboot-required" if error["code"] == Cause.REBOOT_REQUIRED.code else "failed"
     if error:
@@ -82,7 +82,9 @@ def report(
         status["gpus"] |= {"expected": plan.hardware.expected, "pci": len(facts.gpus or ())}
         # Unknown while the step that counts them cannot be reached, which is not the same as none.
         no_driver = None if facts.driver.loaded else 0
-        unreached = bool(progress and facts.driver.loaded) and progress[-1].state == "pending"
+        unreached = (
+            bool(progress and facts.driver.loaded) and steps_of(status, "ready")[-1]["state"] == "pending"
+        )
         for key, otherwise in (("driver", no_driver), ("advertised", None if unreached else 0)):
             status["gpus"][key] = int(seen[key]) if key in seen else otherwise
         status["versions"] = {

@@ -44,6 +44,8 @@ def attempt(
         return retried(once, step.retry_seconds, lambda why: say(f"{why}; retrying", log.warning), wanted)
     except Exception as error:
         failure = Failure.of(error)
+        if step.milestone == "none":
+            failure.severity = "warning"
         if failure.cause is Cause.INTERNAL_ERROR:
             log.error("unexpected exception", exc_info=error)
         return failure

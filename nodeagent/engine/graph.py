@@ -70,7 +70,11 @@ class Engine:
                 entry.state, entry.failure, entry.waiting_since = "pending", None, None
 
     def checked_since(self, moment: float) -> bool:
-        return all(entry.checked >= moment for entry in self.progress.values() if entry.state == "done")
+        return all(
+            entry.checked >= moment
+            for entry in self.progress.values()
+            if entry.state == "done" and entry.step.milestone != "none"
+        )
 
     def collect(self) -> bool:
         """Takes in what the visits have reported. Returns whether any step changed its state."""

@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-from nodeagent.facts import Driver, KernelModule
+from nodeagent.facts import Driver, KernelModule, version_key
 from nodeagent.host import files, programs
 
 _VERSION = r"[1-9][0-9]{2,3}(?:\.[0-9]{1,4}){1,2}"
@@ -15,7 +15,36 @@ _LIBRARY_DIRECTORIES = ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu",
 def find_driver(root: Path = Path("/"), kernel: str | None = os.uname().release) -> Driver:
     path = library(root)
     version = re.search(rf"\.so\.({_VERSION})$", path.name) if path else None
-    return Driver(_loaded(root), on_disk(root, kernel) if kernel else None, version[1] if version else None)
+    grid = os.path.isfile(files.inside(root, "usr/bin/nvidia-gridd"))
+    return Driver(
+        _loaded(root), on_disk(root, kernel) if kernel else None, version[1] if version else None, grid
+    )
+
+
+def newest_kernel() -> str:
+    """The one that boots next, as boot loaders choose by default."""
+    names = [
+        name
+        for name in files.listing("/lib/modules") or []
+        if os.path.exists(f"/lib/modules/{name}/modules.dep")
+    ]
+    return max(names, key=version_key, default=os.uname().release)
+
+
+def is_indexed(kernel: str, module: str) -> bool:
+    return any(
+        f"/{module}.ko" in (files.read(f"/lib/modules/{kernel}/modules.{index}") or "")
+        for index in ("dep", "builtin")
+    )
+
+
+def unindexed(root: Path, kernel: str) -> Path | None:
+    """A sysext can add a module, but cannot add it to the index."""
+    directory = files.inside(root, f"lib/modules/{kernel}")
+    globs = (
+        f"{place}/nvidia.ko*" for place in ("extra", "extra/*", "updates", "video", "kernel/drivers/video")
+    )
+    return next((path for glob in globs for path in sorted(directory.glob(glob))), None)
 
 
 def parse_version_file(text: str) -> KernelModule | None:
@@ -35,18 +64,19 @@ def on_disk(root: Path, kernel: str) -> KernelModule | None:
     index = files.read(files.inside(root, f"lib/modules/{kernel}/modules.dep")) or ""
     # Debian's packages call it nvidia-current, or nvidia-current-open.
     match = re.search(r"/nvidia(?:-current|-tesla(?:-[0-9]+)?)?(?:-open)?\.ko(?:\.\w+)?(?=:)", index)
-    if not match:
+    if match:
+        name = index[index.rfind("\n", 0, match.start()) + 1 : match.end()]
+        path = files.inside(root, f"lib/modules/{kernel}/{name}")
+    elif not (path := unindexed(root, kernel) or Path()).name:
         return None
-    name = index[index.rfind("\n", 0, match.start()) + 1 : match.end()]
-    path = files.inside(root, f"lib/modules/{kernel}/{name}")
     try:
-        return _describe(path.absolute(), path.stat().st_ctime_ns)
+        return _describe(path.absolute(), (path.stat().st_ctime_ns, path.stat().st_ino))
     except (OSError, ValueError):
         return None
 
 
 @lru_cache(maxsize=8)
-def _describe(path: Path, _changed: int) -> KernelModule:
+def _describe(path: Path, _changed: object) -> KernelModule:
     """Raises, so that a failed read is not cached."""
     fields = dict(
         re.findall(

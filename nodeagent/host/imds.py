@@ -9,6 +9,8 @@ from nodeagent.errors import Cause, Failure
 from nodeagent.facts import SIZE_NAME
 from nodeagent.host import http, netlink
 
+_HEADERS = {"Metadata": "true"}
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -41,11 +43,26 @@ def ask(endpoint: str, seconds: float) -> Instance:
         raise Failure(Cause.IMDS_FAILED, why, transient=True)
     url = f"{endpoint.rstrip('/')}/metadata/instance/compute"
     query = {"api-version": "2021-02-01"}
-    reply = http.get(
-        url, Cause.IMDS_FAILED, direct=True, seconds=seconds, params=query, headers={"Metadata": "true"}
-    )
-    if reply.status != 200:
-        # 410 lasts up to 70 s while the host is updated, and 404 is seen early in a boot.
-        passing = reply.status in (404, 410, 429) or reply.status >= 500
-        raise Failure(Cause.IMDS_FAILED, f"{url} answered HTTP {reply.status}", transient=passing)
-    return parse(reply.body)
+    with http.opened(
+        url, Cause.IMDS_FAILED, direct=True, seconds=seconds, params=query, headers=_HEADERS
+    ) as reply:
+        return parse(_body(reply, url, Cause.IMDS_FAILED))
+
+
+def _body(reply: http.Reply, url: str, cause: Cause) -> bytes:
+    if reply.status == 200:
+        return reply.body()
+    # 410 lasts up to 70 s while the host is updated, and 404 is seen early in a boot.
+    passing = reply.status in (404, 410, 429) or reply.status >= 500
+    raise Failure(cause, f"{url} answered HTTP {reply.status}", transient=passing)
+
+
+def token(endpoint: str, resource: str, client_id: str | None) -> str:
+    """An access token of the VM's managed identity."""
+    url, cause = f"{endpoint.rstrip('/')}/metadata/identity/oauth2/token", Cause.REGISTRY_UNAUTHORIZED
+    query = {"api-version": "2018-02-01", "resource": resource, "client_id": client_id}
+    with http.opened(url, Cause.IMDS_FAILED, direct=True, params=query, headers=_HEADERS) as reply:
+        try:
+            return str(json.loads(_body(reply, url, cause))["access_token"])
+        except (ValueError, LookupError, TypeError):
+            raise Failure(cause, "IMDS gave no token for the managed identity") from None

@@ -23,11 +23,16 @@ def _text(root: Path, path: str) -> str:
     return (files.read(files.inside(root, path)) or "").strip()
 
 
-def parse_os_release(text: str) -> System:
+def release_fields(text: str) -> dict[str, str]:
     fields = {}
     for line in text.lstrip("\ufeff").splitlines():
         key, _, value = line.strip().partition("=")
         fields[key] = re.sub(r"\\(.)", r"\1", value.strip().strip("\"'"))[:200]
+    return fields
+
+
+def parse_os_release(text: str) -> System:
+    fields = release_fields(text)
     name, variant = fields.get("ID", "").lower(), fields.get("VARIANT_ID", "").lower()
     release = fields.get("VERSION_ID", "")
     major = release.partition(".")[0]
@@ -41,7 +46,7 @@ def parse_os_release(text: str) -> System:
     elif name != "flatcar":
         name = "-".join(filter(None, (name, release if name == "ubuntu" else major)))
     title = fields.get("PRETTY_NAME") or f"{fields.get('NAME', '')} {release}".strip()
-    return System(name or "unknown", title or "an unknown OS")
+    return System(name or "unknown", title or "an unknown OS", release if fields else None)
 
 
 def pci(root: Path = ROOT) -> tuple[tuple[PciDevice, ...] | None, tuple[PciDevice, ...]]:
@@ -116,4 +121,5 @@ def gather(root: Path = ROOT) -> Facts:
         remembered_gpus=stored.gpus.count if stored.gpus and stored.gpus.machine == machine(root) else None,
         driver=find_driver(root, kernel),
         installed_by_agent=stored.driver,
+        sysexts_by_agent=stored.sysexts is not None,
     )

@@ -6,11 +6,9 @@ from collections.abc import Callable, Sequence
 from pystemd.systemd1.unit_signatures import signature_array
 
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import programs, systemd
+from nodeagent.host import programs, proxy, systemd
 from nodeagent.host.bus import Bus
 from nodeagent.log import note
-
-_INHERITED = ("http_proxy", "https_proxy", "no_proxy")
 
 
 def _timed_out(name: str, seconds: float) -> Failure:
@@ -38,7 +36,9 @@ def run(
     """Runs the commands in order, up to the first that fails. A job that overruns is never killed."""
     adopt(name, seconds, meanwhile)
     systemd.reset_failed(name)
-    proxies = [f"{key}={value}" for key in _INHERITED if (value := os.getenv(key) or os.getenv(key.upper()))]
+    proxies = [
+        f"{key}={value}" for key in proxy.VARIABLES if (value := os.getenv(key) or os.getenv(key.upper()))
+    ]
     properties = {
         "Description": f"nodeagent: {commands[0][0]}",
         "Type": "oneshot",

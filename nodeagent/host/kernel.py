@@ -1,9 +1,12 @@
 """Kernel modules, and the kernel's log."""
 
 import os
+import shutil
 from contextlib import suppress
+from pathlib import Path
 
-from nodeagent.host import files, inventory, programs
+from nodeagent import paths
+from nodeagent.host import driverfiles, files, inventory, programs
 
 
 def has_loaded(module: str) -> bool:
@@ -11,11 +14,28 @@ def has_loaded(module: str) -> bool:
 
 
 def load(module: str) -> programs.Result:
-    return programs.run("modprobe", module, seconds=300)
+    return programs.run("modprobe", *_private_index(module), module, seconds=300)
+
+
+def _private_index(module: str) -> list[str]:
+    """With /usr read-only, the index of a sysext's modules is made in /run, over links to them."""
+    release = os.uname().release
+    source, mirror = Path(f"/lib/modules/{release}"), paths.MODULE_INDEX / f"lib/modules/{release}"
+    if driverfiles.is_indexed(release, "nvidia") or not driverfiles.unindexed(Path("/"), release):
+        return []
+    if module == "nvidia" or not mirror.exists():
+        shutil.rmtree(mirror, ignore_errors=True)
+        mirror.mkdir(parents=True)
+        for path in source.iterdir():
+            if path.is_dir() or path.name in ("modules.order", "modules.builtin", "modules.builtin.modinfo"):
+                (mirror / path.name).symlink_to(path)
+        programs.run("depmod", "-b", str(paths.MODULE_INDEX), release, seconds=300)
+    return ["-d", str(paths.MODULE_INDEX)]
 
 
 def unload(module: str) -> programs.Result:
-    return programs.run("modprobe", "-r", module, seconds=120)
+    private = ["-d", str(paths.MODULE_INDEX)] * paths.MODULE_INDEX.exists()
+    return programs.run("modprobe", *private, "-r", module, seconds=120)
 
 
 def load_id(module: str) -> str:

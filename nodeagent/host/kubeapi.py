@@ -66,9 +66,8 @@ def get(kubeconfig: str, path: str, **query: str) -> dict[str, Any] | None:
     with ExitStack() as stack:
         server, options = _connection(Path(kubeconfig), stack)
         try:
-            reply = http.get(
-                server + path, cause, direct=True, seconds=5, limit=8 << 20, params=query, **options
-            )
+            with http.opened(server + path, cause, direct=True, seconds=5, params=query, **options) as reply:
+                body = reply.body(8 << 20)
         except Failure as failure:
             raise Unreachable(failure.message) if failure.transient else failure from None
     if reply.status in (401, 403):
@@ -79,7 +78,7 @@ def get(kubeconfig: str, path: str, **query: str) -> dict[str, Any] | None:
         return None
     try:
         if reply.status == 200:
-            return dict(json.loads(reply.body))
+            return dict(json.loads(body))
     except (ValueError, TypeError):
         raise Unreachable(f"{server} did not answer in JSON") from None
     raise Unreachable(f"{server} answered HTTP {reply.status}")

@@ -1,6 +1,7 @@
 """Asks NVML and CUDA through a child process that can be killed."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -27,12 +28,24 @@ class Gpu:
     mig: bool
     fabric_state: int  # 0 not supported, 1 not started, 2 in progress, 3 completed
     fabric_status: int
+    licensed: bool = True
 
 
 @dataclass(frozen=True)
 class Survey:
     version: str
     gpus: tuple[Gpu, ...]
+
+
+def _mismatch() -> str:
+    driver = find_driver()
+    fabric_manager = re.findall(
+        r"[0-9]+\.[0-9.]+", programs.run("nv-fabricmanager", "--version", seconds=5).output
+    )
+    futile = driver.on_disk and driver.on_disk.version != driver.library
+    return f"{driver} · fabric manager {(fabric_manager or ['none'])[0]}" + "; a reboot will not help" * bool(
+        futile
+    )
 
 
 class Nvml:
@@ -51,7 +64,7 @@ class Nvml:
             answer = self._ask("persist" if persist else "survey", seconds, Cause.NVML_FAILED)
             code = answer.get("error")
             if code == _MISMATCH:
-                raise Failure(Cause.DRIVER_MISMATCH, str(find_driver()))
+                raise Failure(Cause.DRIVER_MISMATCH, _mismatch())
             if code is not None:
                 cause = Cause.CORRUPT_INFOROM if code == _CORRUPT_INFOROM else Cause.NVML_FAILED
                 raise Failure(cause, answer["text"], transient=code in (_TIMEOUT, _NOT_READY))

@@ -34,6 +34,15 @@ def _fabric(handle: Any) -> tuple[int, int]:
     return 0, 0
 
 
+def _licensed(handle: Any) -> bool:
+    """True too where no licence is needed."""
+    grid = _optional(pynvml.nvmlDeviceGetGridLicensableFeatures, handle)
+    if not grid or not grid.isGridLicenseSupported:
+        return True
+    features = grid.gridLicensableFeatures[: grid.licensableFeaturesCount]
+    return any(feature.featureEnabled and feature.featureState for feature in features)
+
+
 def _gpu(handle: Any, persist: bool) -> dict[str, Any]:
     if persist and _optional(pynvml.nvmlDeviceGetPersistenceMode, handle) == 0:
         pynvml.nvmlDeviceSetPersistenceMode(handle, 1)
@@ -45,6 +54,7 @@ def _gpu(handle: Any, persist: bool) -> dict[str, Any]:
         "mig": (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == 1,
         "fabric_state": state,
         "fabric_status": status,
+        "licensed": _licensed(handle),
     }
 
 

@@ -1,15 +1,16 @@
 """Which driver, and whether fabric manager, each with its reason."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from nodeagent.config.schema import Config
 from nodeagent.errors import Cause, Failure
-from nodeagent.facts import Facts, KernelModule, Module, branch_of, satisfies
+from nodeagent.facts import Facts, Module, branch_of
 from nodeagent.plan import tables
 from nodeagent.plan.hardware import Hardware
 from nodeagent.plan.tables import Gpu
 
+Source = Literal["packages", "sysext", "runfile", "preinstalled", "none"]
 _FIRST_OPEN_BRANCH = 515
 
 
@@ -18,7 +19,7 @@ class DriverChoice:
     flavor: Literal["open", "proprietary", "grid", "none"]
     reason: str
     module: Module | None = None
-    source: Literal["packages", "preinstalled", "none"] = "none"
+    source: Source = "none"
     version: str | None = None
     version_reason: str = ""
     found: bool = False  # Whether it is on the machine already.
@@ -38,7 +39,7 @@ def _title(gpu: Gpu) -> str:
     return f"{gpu.name} ({gpu.architecture})" if gpu.listed else gpu.architecture
 
 
-def _objection(kinds: tuple[Gpu, ...], module: Module | None, branch: int | None) -> str | None:
+def objection(kinds: tuple[Gpu, ...], module: Module | None, branch: int | None) -> str | None:
     for gpu in kinds:
         if module and module not in gpu.modules:
             return f"{_title(gpu)} cannot run the {module} module"
@@ -93,9 +94,11 @@ def _unlisted_and_new(kinds: tuple[Gpu, ...]) -> list[Gpu]:
     return [gpu for gpu in kinds if not gpu.listed and gpu.modules == ("open",)]
 
 
-def _version(config: Config, facts: Facts, kinds: tuple[Gpu, ...]) -> tuple[str, str]:
+def _version(config: Config, facts: Facts, kinds: tuple[Gpu, ...], grid: bool) -> tuple[str, str]:
     if config.driver.version:
         return config.driver.version, "driver.version says so"
+    if grid:
+        return str(kinds[0].grid_branch), f"it is the GRID branch for {_title(kinds[0])}"
     system = tables.system(facts)
     branch, reason = system.branch, f"it is the default on {system.title}"
     if (library := facts.driver.library) and not (facts.driver.on_disk or facts.driver.loaded):
@@ -112,15 +115,6 @@ def _version(config: Config, facts: Facts, kinds: tuple[Gpu, ...]) -> tuple[str,
     return str(branch), reason
 
 
-def _unwanted(config: Config, kinds: tuple[Gpu, ...], found: KernelModule) -> str | None:
-    driver = config.driver
-    if found.kind and ({"open", "proprietary"} - {found.kind}) & {driver.flavor, driver.kernel_module_type}:
-        return "the configuration asks for the other module"
-    if driver.version and not satisfies(found.version, driver.version):
-        return f"the configuration asks for {driver.version}"
-    return _objection(kinds, found.kind, branch_of(found.version))
-
-
 def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverChoice:
     kinds = hardware.kinds
     if not kinds:
@@ -133,14 +127,15 @@ def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverCho
 
     grid = _grid_reason(config, hardware)
     module, reason = _module(config, kinds)
-    version, version_reason = _version(config, facts, kinds)
-    if objection := _objection(kinds, module, branch_of(version)):
-        raise Failure(Cause.IMPOSSIBLE_DRIVER, objection)
-    choice = DriverChoice(
+    if grid and config.driver.kernel_module_type == "auto" and all("proprietary" in g.modules for g in kinds):
+        module = "proprietary"
+    version, version_reason = _version(config, facts, kinds, bool(grid))
+    if why := objection(kinds, module, branch_of(version)):
+        raise Failure(Cause.IMPOSSIBLE_DRIVER, why)
+    return DriverChoice(
         flavor="grid" if grid else module,
         reason=grid or reason,
         module=module,
-        source="packages",
         version=version,
         version_reason=version_reason,
         may_replace=bool(config.driver.version) or reason.startswith("driver."),
@@ -150,56 +145,18 @@ def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverCho
         ),
     )
 
-    found = facts.driver.usable
-    unwanted = _unwanted(config, kinds, found) if found else None
-    system = tables.system(facts)
-    installable = system.family and not grid
-    if found and not unwanted:
-        ours = (
-            installable
-            and config.driver.source != "preinstalled"
-            and found.version == facts.installed_by_agent
-        )
-        return _keep(config, choice, found, bool(ours))
-    if config.driver.source == "preinstalled":
-        return replace(choice, source="preinstalled")
-    if not installable:
-        what = "the GRID driver" if grid else f"a driver on {system.title}"
-        warning = f"nodeagent cannot install {what}; it must be there already"
-        return replace(choice, source="preinstalled", warnings=(*choice.warnings, warning))
-    if found:
-        warning = (
-            f"the installed {found.kind or 'NVIDIA'} driver {found.version} is to be replaced: {unwanted}"
-        )
-        works = not _objection(kinds, found.kind, branch_of(found.version))
-        choice = replace(choice, may_replace=True, stopgap=works, warnings=(*choice.warnings, warning))
-    if facts.secure_boot:
-        warning = "Secure Boot is on, so the module that DKMS builds loads only if its key is enrolled"
-        choice = replace(choice, warnings=(*choice.warnings, warning))
-    return choice
-
-
-def _keep(config: Config, choice: DriverChoice, found: KernelModule, ours: bool) -> DriverChoice:
-    """A driver that works stays, also where the tables would now choose another."""
-    module = found.kind or choice.module or "open"
-    if choice.flavor != "grid" and (module != choice.module or not ours):
-        choice = replace(choice, flavor=module, reason="it is already installed")
-    version = (config.driver.version or str(branch_of(found.version))) if ours else found.version
-    if version != choice.version:
-        choice = replace(choice, version=version, version_reason="it is already installed")
-    return replace(choice, module=module, found=True, source="packages" if ours else "preinstalled")
-
 
 def choose_fabric(config: Config, facts: Facts, hardware: Hardware) -> FabricChoice:
     if not hardware.kinds:
         return FabricChoice(False, "there is no NVIDIA GPU")
-    if count := len(facts.switches):
+    if board := next((gpu for gpu in hardware.kinds if gpu.external_fabric), None):
+        found = FabricChoice(False, f"on {board.name} it runs on the switch trays")
+    elif count := len(facts.switches):
         found = FabricChoice(
             True, f"{count} NVSwitches are present" if count > 1 else "an NVSwitch is present"
         )
     elif board := next((gpu for gpu in hardware.kinds if gpu.fabric_manager), None):
-        warning = "fabric manager needs nvlsm and the ib_umad module here, which nodeagent does not install"
-        found = FabricChoice(True, f"a {board.name} board has NVSwitches that PCI does not show", (warning,))
+        found = FabricChoice(True, f"a {board.name} board has NVSwitches that PCI does not show")
     elif hardware.family and hardware.family.fabric_manager:
         found = FabricChoice(True, f"{hardware.sku} has NVSwitches")
     else:

@@ -1,9 +1,9 @@
 """The steps that carry out the decisions, and their order."""
 
+from collections.abc import Callable
+
 from nodeagent.config.schema import Config
-from nodeagent.facts import Facts, branch_of
-from nodeagent.host.apt import Patience
-from nodeagent.plan import tables
+from nodeagent.facts import Facts
 from nodeagent.plan.choice import DriverChoice
 from nodeagent.plan.hardware import Hardware, settled_without_imds
 from nodeagent.steps import HostStep
@@ -12,13 +12,12 @@ from nodeagent.steps.cdi import CdiSpec
 from nodeagent.steps.cuda import CudaStarts
 from nodeagent.steps.exclusive import OneAllocator
 from nodeagent.steps.fabric import FabricManagerOff, FabricTrained
+from nodeagent.steps.grid import Licensed
 from nodeagent.steps.kernel import DeviceNodes, ModulesLoaded, NouveauOut
 from nodeagent.steps.kubelet import KubeletListens
 from nodeagent.steps.machine import GpusPresent, SizeKnown
-from nodeagent.steps.packages import AllocatorPackage, DriverPackages
 from nodeagent.steps.persistence import PersistenceOn
-from nodeagent.steps.plugins import DEVICE_PLUGIN, DRA_DRIVER
-from nodeagent.steps.preinstalled import ProgramsPresent
+from nodeagent.steps.plugins import DEVICE_PLUGIN, DRA_DRIVER, Plugin
 from nodeagent.steps.runtime import ContainerdRuntime, InjectionFits, Needs
 
 Steps = tuple[HostStep, ...]
@@ -36,62 +35,26 @@ def size_step(config: Config, facts: Facts) -> HostStep:
     )
 
 
-def _patience(config: Config) -> Patience:
-    return Patience(lock=config.timeouts.package_lock_seconds, job=config.timeouts.install_seconds)
-
-
-def _needs(config: Config, allocator: str) -> Needs:
+def _needs(config: Config, plugin: Plugin | None) -> Needs:
     return (
-        "cdi" if allocator == "dra" or config.device_plugin.device_list_strategy == "cdi-cri" else "default"
-    )
-
-
-def _software(config: Config, facts: Facts, driver: DriverChoice, fabric: bool, after: str) -> HostStep:
-    system = tables.system(facts)
-    assert driver.module
-    assert driver.version
-    if not system.family or (driver.source == "preinstalled" and not driver.found):
-        return ProgramsPresent(
-            id="driver-packages",
-            summary="preinstalled driver",
-            after=(after,),
-            version=driver.version,
-            module=driver.module,
-            programs=("nv-fabricmanager",) * fabric + ("nvidia-ctk",) * config.toolkit.enabled,
-        )
-    branch = branch_of(driver.version)
-    rule = tables.packages(config, system.family, branch)
-    *names, fabric_manager = (
-        name.replace("{branch}", str(branch))
-        for name in (getattr(rule, driver.module), *rule.userspace, rule.fabric_manager)
-    )
-    return DriverPackages(
-        id="driver-packages",
-        summary="driver packages" if driver.source == "packages" else "adopted driver",
-        after=(after,),
-        retry_seconds=config.timeouts.download_seconds,
-        repository=tables.repository(config, facts, "nvidia"),
-        patience=_patience(config),
-        version=driver.version,
-        driver=tuple(names) if driver.source == "packages" else (),
-        fabric_manager=fabric_manager if fabric else None,
-        toolkit=tables.DATA.toolkit if config.toolkit.enabled else None,
-        may_replace=driver.may_replace,
-        stopgap=driver.stopgap,
+        "cdi" if plugin is DRA_DRIVER or config.device_plugin.device_list_strategy == "cdi-cri" else "default"
     )
 
 
 def driver_steps(
     config: Config,
-    facts: Facts,
     hardware: Hardware,
     driver: DriverChoice,
     fabric: bool,
-    allocator: str,
+    plugin: Plugin | None,
     first: Steps,
+    installs: Steps,
 ) -> Steps:
     """Everything up to the `driver` milestone. None of it may wait for kubelet."""
-    timeouts, ours = config.timeouts, driver.source == "packages"
+    timeouts, ours = config.timeouts, driver.source != "preinstalled"
+    immutable, kind = driver.source == "sysext", hardware.kinds[0]
+    # B200's switches are managed over InfiniBand. Without these, fabric manager finds none.
+    infiniband = ("mlx5_ib", "ib_umad") * (fabric and kind.fabric_manager)
     # Without persistence, each GPU adds up to 3 s to every NVML start.
     nvml_seconds = timeouts.nvml_seconds or 20 + 5 * hardware.usable
     steps: Steps = (
@@ -103,14 +66,21 @@ def driver_steps(
             promised_by=hardware.promised_by,
             patience=timeouts.gpu_seconds,
         ),
-        NouveauOut(id="nouveau", summary="nouveau kept out", after=("gpus",), always_block=ours),
-        _software(config, facts, driver, fabric, "nouveau"),
+        NouveauOut(
+            id="nouveau",
+            summary="nouveau kept out",
+            after=("gpus",),
+            always_block=ours,
+            rebuild=not immutable,
+        ),
+        *installs,
         ModulesLoaded(
             id="kernel-modules",
             summary="kernel modules",
-            after=("driver-packages",),
-            modules=("nvidia", "nvidia_uvm") + ("nvidia_modeset",) * ours,
-            at_boot=ours,
+            after=(installs[-1].id,),
+            modules=("nvidia", "nvidia_uvm") + ("nvidia_modeset",) * ours + infiniband,
+            at_boot=ours and not immutable,
+            options=kind.module_options * ours,
         ),
         DeviceNodes(id="device-nodes", summary="device nodes", after=("kernel-modules",)),
         PersistenceOn(
@@ -120,15 +90,30 @@ def driver_steps(
             owns_unit=ours,
             nvml_seconds=nvml_seconds,
         ),
-        FabricTrained(
-            id="fabric",
-            summary="NVLink fabric",
-            after=("persistence",),
-            patience=timeouts.fabric_seconds,
+    )
+
+    def then(kind: Callable[..., HostStep], id: str, summary: str, **fields: object) -> Steps:
+        return (*steps, kind(id=id, summary=summary, after=(steps[-1].id,), **fields))
+
+    if driver.flavor == "grid":
+        steps = then(
+            Licensed, "licence", "GRID licence", patience=timeouts.licence_seconds, nvml_seconds=nvml_seconds
+        )
+    if not fabric:
+        steps = then(
+            FabricManagerOff, "fabric-off" if kind.external_fabric else "fabric", "fabric manager off"
+        )
+    if fabric or kind.external_fabric:
+        patience = timeouts.fabric_seconds
+        steps = then(
+            FabricTrained,
+            "fabric",
+            "NVLink fabric",
+            managed=fabric,
+            patience=patience,
             nvml_seconds=nvml_seconds,
         )
-        if fabric
-        else FabricManagerOff(id="fabric", summary="fabric manager off", after=("persistence",)),
+    steps += (
         CudaStarts(
             id="cuda",
             summary="CUDA",
@@ -149,31 +134,17 @@ def driver_steps(
             id="containerd",
             summary="containerd runtime",
             after=("cuda",),
-            needs=_needs(config, allocator),
+            needs=_needs(config, plugin),
         ),
     )
 
 
-def allocator_steps(config: Config, facts: Facts, hardware: Hardware, allocator: str, driver: Steps) -> Steps:
+def allocator_steps(
+    config: Config, hardware: Hardware, plugin: Plugin | None, driver: Steps, installs: Steps
+) -> Steps:
     """From `driver` to `ready`."""
-    plugin = {"device-plugin": DEVICE_PLUGIN, "dra": DRA_DRIVER}.get(allocator)
     inner = {name for step in driver for name in step.after}
-    steps: list[HostStep] = []
-    if plugin:
-        steps.append(
-            AllocatorPackage(
-                id="allocator-package",
-                summary=f"{plugin.title} package",
-                after=("driver-packages",),
-                milestone="ready",
-                retry_seconds=config.timeouts.download_seconds,
-                plugin=plugin,
-                patience=_patience(config),
-                repository=tables.repository(config, facts, "microsoft")
-                if tables.system(facts).allocator_packages
-                else None,
-            )
-        )
+    steps = list(installs)
     steps.append(
         KubeletListens(
             id="kubelet",
@@ -190,7 +161,7 @@ def allocator_steps(config: Config, facts: Facts, hardware: Hardware, allocator:
                 summary="GPU injection",
                 after=("kubelet",),
                 milestone="ready",
-                needs=_needs(config, allocator),
+                needs=_needs(config, plugin),
                 managed=config.toolkit.enabled,
             )
         )

@@ -1,6 +1,6 @@
 """The plan: every decision, and the steps that carry them out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from nodeagent.config.schema import Config
@@ -9,7 +9,12 @@ from nodeagent.facts import Facts
 from nodeagent.plan import graph, tables
 from nodeagent.plan.choice import DriverChoice, FabricChoice, choose_driver, choose_fabric
 from nodeagent.plan.hardware import Hardware, asks_imds, settled_without_imds, survey
+from nodeagent.plan.software import Software
+from nodeagent.plan.sources import with_source
 from nodeagent.steps import HostStep
+from nodeagent.steps.grid import RunfileInstalled
+from nodeagent.steps.plugins import DEVICE_PLUGIN, DRA_DRIVER
+from nodeagent.steps.sysexts import SysextsMerged
 
 Allocator = Literal["device-plugin", "dra", "none"]
 
@@ -35,8 +40,8 @@ class Plan:
             return [headline, f"nothing to do, because {driver.reason}"]
         return [
             headline,
-            f"{driver.flavor} driver, because {driver.reason}",
-            f"version {driver.version}, because {driver.version_reason}",
+            f"{driver.flavor} driver{_SOURCE_TITLES.get(driver.source, '')}, because {driver.reason}",
+            f"version {driver.version or 'not fixed'}, because {driver.version_reason}",
             f"{'' if self.fabric.enabled else 'no '}fabric manager, because {self.fabric.reason}",
             f"{_ALLOCATOR_TITLES[self.allocator]}, because {self.allocator_reason}",
         ]
@@ -72,6 +77,7 @@ class Plan:
         }
 
 
+_SOURCE_TITLES = {"sysext": " as a sysext", "runfile": " from a runfile"}
 _ALLOCATOR_TITLES = {"device-plugin": "device plugin", "dra": "DRA driver", "none": "no allocator"}
 
 
@@ -86,20 +92,16 @@ def refuse_unworkable(config: Config) -> None:
         "driver.rdma.enabled": config.driver.rdma.enabled,
         "dcgm.enabled": config.dcgm.enabled,
         "draDriver.computeDomains.enabled": config.dra_driver.compute_domains.enabled,
-        f"driver.source {config.driver.source}": config.driver.source in ("sysext", "runfile"),
     }
     if asked := [key for key, on in unsupported.items() if on]:
         raise Failure(Cause.INVALID_CONFIGURATION, f"this release does not support {', '.join(asked)}")
 
 
-def _allocator(config: Config, facts: Facts) -> tuple[Allocator, str]:
-    system = tables.system(facts)
+def _allocator(config: Config) -> tuple[Allocator, str]:
     if config.dra_driver.gpus.enabled:
         return "dra", "draDriver.gpus.enabled says so"
     if config.device_plugin.enabled is not None:
         return "device-plugin" if config.device_plugin.enabled else "none", "devicePlugin.enabled says so"
-    if not system.allocator_packages:
-        return "none", f"nodeagent has no plugin package for {system.title}"
     return "device-plugin", "it is the default"
 
 
@@ -112,13 +114,23 @@ def needs_size(config: Config, facts: Facts) -> bool:
     return asks_imds(config, facts) and not facts.size_is_current and not settled_without_imds(config, facts)
 
 
+def bake_steps(plan: Plan) -> list[HostStep]:
+    """Those that need no GPU. A sysext or a runfile is only cached, because it goes by the running kernel."""
+    steps = [
+        step for step in plan.steps if step.id.startswith(("nouveau", "baked-", "driver-", "allocator-"))
+    ]
+    return [
+        replace(s, cache_only=True) if isinstance(s, SysextsMerged | RunfileInstalled) else s for s in steps
+    ]
+
+
 def plan(config: Config, facts: Facts) -> Plan:
     """Raises `Failure` for what cannot work, before anything is touched."""
     refuse_unworkable(config)
     hardware = survey(config, facts)
-    driver = choose_driver(config, facts, hardware)
+    driver = with_source(config, facts, hardware.kinds, choose_driver(config, facts, hardware))
     fabric = choose_fabric(config, facts, hardware)
-    allocator, allocator_reason = _allocator(config, facts)
+    allocator, allocator_reason = _allocator(config)
     if not hardware.kinds:
         allocator, allocator_reason = "none", "there is no NVIDIA GPU"
 
@@ -134,8 +146,14 @@ def plan(config: Config, facts: Facts) -> Plan:
 
     steps = size_steps(config, facts)
     if hardware.kinds:
-        steps += graph.driver_steps(config, facts, hardware, driver, fabric.enabled, allocator, steps)
-        steps += graph.allocator_steps(config, facts, hardware, allocator, steps)
+        plugin = {"device-plugin": DEVICE_PLUGIN, "dra": DRA_DRIVER}.get(allocator)
+        software = Software(config, facts, hardware, driver, fabric.enabled, plugin)
+        installs = software.driver_steps("nouveau")
+        steps += graph.driver_steps(config, hardware, driver, fabric.enabled, plugin, steps, installs)
+        steps += graph.allocator_steps(
+            config, hardware, plugin, steps, software.allocator_steps(installs[-1].id)
+        )
+        steps += software.next_kernel_steps("cuda")
     return Plan(
         facts=facts,
         hardware=hardware,

@@ -9,18 +9,37 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from nodeagent.config.schema import AptSources, Config, GpuRule, PackageRule, Section, SizeRule
+from nodeagent.config.schema import (
+    Config,
+    Family,
+    GpuRule,
+    Images,
+    PackageRule,
+    Repositories,
+    Runfile,
+    Section,
+    SizeRule,
+    Sysexts,
+)
 from nodeagent.facts import Facts, Module
-from nodeagent.host.aptsources import Repository
+from nodeagent.host.packages.repository import Repository
 
 
 class SystemRule(Section, frozen=True):
     title: str
-    family: Literal["ubuntu", "debian"] | None = None
+    family: Family | None = None
     codename: str = ""
     branch: int = 580
+    grid_branch: int = 0  # The newest GRID that the OS builds itself.
+    runfiles: bool = False
+    sysexts: bool = False
+    sysext_repository: str | None = None
     allocator_packages: bool = False
-    apt: AptSources = AptSources()
+    repositories: Repositories = Repositories()
+
+    @property
+    def manager(self) -> Literal["apt", "dnf"]:
+        return "apt" if self.family in ("ubuntu", "debian") else "dnf"
 
 
 class _Data(Section, frozen=True):
@@ -30,7 +49,11 @@ class _Data(Section, frozen=True):
     systems: dict[str, SystemRule]
     packages: tuple[PackageRule, ...]
     toolkit: str
-    apt: AptSources
+    apt: Repositories
+    dnf: Repositories
+    sysext: Sysexts
+    images: Images
+    runfiles: tuple[Runfile, ...]
 
 
 def _read() -> _Data:
@@ -44,7 +67,7 @@ DATA = _read()
 S = TypeVar("S", bound=Section)
 
 
-def _first_set(rules: list[S]) -> S:
+def first_set(rules: list[S]) -> S:
     """One rule in which each field comes from the first of `rules` that sets it."""
     fields = {
         k: v for rule in reversed(rules) for k, v in msgspec.structs.asdict(rule).items() if v is not None
@@ -65,11 +88,14 @@ class Gpu:
     min_branch: int
     max_branch: int
     virtual: bool
+    grid_branch: int
     fabric_manager: bool
+    external_fabric: bool
+    module_options: str
 
 
 def gpu(config: Config, device: int, subsystem: int = 0) -> Gpu:
-    rule = _first_set([rule for rule in config.tables.gpus + DATA.gpus if _covers(rule.ids, device)])
+    rule = first_set([rule for rule in config.tables.gpus + DATA.gpus if _covers(rule.ids, device)])
     return Gpu(
         name=rule.model or f"10de:{device:04x}",
         architecture=rule.architecture or "",
@@ -78,7 +104,10 @@ def gpu(config: Config, device: int, subsystem: int = 0) -> Gpu:
         min_branch=rule.min_branch or 0,
         max_branch=rule.max_branch or 9999,
         virtual=_covers(rule.vgpu_subsystems or (), subsystem),
+        grid_branch=rule.grid_branch or 580,
         fabric_manager=bool(rule.fabric_manager),
+        external_fabric=bool(rule.external_fabric),
+        module_options=rule.module_options or "",
     )
 
 
@@ -101,19 +130,23 @@ def system(facts: Facts) -> SystemRule:
     return DATA.systems.get(facts.system.name) or SystemRule(facts.system.title)
 
 
-def packages(config: Config, family: str, branch: int) -> PackageRule:
-    rules = config.tables.packages + DATA.packages
-    return next(rule for rule in rules if rule.family == family and rule.from_branch <= branch)
+def packages(config: Config, family: str, branch: int) -> list[PackageRule]:
+    """The rule for precompiled modules and the one for DKMS, as far as the family has them."""
+    rules = [
+        r for r in config.tables.packages + DATA.packages if r.family == family and r.from_branch <= branch
+    ]
+    return [rule for kind in (True, False) for rule in [r for r in rules if r.precompiled == kind][:1]]
 
 
 def repository(config: Config, facts: Facts, name: Literal["nvidia", "microsoft"]) -> Repository:
     rule = system(facts)
-    source = _first_set([getattr(sources, name) for sources in (config.sources.apt, rule.apt, DATA.apt)])
+    named, default = (getattr(sources, rule.manager) for sources in (config.sources, DATA))
+    source = first_set([getattr(repositories, name) for repositories in (named, rule.repositories, default)])
     values = {
         "distro": re.sub("[-.]", "", facts.system.name),
         "release": facts.system.name.partition("-")[2],
         "codename": rule.codename,
-        "arch": {"aarch64": "sbsa"}.get(facts.arch, facts.arch),
+        "arch": "sbsa" if facts.arch == "aarch64" and rule.family != "azurelinux" else facts.arch,
     }
 
     def fill(text: str) -> str:
@@ -122,8 +155,9 @@ def repository(config: Config, facts: Facts, name: Literal["nvidia", "microsoft"
     return Repository(
         name=name,
         url=fill(source.url).rstrip("/"),
-        suite=fill(source.suite),
-        components=source.components,
+        named=bool(getattr(named, name).url),
+        suite=fill(source.suite or ""),
+        components=source.components or (),
         key_url=fill(source.key_url),
         fingerprints=tuple(text.replace(" ", "").upper() for text in source.fingerprints),
     )

@@ -13,17 +13,18 @@ _UNSUPPORTED, _COMPLETED = 0, 3
 
 @dataclass(frozen=True, kw_only=True)
 class FabricTrained(HostStep):
+    managed: bool  # On GB200 and GB300, fabric manager runs on the switch trays.
     patience: float
     nvml_seconds: float
     cause = Cause.FABRIC_MANAGER_FAILED
     watches = (FABRIC_MANAGER,)
 
     def check(self, host: Host) -> Verdict:
-        if not systemd.unit(FABRIC_MANAGER).active:
+        if self.managed and not systemd.unit(FABRIC_MANAGER).active:
             return Drifted(f"{FABRIC_MANAGER} is not running")
         gpus = [gpu for gpu in host.nvml.survey(self.nvml_seconds).gpus if gpu.fabric_state != _UNSUPPORTED]
         if not gpus:
-            return Fine("fabric manager runs; these GPUs do not report a fabric state, so cuInit decides")
+            return Fine("these GPUs do not report a fabric state, so cuInit decides")
         if bad := [gpu for gpu in gpus if gpu.fabric_state == _COMPLETED and gpu.fabric_status]:
             why = f"{bad[0].address} ended its training with status {bad[0].fabric_status}"
             raise Failure(Cause.FABRIC_NOT_READY, why)

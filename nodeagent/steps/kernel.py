@@ -6,9 +6,11 @@ from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import devices, files, inventory, jobs, kernel, programs, state
+from nodeagent.host import devices, disk, files, inventory, jobs, kernel, programs, state, systemd
 from nodeagent.steps import HARDWARE, Host, HostStep
 
+GRIDD = "nvidia-gridd.service"
+_OPTIONS_FILE = Path("/etc/modprobe.d/nodeagent.conf")
 _BLOCK_FILE = Path("/etc/modprobe.d/nodeagent-nouveau.conf")
 _BOOT_FILE = Path("/etc/modules-load.d/nodeagent.conf")
 _BLOCK = "# Written by nodeagent.\nblacklist nouveau\noptions nouveau modeset=0\n"
@@ -22,6 +24,7 @@ def _nouveau_gpus() -> list[str]:
 @dataclass(frozen=True, kw_only=True)
 class NouveauOut(HostStep):
     always_block: bool  # An adopted driver came with its own block, unless nouveau shows otherwise.
+    rebuild: bool  # An immutable OS ships its initramfs, and has none to rebuild.
     cause = Cause.NOUVEAU_NOT_BLOCKED
     watches = (HARDWARE,)
 
@@ -37,11 +40,15 @@ class NouveauOut(HostStep):
             state.owe("initramfs")
             files.write(_BLOCK_FILE, _BLOCK)
         if state.owes("initramfs"):
-            command = next((command for command in _REBUILDERS if programs.find(command[0])), None)
+            command = next((c for c in _REBUILDERS if self.rebuild and programs.find(c[0])), None)
+            if command:
+                disk.require({"/boot": 50})
             if command and not (result := jobs.run("nodeagent-initramfs.service", [command], 900)).ok:
                 raise Failure(self.cause, f"{command[0]} failed: {result.why}")
             state.settle("initramfs")
         if not (owned := _nouveau_gpus()):
+            if kernel.has_loaded("nouveau") and not kernel.has_loaded("nvidia"):
+                kernel.unload("nouveau")  # It has no GPU now, so it is in nobody's way if it stays.
             return
         problem = f"nouveau owns {', '.join(owned)} and is blocked from the next boot on"
         # Unloading a nouveau that is in trouble has crashed kernels.
@@ -55,6 +62,7 @@ class NouveauOut(HostStep):
 class ModulesLoaded(HostStep):
     modules: tuple[str, ...]
     at_boot: bool  # So that the driver's own units find it, also once the agent is removed.
+    options: str = ""
     cause = Cause.DRIVER_LOAD_FAILED
     watches = (HARDWARE,)
 
@@ -73,6 +81,8 @@ class ModulesLoaded(HostStep):
         return Fine(f"{', '.join(self.modules)} are loaded")
 
     def apply(self, host: Host) -> None:
+        if self.options:
+            files.write(_OPTIONS_FILE, f"# Written by nodeagent.\noptions nvidia {self.options}\n")
         for module in self.modules:
             if not kernel.has_loaded(module) and not (result := kernel.load(module)).ok:
                 said = " ".join(dict.fromkeys(kernel.messages("NVRM")[-4:]))[:600]
@@ -96,6 +106,8 @@ class DeviceNodes(HostStep):
     def apply(self, host: Host) -> None:
         try:
             if devices.missing_nodes():
+                if systemd.unit(GRIDD).running:
+                    state.owe(GRIDD)  # It looks for the nodes only as it starts.
                 devices.make_nodes()
             devices.make_links()
         except OSError as error:

@@ -1,242 +1,190 @@
-"""The driver, its companions and the allocator, from apt."""
+"""The driver and its companions, from packages, in one transaction."""
 
-import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
-from nodeagent.facts import satisfies, version_key
-from nodeagent.host import apt, aptsources, devices, dpkg, driverfiles, kernel, programs, state, systemd
-from nodeagent.host.apt import Apt, Patience, Transaction
-from nodeagent.host.aptsources import Repository
+from nodeagent.facts import Driver, version_key
+from nodeagent.host import devices, disk, driverfiles, kernel, state, systemd
+from nodeagent.host.packages.contract import Manager, Package, Request, upstream
 from nodeagent.log import note
 from nodeagent.steps import Host, HostStep, replacement
 from nodeagent.steps.fabric import FABRIC_MANAGER
-from nodeagent.steps.plugins import Plugin
+from nodeagent.steps.recipes import Offers, Recipe, Versions
+from nodeagent.steps.transactions import Want, headers, unavailable, vetted
 
-Installed = dict[str, dpkg.Package]
-_MODULE_PACKAGE = r"nvidia-(dkms.*|kernel(-open)?-dkms)"
-
-
-def common_version(offered: dict[str, list[str]], wanted: str, prefer: str | None) -> dict[str, str] | None:
-    """Each package's version for one driver version that all of them have: `prefer`, or else the newest."""
-    by_driver = [{dpkg.upstream(version): version for version in reversed(each)} for each in offered.values()]
-    shared = [
-        v
-        for v in by_driver[0]
-        if v[:1].isdigit() and satisfies(v, wanted) and all(v in each for each in by_driver)
-    ]
-    if not shared:
-        return None
-    best = prefer if prefer and prefer in shared else max(shared, key=version_key)
-    return {name: each[best] for name, each in zip(offered, by_driver, strict=True)}
-
-
-def _lacks(package: str, program: str, installed: Installed) -> bool:
-    """A program that came from elsewhere will do, but not one from a package that is half installed."""
-    return not programs.find(program) or (package in installed and not installed[package].whole)
-
-
-def _of_driver(name: str) -> bool:
-    return name.startswith(("libnvsdm", "libxnvctrl", "cuda-drivers")) or (
-        "nvidia" in name and not any(word in name for word in ("container", "plugin", "dra-driver"))
-    )
+Installed = dict[str, Package]
+_MODULE_PACKAGE = (
+    r"nvidia-(dkms.*|kernel(-open)?-dkms|vgpu-guest-driver)|(linux-modules|kmod)-nvidia-.*|cuda(-open.*)?"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DriverPackages(HostStep):
-    repository: Repository
-    patience: Patience
-    version: str
-    driver: tuple[str, ...]  # The kernel module's package first. Empty where the driver is adopted.
-    fabric_manager: str | None
-    toolkit: str | None
+    manager: Manager
+    kernel: str
+    recipes: tuple[Recipe, ...]  # The preferred one first.
+    versions: Versions
+    installs_driver: bool  # Otherwise the driver is adopted, or comes from a runfile.
+    fabric_manager: bool
+    wants: tuple[Want, ...]
+    later: tuple[Want, ...]  # Other steps' packages, so that all that the cache lacks is told at once.
+    secure_boot: bool
     may_replace: bool
-    # Whether the driver that is to be replaced works, and can serve until it is.
     stopgap: bool = field(compare=False)
     cause = Cause.PACKAGE_INSTALL_FAILED
 
-    def _missing_driver(self, installed: Installed) -> bool:
-        if not self.driver:
-            return False
-        packages = [installed.get(name) for name in self.driver]
-        found = driverfiles.find_driver()
-        fits = all(p and p.whole and satisfies(dpkg.upstream(p.version), self.version) for p in packages)
-        return not (fits and found.on_disk and found.library)
+    def _found(self) -> Driver:
+        return driverfiles.find_driver(kernel=self.kernel)
 
-    def _missing_fabric_manager(self, installed: Installed) -> bool:
+    def _lacks_driver(self, installed: Installed) -> bool:
+        found = self._found()
+        whole = any(
+            all(n in installed and installed[n].whole for n in r.names(self.kernel)) for r in self.recipes
+        )
+        works = (
+            found.on_disk and found.on_disk.version == found.library and self.versions.accept(found.library)
+        )
+        return self.installs_driver and not (whole and works)
+
+    def _lacks_fabric_manager(self, installed: Installed) -> bool:
         if not self.fabric_manager:
             return False
-        package = installed.get(self.fabric_manager)
-        if package and package.whole and dpkg.upstream(package.version) != driverfiles.find_driver().library:
+        name = next((r.fabric_manager for r in self.recipes if r.fabric_manager in installed), "")
+        if name and installed[name].whole and upstream(installed[name].version) != self._found().library:
             return not systemd.unit(FABRIC_MANAGER).active
-        return _lacks(self.fabric_manager, "nv-fabricmanager", installed)
+        return Want(name, ("nv-fabricmanager",)).is_missing(installed)
 
-    def _missing_toolkit(self, installed: Installed) -> bool:
-        return any(
-            self.toolkit and _lacks(self.toolkit, name, installed)
-            for name in ("nvidia-ctk", "nvidia-container-runtime")
-        )
+    def missing(self) -> list[str]:
+        installed = self.manager.installed()
+        return [
+            *["the driver"] * self._lacks_driver(installed),
+            *["fabric manager"] * self._lacks_fabric_manager(installed),
+            *(want.package for want in self.wants if want.is_missing(installed)),
+        ]
 
-    def _missing(self, installed: Installed) -> dict[str, bool]:
-        return {
-            "the driver": self._missing_driver(installed),
-            "fabric manager": self._missing_fabric_manager(installed),
-            "the container toolkit": self._missing_toolkit(installed),
-        }
-
-    def _unheld(self, installed: Installed) -> list[str]:
+    def _unheld(self) -> list[str]:
         """Everything at the driver's version moves together or not at all."""
-        version = driverfiles.find_driver().library if self.driver else None
-        return sorted(n for n, p in installed.items() if dpkg.upstream(p.version) == version and not p.held)
-
-    def is_needed(self) -> bool:
-        return any(self._missing(dpkg.installed()).values())
+        return self.manager.unheld(self._found().library) if self.installs_driver else []
 
     def check(self, host: Host) -> Verdict:
-        installed = dpkg.installed()
-        if missing := [what for what, absent in self._missing(installed).items() if absent]:
+        if missing := self.missing():
             return Drifted(f"missing: {', '.join(missing)}")
-        if self._unheld(installed):
+        if self._unheld():
             return Drifted("the driver's packages are not held")
-        version = driverfiles.find_driver().library
-        return Fine(f"driver {version} is {'installed and held' if self.driver else 'adopted untouched'}")
+        if not (version := self._found().library):
+            return Fine("what the driver needs is installed")
+        return Fine(
+            f"driver {version} is {'installed and held' if self.installs_driver else 'left as it is'}"
+        )
 
     def apply(self, host: Host) -> None:
         devices.make_links()
-        before = driverfiles.find_driver()
-        try:
-            with apt.session(self.repository, self.patience) as session:
-                if any((missing := self._missing(dpkg.installed())).values()):
-                    self._install(session, *missing.values())
-                if unheld := self._unheld(dpkg.installed()):
-                    session.hold(unheld)
-        except Failure as failure:
-            if not (self.stopgap and before.usable):
-                raise
-            old = before.usable.version
-            if driverfiles.find_driver() != before or systemd.unit(apt.JOB).running:
-                why = f"{failure.message}; to go back, set driver.version to {old}"
-                raise Failure(failure.cause, why, transient=failure.transient) from None
-            why = f"{failure.message}; driver {old} stays in use"
-            raise Failure(failure.cause, why, transient=failure.transient, severity="degraded") from None
+        with replacement.reporting(self.stopgap, self.manager.job), self.manager.session():
+            if self.missing():
+                self._install()
+            if unheld := self._unheld():
+                self.manager.hold(unheld)
 
-    def _install(self, session: Apt, driver: bool, fabric_manager: bool, toolkit: bool) -> None:
-        found = driverfiles.find_driver()
+    def _install(self) -> None:
+        manager, found, installed = self.manager, self._found(), self.manager.installed()
+        driver = self._lacks_driver(installed)
         if driver:
-            replacement.refuse_foreign(found)
-        session.update()
-        matched = list(self.driver) if driver else []
-        if self.fabric_manager and (driver or fabric_manager):
-            matched.append(self.fabric_manager)
-        wanted = self.version if driver else found.library or self.version
-        versions = self._resolve(session, matched, wanted, found.library) if matched else {}
-        version = dpkg.upstream(versions[matched[0]]) if matched else wanted
-        # The exact version comes first, because Ubuntu's archive has builds with the same names and numbers.
-        exact = [versions[self.driver[0]]] if driver else []
-        aptsources.pin(self.repository, *exact, f"{version}-*")
+            replacement.refuse_foreign(found, manager)
+        disk.require(disk.DRIVER if driver else disk.COMPANIONS)
+        request = self._request(driver, installed, manager.update())
 
-        arguments = [f"{name}={versions[name]}" for name in matched]
-        arguments += ["--allow-change-held-packages", "--allow-downgrades"]
-        if driver:
-            arguments += self._headers(session)
-            if self.may_replace:
-                # apt removes a held package only when it is told to by name.
-                others = [name for name in dpkg.installed() if re.fullmatch(_MODULE_PACKAGE, name)]
-                arguments += ["--ignore-hold", *(f"{name}-" for name in others if name != self.driver[0])]
-            if not found.on_disk and (module := dpkg.installed().get(self.driver[0])) and module.whole:
-                arguments.append("--reinstall")  # After a kernel update, this is what builds the module.
-        if self.toolkit and toolkit:
-            if not session.offered([self.toolkit], anywhere=True)[self.toolkit]:
-                raise session.missing(self.cause, f"{self.repository.url} has no {self.toolkit}")
-            arguments.append(self.toolkit)
+        # With no module for this kernel, the agent's own driver may move to the version that has one.
+        replacing = driver and (
+            self.may_replace or (not found.usable and found.library == state.load().driver)
+        )
+        if replacing:
+            # A held package is removed only when it is named. Another kernel's module of this kind stays.
+            kind = next(iter(request.exact)).removesuffix(self.kernel)
+            old = [n for n in installed if re.fullmatch(_MODULE_PACKAGE, n) and n not in request.exact]
+            request = replace(request, remove=[n for n in old if not re.fullmatch(rf"{kind}[0-9]+\..*", n)])
+        same = request.driver == found.library
+        may_change = None if replacing or (driver and same) else () if driver else request.exact
+        transaction = vetted(manager, request, may_change, may_remove=replacing)
 
-        transaction = session.simulate(arguments)
-        self._refuse_side_effects(transaction, driver, version == found.library, set(matched))
-        if driver and kernel.has_loaded("nvidia") and (transaction.removed or version != found.library):
+        if driver and kernel.has_loaded("nvidia") and (transaction.removed or not same):
             replacement.refuse_if_busy()
-            session.download(arguments)
+            manager.carry_out(request, download_only=True)
             replacement.unload()
         if driver:
-            state.update(driver=version)
-        names = [word.partition("=")[0] for word in arguments if "-" not in (word[0], word[-1])]
-        note(f"installing for driver {version}: {', '.join(names)}")
-        session.install(arguments)
+            state.update(driver=request.driver)
+        note(
+            f"installing {', '.join([*request.exact, *request.newest])}"
+            + f" for driver {request.driver}" * bool(request.driver)
+        )
+        manager.carry_out(request)
 
-    def _resolve(self, session: Apt, names: list[str], wanted: str, prefer: str | None) -> dict[str, str]:
-        offered = session.offered(names)
-        if versions := common_version(offered, wanted, prefer):
-            return versions
-        installed = dpkg.installed()
-        details = []
-        for name, each in offered.items():
-            newest = ", ".join(list(dict.fromkeys(map(dpkg.upstream, each)))[:5]) or "none"
-            details.append(
-                f"{name} has {newest}"
-                + (f" (installed: {installed[name].version})" if name in installed else "")
-            )
-        why = f"driver {wanted} is needed, but {'; '.join(details)}"
-        cause = Cause.NO_MATCHING_VERSION
-        raise Failure(cause, why) if any(offered.values()) else session.missing(cause, why)
+    def _request(self, driver: bool, installed: Installed, index: Failure | None) -> Request:
+        """From the first recipe that can be had whole. One that is partly installed is not given up."""
+        found = self._found()
+        versions = self.versions if driver else Versions(found.library or self.versions.wanted)
+        fabric_manager = self.fabric_manager and (driver or self._lacks_fabric_manager(installed))
+        recipes = sorted(
+            self.recipes, key=lambda r: not any(name in installed for name in r.names(self.kernel))
+        )
+        tried: list[tuple[Recipe, Offers, list[str]]] = []
+        for recipe in recipes:
+            names = recipe.names(self.kernel) * driver + [recipe.fabric_manager] * fabric_manager
+            offers = recipe.offers(self.manager, names, self.kernel)
+            wants = [*self.wants, *[headers(self.manager, self.kernel)] * (driver and not recipe.precompiled)]
+            newest = [want.package for want in wants if want.is_missing(installed)]
+            absent = [name for name in newest if not self.manager.offered(name)]
+            version = versions.best(offers, found.library) if offers else found.library
+            if not absent and (version or not offers):
+                newest += [name for name in recipe.unversioned if driver and self.manager.offered(name)]
+                module = installed.get(names[0]) if driver else None
+                return Request(
+                    exact={name: offers[name][version or ""] for name in names},
+                    newest=newest,
+                    driver=version,
+                    # This is what builds the module again, where it has gone missing.
+                    reinstall=bool(module and module.whole and not found.on_disk),
+                )
+            tried.append((recipe, offers, absent))
+        raise self._explain(versions, *tried[-1], installed, index)
 
-    def _headers(self, session: Apt) -> list[str]:
-        release = os.uname().release
-        name = f"linux-headers-{release}"
-        if os.path.exists(f"/lib/modules/{release}/build"):
-            return []
-        if not session.offered([name], anywhere=True)[name]:
-            raise session.missing(
-                Cause.NO_KERNEL_PACKAGE, f"no repository has {name}, which DKMS builds against"
-            )
-        return [name]
-
-    def _refuse_side_effects(
-        self, transaction: Transaction, driver: bool, same: bool, asked: set[str]
-    ) -> None:
-        replacing = driver and self.may_replace
-        harms = {f"remove {name}" for name in transaction.removed if not (replacing and _of_driver(name))}
-        harms |= {
-            f"install the kernel {name}" for name in transaction.added if name.startswith("linux-image")
-        }
-        if not (replacing or (driver and same)):
-            allowed = set() if driver else asked | {name for name in transaction.changed if "nscq" in name}
-            harms |= {f"change {name}" for name in transaction.changed - allowed if _of_driver(name)}
-        held = {name for name, package in dpkg.installed().items() if package.held and not _of_driver(name)}
-        harms |= {f"change {name}, which is held" for name in transaction.changed & held}
-        if harms:
-            hint = "; to replace the installed driver, set driver.version" * (driver and not replacing)
-            raise Failure(self.cause, f"refused, because apt would also {', '.join(sorted(harms)[:8])}{hint}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class AllocatorPackage(HostStep):
-    plugin: Plugin
-    repository: Repository | None  # None where the OS has no such package.
-    patience: Patience
-    cause = Cause.PACKAGE_INSTALL_FAILED
-
-    def is_needed(self) -> bool:
-        return _lacks(self.plugin.package, self.plugin.program, dpkg.installed())
-
-    def check(self, host: Host) -> Verdict:
-        name = self.plugin.package
-        if not self.is_needed():
-            return Fine(f"{name} is installed")
-        if not self.repository:
-            raise Failure(
-                Cause.NO_DRIVER_FOR_OS, f"{self.plugin.program} is not installed, and this OS has no {name}"
-            )
-        return Drifted(f"installing {name}")
-
-    def apply(self, host: Host) -> None:
-        assert self.repository
-        name = self.plugin.package
-        with apt.session(self.repository, self.patience) as session:
-            session.update()
-            if not (versions := session.offered([name])[name]):
-                raise session.missing(self.cause, f"{self.repository.url} has no {name}")
-            arguments = ["--no-remove", f"{name}={versions[0]}"]
-            if touched := sorted(filter(_of_driver, session.simulate(arguments).changed)):
-                raise Failure(self.cause, f"refused, because apt would also change {', '.join(touched)}")
-            session.install(arguments)
+    def _explain(
+        self,
+        versions: Versions,
+        recipe: Recipe,
+        offers: Offers,
+        absent: list[str],
+        installed: Installed,
+        index: Failure | None,
+    ) -> Failure:
+        manager, module = self.manager, recipe.names(self.kernel)[0]
+        if manager.offline:
+            lacking = [
+                f"{name} {versions.wanted}"
+                for name, each in offers.items()
+                if not any(map(versions.accept, each))
+            ]
+            later = [
+                w.package for w in self.later if w.is_missing(installed) and not manager.offered(w.package)
+            ]
+            if lacking or absent:
+                return unavailable(manager, index, self.cause, [*lacking, *absent, *later])
+        if index and not any(offers.values()):
+            return index
+        if recipe.precompiled and module in offers and not any(map(versions.accept, offers[module])):
+            why = f"no repository has {module} {versions.wanted} for the kernel {self.kernel}"
+            if self.secure_boot and not manager.offered(module):
+                return Failure(Cause.UNSIGNED_MODULE, f"Secure Boot is on, and {why}")
+            return Failure(Cause.NO_KERNEL_PACKAGE, why)
+        if not offers or versions.best(offers, None):
+            cause = Cause.NO_KERNEL_PACKAGE if any(self.kernel in name for name in absent) else self.cause
+            return unavailable(manager, index, cause, absent)
+        details = [
+            f"{name} has {', '.join(sorted(each, key=version_key, reverse=True)[:5]) or 'none'}"
+            + (f" (installed: {installed[name].version})" if name in installed else "")
+            for name, each in offers.items()
+        ]
+        return Failure(
+            Cause.NO_MATCHING_VERSION, f"driver {versions.wanted} is needed, but {'; '.join(details)}"
+        )

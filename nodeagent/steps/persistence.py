@@ -1,13 +1,26 @@
 """Persistence mode, and with it the first word from NVML on every GPU."""
 
+import os
 from dataclasses import dataclass
 
+from nodeagent import paths
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import files, inventory, kernel, programs, systemd
 from nodeagent.steps import HARDWARE, Host, HostStep
 
 PERSISTENCED = "nvidia-persistenced.service"
+_UNIT_PLACES = (paths.UNITS, "/usr/lib/systemd/system", "/lib/systemd/system")
+_UNIT = """\
+# Written by nodeagent, because this driver comes with no unit. The command is in the drop-in.
+[Unit]
+Description=NVIDIA Persistence Daemon
+
+[Service]
+Type=forking
+Restart=always
+TimeoutSec=300
+"""
 _DROP_IN = """\
 # Written by nodeagent. The packaged unit may pass --no-persistence-mode, and stop when nothing wants it.
 [Unit]
@@ -28,7 +41,9 @@ class PersistenceOn(HostStep):
 
     def _needs_start(self) -> bool:
         unit = systemd.unit(PERSISTENCED)
-        if not unit.exists or unit.active or systemd.get(PERSISTENCED, "LoadState") == "masked":
+        if not unit.exists:
+            return self.owns_unit and bool(programs.find("nvidia-persistenced"))
+        if unit.active or systemd.get(PERSISTENCED, "LoadState") == "masked":
             return False
         # Such a unit stops again at once unless udev wants it.
         return self.owns_unit or not systemd.get(PERSISTENCED, "StopWhenUnneeded", "b")
@@ -64,6 +79,9 @@ class PersistenceOn(HostStep):
     def apply(self, host: Host) -> None:
         if self.owns_unit and programs.find("nvidia-persistenced"):
             files.write(systemd.drop_in(PERSISTENCED), self._drop_in())
+            # Asked of the files, because systemd may not have seen a merge yet.
+            if not any(os.path.exists(f"{place}/{PERSISTENCED}") for place in _UNIT_PLACES):
+                files.write(paths.UNITS / PERSISTENCED, _UNIT)
         if self._needs_start():
             systemd.start(PERSISTENCED, Cause.UNIT_START_FAILED)
         host.nvml.survey(self.nvml_seconds, persist=True)

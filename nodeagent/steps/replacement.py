@@ -1,14 +1,19 @@
 """Takes a loaded driver out of the way of another, but only where nothing is using it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import Driver
-from nodeagent.host import dpkg, driverfiles, inventory, kernel, kubelet, processes, state, systemd
+from nodeagent.host import driverfiles, inventory, kernel, kubelet, processes, state, systemd
+from nodeagent.host.packages.contract import Manager
 from nodeagent.log import note
 from nodeagent.steps.fabric import FABRIC_MANAGER
+from nodeagent.steps.kernel import GRIDD
 from nodeagent.steps.persistence import PERSISTENCED
 from nodeagent.steps.plugins import PLUGINS
 
-_OWN_UNITS = (*(plugin.unit for plugin in PLUGINS), PERSISTENCED)
+_OWN_UNITS = (*(plugin.unit for plugin in PLUGINS), GRIDD, PERSISTENCED)
 _UNLOAD_ORDER = (
     "nvidia_drm",
     "nvidia_modeset",
@@ -20,10 +25,27 @@ _UNLOAD_ORDER = (
 )
 
 
-def refuse_foreign(found: Driver) -> None:
-    """apt can only replace what apt installed."""
+@contextmanager
+def reporting(stopgap: bool, job: str) -> Iterator[None]:
+    """A change that failed before it touched a working driver leaves that one serving."""
+    before = driverfiles.find_driver()
+    try:
+        yield
+    except Failure as failure:
+        if not (stopgap and before.usable):
+            raise
+        old = before.usable.version
+        if driverfiles.find_driver() != before or systemd.unit(job).running:
+            why = f"{failure.message}; to go back, set driver.version to {old}"
+            raise Failure(failure.cause, why, transient=failure.transient) from None
+        why = f"{failure.message}; driver {old} stays in use"
+        raise Failure(failure.cause, why, transient=failure.transient, severity="degraded") from None
+
+
+def refuse_foreign(found: Driver, manager: Manager) -> None:
+    """A package manager can only replace what it installed."""
     library = driverfiles.library()
-    if library and not dpkg.owns(library):
+    if library and not manager.owns(library):
         raise Failure(
             Cause.GPU_CLAIMED, f"{library} belongs to no package, so it cannot be replaced: {found}"
         )

@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodeagent.errors import Cause, Failure, printable
-from nodeagent.host import apt, aptsources, grpc, openpgp, systemd
+from nodeagent.host import grpc, systemd
+from nodeagent.host.packages import apt, openpgp
+from nodeagent.host.packages.repository import Repository, fetch_key
 
 
 def packet(tag, body):
@@ -23,7 +25,7 @@ def fingerprint(body):
 
 def repository(**fields):
     defaults = {"name": "n", "url": "", "suite": "/", "components": (), "key_url": "", "fingerprints": ()}
-    return aptsources.Repository(**defaults | fields)
+    return Repository(**defaults | fields)
 
 
 @given(st.binary(max_size=400), st.booleans())
@@ -37,16 +39,14 @@ def test_a_key_smuggled_in_beside_the_pinned_one_is_dropped(tmp_path_factory, ma
     path = tmp_path_factory.getbasetemp() / "key"
     path.write_bytes(data)
 
-    assert (
-        aptsources.fetch_key(repository(key_url=path.as_uri(), fingerprints=(fingerprint(pinned),))) == wanted
-    )
+    assert fetch_key(repository(key_url=path.as_uri(), fingerprints=(fingerprint(pinned),))) == wanted
 
 
 def test_a_web_page_in_place_of_a_key_is_untrusted(tmp_path):
     (tmp_path / "key").write_text("<html>Sign in</html>")
 
     with pytest.raises(Failure, match="not an OpenPGP key"):
-        aptsources.fetch_key(repository(key_url=(tmp_path / "key").as_uri()))
+        fetch_key(repository(key_url=(tmp_path / "key").as_uri()))
 
 
 @given(st.binary())
@@ -107,7 +107,7 @@ def test_apts_words_tell_the_cause_and_whether_it_may_pass(output, cause, transi
     ],
 )
 def test_the_hosts_own_entry_for_the_same_repository_is_left_out(name, ours, other):
-    assert aptsources.without(repository(url="https://u:p@r/x86_64"), name, f"{ours}\n{other}") == other
+    assert apt.without(repository(url="https://u:p@r/x86_64"), name, f"{ours}\n{other}") == other
 
 
 @given(st.lists(st.text(st.characters(codec="ascii", exclude_characters="\0")), min_size=1))

@@ -4,25 +4,27 @@ import pytest
 
 from nodeagent.host.nvml import Gpu, Survey
 from nodeagent.steps.cdi import staleness
-from nodeagent.steps.packages import common_version
+from nodeagent.steps.recipes import Versions
 
-OFFERED = {
-    "module": ["595.91.07-1", "580.178.04-1", "580.95.05-1ubuntu2", "580.95.05-1ubuntu1", "580.65.06-1"],
-    "fabric": ["595.91.07-1", "1:580.95.05-1", "580.65.06-1"],
+OFFERS = {
+    "module": dict.fromkeys(["595.91.07", "580.178.04", "580.95.05", "580.65.06", "570.195.03"]),
+    "fabric": dict.fromkeys(["595.91.07", "580.95.05", "580.65.06", "570.195.03"]),
 }
 
 
 @pytest.mark.parametrize(
-    ("wanted", "prefer", "versions"),
+    ("versions", "installed", "best"),
     [
-        ("580", None, {"module": "580.95.05-1ubuntu2", "fabric": "1:580.95.05-1"}),
-        ("580", "580.65.06", {"module": "580.65.06-1", "fabric": "580.65.06-1"}),
-        ("580.178.04", None, None),
-        ("580.95", None, None),
+        (Versions("580"), None, "580.95.05"),
+        (Versions("580"), "580.65.06", "580.65.06"),
+        (Versions("580.178.04"), None, None),
+        (Versions("580.95"), None, None),
+        (Versions("580", range(9999)), None, "580.95.05"),
+        (Versions("575", range(576)), None, "570.195.03"),
     ],
 )
-def test_one_driver_version_is_found_for_every_package(wanted, prefer, versions):
-    assert common_version(OFFERED, wanted, prefer) == versions
+def test_one_driver_version_is_found_for_every_package(versions, installed, best):
+    assert versions.best(OFFERS, installed) == best
 
 
 SPEC = json.dumps(

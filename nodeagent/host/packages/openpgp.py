@@ -57,3 +57,14 @@ def keys(data: bytes) -> dict[str, bytes]:
             raise ValueError("it does not begin with a public key")
         found[fingerprint] = found.get(fingerprint, b"") + whole
     return found
+
+
+def armoured(data: bytes) -> str:
+    """The form that rpm reads."""
+    checksum = 0xB704CE
+    for byte in data:
+        checksum ^= byte << 16
+        for _ in range(8):
+            checksum = (checksum << 1) ^ (0x1864CFB if checksum & 0x800000 else 0)
+    body = base64.encodebytes(data).decode() + "=" + base64.b64encode(checksum.to_bytes(3)).decode()
+    return f"-----BEGIN PGP PUBLIC KEY BLOCK-----\n\n{body}\n-----END PGP PUBLIC KEY BLOCK-----\n"

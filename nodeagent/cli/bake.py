@@ -1,0 +1,48 @@
+import os
+import sys
+from argparse import Namespace
+from dataclasses import replace
+
+import msgspec
+
+from nodeagent import paths
+from nodeagent.cli import render
+from nodeagent.engine.attempt import attempt
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import configfiles, driverfiles, files, install, inventory, locks, proxy
+from nodeagent.host.driverfiles import find_driver
+from nodeagent.plan import planner
+from nodeagent.steps import Host
+
+
+def run(options: Namespace) -> int:
+    loaded = configfiles.load(options.config)
+    config = msgspec.structs.replace(loaded.config, sku=options.sku)
+    # The image boots its newest kernel on the named size, whatever the builder runs and is.
+    kernel = driverfiles.newest_kernel()
+    facts = replace(inventory.gather(), kernel=kernel, driver=find_driver(kernel=kernel))
+    plan = planner.plan(config, replace(facts, gpus=None, switches=(), remembered_gpus=None, azure=True))
+    if not plan.hardware.kinds:
+        raise Failure(Cause.USAGE, plan.driver.reason)
+    if os.geteuid():
+        raise Failure(Cause.NOT_ROOT, "bake installs packages")
+    if locks.take(paths.LOCK) is None or facts.driver.loaded:
+        raise Failure(Cause.GPUS_BUSY, "bake is for a builder, and the agent or the driver runs here")
+
+    proxy.adopt_environment_file()
+    render.say("\n".join([*plan.story(), *(f"warning: {warning}" for warning in plan.warnings)]))
+    steps = []
+    for step in planner.bake_steps(plan):
+        result = attempt(step, Host(), lambda _: True, lambda: True, lambda _: None)
+        if isinstance(result, Failure):
+            raise result
+        print(f"  {render.mark('done', sys.stderr)} {step.summary:<22}  {result.message}", file=sys.stderr)
+        steps.append({"id": step.id, "message": result.message})
+
+    if loaded.text is not None:
+        files.write(paths.CONFIG, loaded.text, 0o600)
+    install.catalog()
+    install.units(gate=config.kubelet.gate)
+    document = {"sku": options.sku, "kernel": kernel, "driver": plan.document()["driver"], "steps": steps}
+    render.report(options.output, document, [f"baked for {options.sku}; the agent starts at the next boot"])
+    return 0

@@ -1,0 +1,1 @@
+"""Package managers: one contract, and apt and dnf behind it."""

@@ -1,0 +1,28 @@
+"""The host's proxy, wherever it keeps the setting."""
+
+import os
+import re
+
+from nodeagent.host import files, programs
+
+VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
+
+
+def adopt_environment_file() -> None:
+    """systemd does not give a service /etc/environment, where hosts commonly keep their proxy."""
+    pattern = rf"^(?:export +)?({'|'.join(VARIABLES)})=[\"']?([^\s\"']*)"
+    for name, value in re.findall(pattern, files.read("/etc/environment") or "", re.M | re.I):
+        if not os.getenv(name.upper()):
+            os.environ.setdefault(name.lower(), value)
+
+
+def configured(url: str) -> dict[str, str]:
+    """A download takes the same way as the packages, which the package manager's settings decide first."""
+    scheme, host = url.partition(":")[0], re.sub(r"^\w+://([^/]*@)?|[:/].*", "", url)
+    dump = programs.run("apt-config", "dump").output if programs.find("apt-config") else ""
+    settings = {key.lower(): value for key, value in re.findall(r'^Acquire::(\S+) "(.+)";$', dump, re.M)}
+    keys = [f"{name}::proxy{suffix}" for suffix in (f"::{host}", "") for name in (scheme, "http")]
+    found = [settings[key] for key in keys if key in settings]
+    for path in ("/etc/dnf/dnf.conf", "/etc/tdnf/tdnf.conf"):
+        found += re.findall(r"^proxy *= *(http\S+)", files.read(path) or "", re.M)
+    return {scheme: "" if found[0].upper() == "DIRECT" else found[0]} if found else {}

@@ -1,0 +1,119 @@
+"""Finds the image of a system extension: in a local cache first, and then in a registry."""
+
+import os
+import re
+import shutil
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent import paths
+from nodeagent.errors import Cause, Failure
+from nodeagent.facts import version_key
+from nodeagent.host import files, inventory, oci, programs
+from nodeagent.host.images import ARCHITECTURES
+
+_SYSTEMD_NAMES = {"x86_64": "x86-64", "aarch64": "arm64"}
+_TITLE, _UNPACK = "org.opencontainers.image.title", "io.deis.oras.content.unpack"
+
+
+def tags_to_try(tags: list[str], version: str, arch: str) -> list[str]:
+    """The architecture's own tag, and then the exact one. Where none is listed, both are guessed."""
+    suffix = f"-azlinux3-{_SYSTEMD_NAMES.get(arch, arch)}"
+    pattern = re.compile(rf"v{re.escape(version)}[.~-][\w.~-]*{suffix}")
+    if specific := [tag for tag in tags if pattern.fullmatch(tag)]:
+        return [max(specific, key=version_key)]
+    return [version] if version in tags else [f"v{version}-1{suffix}", version]
+
+
+def _for_architecture(path: str, arch: str) -> bool:
+    """Whether no directory or suffix in the path is another architecture's."""
+    others = {name for names in (ARCHITECTURES, _SYSTEMD_NAMES) for key, name in names.items() if key != arch}
+    return not any(re.search(rf"(^|[/_-]){name}(/|\.raw$)", path) for name in others)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    repository: str | None  # Each extension is a repository below it. None where there is only the cache.
+    version: str  # The OS's VERSION_ID.
+    arch: str
+    access: oci.Access
+
+    def _own(self, name: str) -> Path:
+        return paths.SYSEXTS / f"{self.version}-{self.arch}" / name
+
+    def local(self, name: str) -> Path | None:
+        for own in (self._own(f"{name}.raw"), self._own(name)):
+            if own.exists():
+                return own
+        cache = Path(f"/opt/{name}/downloads")
+        found = [
+            p
+            for glob in ("*.raw", "*/*.raw")
+            for p in cache.glob(glob)
+            if _for_architecture(str(p), self.arch)
+        ]
+        versioned = re.compile(
+            rf"{name}-v{re.escape(self.version)}([.~-].*)?-{_SYSTEMD_NAMES.get(self.arch)}\.raw"
+        )
+        if named := [path for path in found if versioned.fullmatch(path.name)]:
+            return max(named, key=lambda path: version_key(path.name))
+        return next(
+            (path for path in sorted(found) if path.name == f"{name}.raw" and self._suits(name, path)), None
+        )
+
+    def _suits(self, name: str, image: Path) -> bool:
+        """A plain file name says nothing, and an old driver would outlive an OS update."""
+        inner = f"/usr/lib/extension-release.d/extension-release.{name}"
+        release = inventory.release_fields(
+            programs.run("systemd-dissect", "--copy-from", str(image), inner).output
+        )
+        architectures = ("_any", _SYSTEMD_NAMES.get(self.arch))
+        return (
+            release.get("VERSION_ID") == self.version and release.get("ARCHITECTURE", "_any") in architectures
+        )
+
+    def fetch(self, name: str) -> Path:
+        cause = Cause.SYSEXT_FETCH_FAILED
+        client = oci.Client(f"{self.repository}/{name}", self.access, cause)
+        tags = tags_to_try(client.tags(), self.version, self.arch)
+        layers = next(
+            filter(None, (client.layers(tag, ARCHITECTURES.get(self.arch, self.arch)) for tag in tags)), None
+        )
+        if not layers:
+            raise Failure(cause, f"{client.repository} has no tag {' or '.join(tags)}")
+        # A title only selects the layer. The file is always named by the agent.
+        for layer in layers:
+            title = layer.annotations.get(_TITLE, "")
+            if title.endswith(".raw") and _for_architecture(title, self.arch):
+                client.pull(layer, self._own(f"{name}.raw"))
+                return self._own(f"{name}.raw")
+            if layer.annotations.get(_UNPACK) == "true" and _for_architecture(f"{title}/", self.arch):
+                client.pull(layer, self._own(f"{name}.tar"))
+                return self._unpack(name)
+        raise Failure(cause, f"{client.repository} has no image for {self.arch} under its tag")
+
+    def _unpack(self, name: str) -> Path:
+        """oras sends a directory as an archive. It may hold an image, or be an extension itself."""
+        archive, scratch = self._own(f"{name}.tar"), self._own(f"{name}.unpacking")
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            with tarfile.open(archive) as content:
+                content.extractall(scratch, filter="tar")
+            for path in (*sorted(scratch.glob("*/*.raw")), *scratch.glob("*/usr")):
+                if path.resolve() == path and _for_architecture(str(path.relative_to(scratch)), self.arch):
+                    os.sync()
+                    found = path.parent if path.name == "usr" else path
+                    return found.replace(self._own(name if path.name == "usr" else f"{name}.raw"))
+            raise tarfile.TarError("it holds no extension")
+        except (tarfile.TarError, EOFError) as error:
+            raise Failure(Cause.SYSEXT_FETCH_FAILED, f"the archive of {name} is no use: {error}") from None
+        finally:
+            archive.unlink()
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def prune(self) -> None:
+        """Drops the images of other OS versions, apart from the newest, which an OS rollback would want."""
+        others = [name for name in files.listing(paths.SYSEXTS) or [] if name != self._own("x").parent.name]
+        for name in sorted(others, key=version_key)[:-1]:
+            shutil.rmtree(paths.SYSEXTS / name)

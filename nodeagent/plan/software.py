@@ -1,0 +1,257 @@
+"""The steps that put software on the machine. They are all that `bake` runs."""
+
+import re
+from typing import Literal
+
+from nodeagent.config.schema import Config
+from nodeagent.errors import Cause, Failure
+from nodeagent.facts import Facts, branch_of
+from nodeagent.host import oci
+from nodeagent.host.packages.apt import Apt
+from nodeagent.host.packages.contract import Manager
+from nodeagent.host.packages.dnf import Dnf
+from nodeagent.host.sysext_images import Source
+from nodeagent.plan import sources, tables
+from nodeagent.plan.choice import DriverChoice
+from nodeagent.plan.hardware import Hardware
+from nodeagent.steps import HostStep
+from nodeagent.steps.grid import BakedDriverGone, RunfileInstalled
+from nodeagent.steps.next_kernel import NextKernelReady
+from nodeagent.steps.packages import DriverPackages
+from nodeagent.steps.plugin_sources import AllocatorImage, AllocatorPackage
+from nodeagent.steps.plugins import DEVICE_PLUGIN, Plugin
+from nodeagent.steps.preinstalled import ProgramsPresent
+from nodeagent.steps.recipes import Recipe, Versions
+from nodeagent.steps.sysexts import SysextsMerged
+from nodeagent.steps.transactions import Want, headers
+
+
+class Software:
+    def __init__(
+        self,
+        config: Config,
+        facts: Facts,
+        hardware: Hardware,
+        driver: DriverChoice,
+        fabric: bool,
+        plugin: Plugin | None,
+    ) -> None:
+        self._config, self._facts, self._kinds = config, facts, hardware.kinds
+        self._driver, self._fabric, self._plugin = driver, fabric, plugin
+        self._system = tables.system(facts)
+        self._kernel = facts.kernel or "{kernel}"
+        self._access = oci.Access(config.sources.registries, config.imds.endpoint)
+        self._retry = config.timeouts.download_seconds
+
+    def driver_steps(self, after: str) -> tuple[HostStep, ...]:
+        driver, steps = self._driver, list[HostStep]()
+
+        def last() -> tuple[str]:
+            return (steps[-1].id if steps else after,)
+
+        if driver.flavor == "grid" and self._system.runfiles and self._config.driver.source != "preinstalled":
+            steps.append(BakedDriverGone(id="baked-driver", summary="no baked CUDA driver", after=last()))
+        if driver.source == "sysext" or (
+            driver.found and sources.sysext_repository(self._config, self._facts)
+        ):
+            steps.append(self._sysexts(last()))
+        elif self._system.family and (driver.found or driver.source != "preinstalled"):
+            steps.append(self._packages(last()))
+        else:
+            steps.append(self._adoption(last()))
+        if driver.source == "runfile":
+            steps.append(self._runfile(last()))
+        return tuple(steps)
+
+    def allocator_steps(self, after: str) -> tuple[HostStep, ...]:
+        if not (plugin := self._plugin):
+            return ()
+        if self._system.allocator_packages and self._driver.source != "sysext":
+            return (
+                AllocatorPackage(
+                    id="allocator-package",
+                    summary=f"{plugin.title} package",
+                    after=(after,),
+                    milestone="ready",
+                    retry_seconds=self._retry,
+                    plugin=plugin,
+                    manager=self._manager("microsoft"),
+                ),
+            )
+        key = "device_plugin" if plugin is DEVICE_PLUGIN else "dra_driver"
+        named = getattr(self._config.sources.images, key)
+        return (
+            AllocatorImage(
+                id="allocator-package",
+                summary=f"{plugin.title} image",
+                after=(after,),
+                milestone="ready",
+                retry_seconds=self._retry,
+                plugin=plugin,
+                image=named or getattr(tables.DATA.images, key),
+                named=bool(named),
+                offline=self._config.sources.offline,
+                access=self._access,
+            ),
+        )
+
+    def next_kernel_steps(self, after: str) -> tuple[HostStep, ...]:
+        """An immutable OS brings its next kernel's extensions with it."""
+        if not self._system.family or self._driver.source == "sysext":
+            return ()
+        return (
+            NextKernelReady(
+                id="next-kernel",
+                summary="next kernel",
+                after=(after,),
+                milestone="none",
+                manager=self._manager("nvidia") if self._driver.source != "preinstalled" else None,
+                recipes=self._recipes() if self._driver.source == "packages" else (),
+            ),
+        )
+
+    def _manager(self, name: Literal["nvidia", "microsoft"]) -> Manager:
+        config = self._config
+        return (Apt if self._system.manager == "apt" else Dnf)(
+            repository=tables.repository(config, self._facts, name),
+            offline=config.sources.offline,
+            lock_seconds=config.timeouts.package_lock_seconds,
+            job_seconds=config.timeouts.install_seconds,
+        )
+
+    def _recipes(self) -> tuple[Recipe, ...]:
+        driver, build = self._driver, self._config.driver.build
+        assert self._system.family
+        branch = branch_of(driver.version or "")
+        rules = tables.packages(self._config, self._system.family, branch)
+        if driver.source == "packages":
+            if build != "auto" or (self._facts.secure_boot and not driver.found):
+                rules = [rule for rule in rules if rule.precompiled == (build != "dkms")]
+            if not rules:
+                raise Failure(
+                    Cause.NO_DRIVER_FOR_OS,
+                    f"driver.build is {build}, which {self._system.title} does not have",
+                )
+
+        def fill(name: str) -> str:
+            return name.replace("{branch}", str(branch)).replace(
+                "{open}", "-open" * (driver.module == "open")
+            )
+
+        return tuple(
+            Recipe(
+                module=fill(
+                    (driver.flavor == "grid" and rule.grid) or getattr(rule, driver.module or "open")
+                ),
+                userspace=tuple(map(fill, rule.userspace)),
+                unversioned=rule.unversioned,
+                fabric_manager=fill(rule.fabric_manager),
+                precompiled=rule.precompiled,
+                origin="others" if rule.precompiled and self._system.manager == "apt" else "own",
+            )
+            for rule in rules
+        )
+
+    def _packages(self, after: tuple[str]) -> HostStep:
+        config, driver, kernel, manager = self._config, self._driver, self._kernel, self._manager("nvidia")
+        wants = [
+            Want(tables.DATA.toolkit, ("nvidia-ctk", "nvidia-container-runtime"))
+        ] * config.toolkit.enabled
+        if driver.source == "runfile":
+            wants += [Want("dkms", ("dkms",)), headers(manager, kernel)]
+        if self._fabric and any(gpu.fabric_manager for gpu in self._kinds):
+            wants += [Want("nvlsm", ("/opt/nvidia/nvlsm/sbin/nvlsm",)), Want("infiniband-diags", ("ibstat",))]
+            if self._system.family == "ubuntu":
+                wants.append(Want(f"linux-modules-extra-{kernel}", (f"{kernel}/ib_umad.ko",)))
+        later = []
+        if (
+            self._plugin
+            and self._system.allocator_packages
+            and not self._manager("microsoft").uses_repository
+        ):
+            later.append(Want(self._plugin.package, (self._plugin.program,)))
+        recipes = self._recipes()
+        tolerated = range(0)
+        if not config.driver.version and all(r.precompiled and "{" not in r.module for r in recipes):
+            tolerated = range(
+                max(g.min_branch for g in self._kinds), min(g.max_branch for g in self._kinds) + 1
+            )
+        return DriverPackages(
+            id="driver-packages",
+            summary="adopted driver" if driver.source == "preinstalled" else "driver packages",
+            after=after,
+            retry_seconds=self._retry,
+            manager=manager,
+            kernel=kernel,
+            recipes=recipes,
+            versions=Versions(driver.version or "", tolerated),
+            installs_driver=driver.source == "packages",
+            fabric_manager=self._fabric,
+            wants=tuple(wants),
+            later=tuple(later),
+            secure_boot=bool(self._facts.secure_boot),
+            may_replace=driver.may_replace,
+            stopgap=driver.stopgap,
+        )
+
+    def _runfile(self, after: tuple[str]) -> HostStep:
+        driver, offered = self._driver, self._config.sources
+        assert driver.module
+        assert driver.version
+        runfile = sources.runfile(self._config, driver.version)
+        if not runfile:
+            raise Failure(Cause.NO_DRIVER_FOR_OS, f"sources.runfiles has no GRID {driver.version}")
+        return RunfileInstalled(
+            id="driver-runfile",
+            summary="GRID runfile",
+            after=after,
+            retry_seconds=self._retry,
+            runfile=runfile,
+            wanted=driver.version,
+            module=driver.module,
+            reachable=runfile in offered.runfiles or not offered.offline,
+            manager=self._manager("nvidia"),
+            stopgap=driver.stopgap,
+        )
+
+    def _sysexts(self, after: tuple[str]) -> HostStep:
+        config, driver = self._config, self._driver
+        names = tables.first_set([config.sources.sysext, tables.DATA.sysext])
+        version = re.sub(
+            r"[^\w.-]", "_", self._facts.system.release or ""
+        )  # It becomes a tag and a file name.
+        repository = sources.sysext_repository(config, self._facts) or ""
+        repository = repository.replace("{majorMinor}", version.rpartition(".")[0])
+        reachable = config.sources.sysext.repository or not config.sources.offline
+        drivers = {flavor: str(getattr(names, flavor)) for flavor in ("open", "proprietary", "grid")}
+        companions = [(str(names.toolkit), "nvidia-ctk")] * config.toolkit.enabled
+        companions += [(str(names.fabric_manager), "nv-fabricmanager")] * self._fabric
+        return SysextsMerged(
+            id="driver-sysexts",
+            summary="driver sysexts",
+            after=after,
+            retry_seconds=self._retry,
+            source=Source(
+                repository=repository if reachable else None,
+                version=version,
+                arch=self._facts.arch,
+                access=self._access,
+            ),
+            driver=drivers.pop(driver.flavor) if driver.source == "sysext" else None,
+            other_drivers=tuple(drivers.values()),
+            companions=tuple(companions),
+            version=config.driver.version,
+            patience=config.timeouts.install_seconds,
+        )
+
+    def _adoption(self, after: tuple[str]) -> HostStep:
+        assert self._driver.version
+        assert self._driver.module
+        return ProgramsPresent(
+            id="driver-packages",
+            summary="preinstalled driver",
+            after=after,
+            version=self._driver.version,
+            module=self._driver.module,
+            programs=("nv-fabricmanager",) * self._fabric + ("nvidia-ctk",) * self._config.toolkit.enabled,
+        )

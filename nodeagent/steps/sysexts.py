@@ -1,0 +1,104 @@
+"""The driver and its companions, as system extensions: one set, merged in one refresh."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.errors import Cause, Failure
+from nodeagent.facts import satisfies
+from nodeagent.host import devices, disk, driverfiles, jobs, kernel, programs, state, sysext, systemd
+from nodeagent.host.sysext_images import Source
+from nodeagent.log import note
+from nodeagent.steps import Host, HostStep, replacement
+
+
+@dataclass(frozen=True, kw_only=True)
+class SysextsMerged(HostStep):
+    source: Source
+    driver: str | None  # None where the driver is adopted.
+    other_drivers: tuple[str, ...]
+    companions: tuple[tuple[str, str], ...]  # Each with a program that it must bring.
+    version: str | None
+    patience: float
+    cache_only: bool = False
+    cause = Cause.SYSEXT_MERGE_FAILED
+
+    def _names(self) -> list[str]:
+        companions = [
+            name for name, program in self.companions if sysext.linked(name) or not programs.find(program)
+        ]
+        return [self.driver, *companions] if self.driver else companions
+
+    def _defect(self, names: list[str]) -> str | None:
+        merged, found = sysext.merged(), driverfiles.find_driver()
+        if absent := [name for name in names if name not in merged]:
+            return f"not merged: {', '.join(absent)}"
+        if surplus := [name for name in self.other_drivers if self.driver and name in merged]:
+            return f"{surplus[0]} is merged too"
+        if not (found.on_disk or not self.driver) or not found.library:
+            return f"{self.driver} has no driver for this kernel: {found}"
+        if self.version and not satisfies(found.library, self.version):
+            return f"driver.version is {self.version}, but this release of the OS has {found.library}"
+        return next(
+            (f"{name} has no {program}" for name, program in self.companions if not programs.find(program)),
+            None,
+        )
+
+    def check(self, host: Host) -> Verdict:
+        names = self._names()
+        if self.cache_only:
+            absent = [name for name in names if not self.source.local(name)]
+            return (
+                Drifted(f"not cached: {', '.join(absent)}")
+                if absent
+                else Fine(f"{', '.join(names)} are cached")
+            )
+        if defect := self._defect(names):
+            return Drifted(defect)
+        if names and state.load().sysexts != self.source.version:
+            return Drifted(f"the extensions are not those of {self.source.version}")
+        return Fine(
+            f"{', '.join(names) or 'nothing more'} merged, with driver {driverfiles.find_driver().library}"
+        )
+
+    def _images(self, names: list[str]) -> dict[str, Path]:
+        local = {name: image for name in names if (image := self.source.local(name))}
+        if not (absent := [name for name in names if name not in local]):
+            return local
+        if not self.source.repository:
+            why = f"the cache has no {', '.join(absent)} for {self.source.version} on {self.source.arch}"
+            raise Failure(Cause.CACHED_PACKAGE_MISSING, why)
+        disk.require(disk.SYSEXTS)
+        note(f"pulling {', '.join(absent)} from {self.source.repository}")
+        with ThreadPoolExecutor() as pool:
+            return local | dict(zip(absent, pool.map(self.source.fetch, absent), strict=True))
+
+    def apply(self, host: Host) -> None:
+        jobs.adopt(sysext.JOB, self.patience)
+        names = self._names()
+        wanted: dict[str, Path | None] = dict.fromkeys(self.other_drivers if self.driver else ())
+        wanted |= self._images(names)
+        if self.cache_only:
+            return
+        before = {name: sysext.linked(name) for name in wanted}
+        if self.driver and kernel.has_loaded("nvidia") and before[self.driver] != wanted[self.driver]:
+            replacement.unload()
+        devices.make_links()
+        previous = state.load().sysexts
+        state.update(sysexts="")  # Linked by the agent, and not yet known to work.
+        if defect := self._merge(wanted) or self._defect(names):
+            undone = self._merge(before)
+            state.update(sysexts=previous)
+            raise Failure(
+                self.cause, f"{defect}; the previous set {f'failed too: {undone}' if undone else 'is back'}"
+            )
+        systemd.set_enabled("systemd-sysext.service", True)
+        state.update(sysexts=self.source.version)
+        self.source.prune()
+
+    def _merge(self, images: dict[str, Path | None]) -> str | None:
+        for name, image in images.items():
+            sysext.link(name, image)
+        result = sysext.refresh(self.patience)
+        return None if result.ok else result.why

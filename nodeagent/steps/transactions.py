@@ -1,0 +1,64 @@
+"""The guards around a package transaction."""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import driverfiles, programs
+from nodeagent.host.packages.contract import Manager, Package, Request, Transaction
+from nodeagent.steps.recipes import is_of_driver
+
+_KERNEL = r"linux-image-.*|kernel(-core|-hwe|-mshv|-64k|-modules(-core)?)?"
+
+
+@dataclass(frozen=True)
+class Want:
+    """A package at any version. What it provides will do from elsewhere too, unless it is half installed."""
+
+    package: str
+    provides: tuple[str, ...]  # Programs, absolute paths, or modules as KERNEL/NAME.ko.
+
+    def is_missing(self, installed: dict[str, Package]) -> bool:
+        def exists(thing: str) -> bool:
+            if thing.endswith(".ko"):
+                return driverfiles.is_indexed(*thing.removesuffix(".ko").split("/"))
+            return os.path.exists(thing) if thing.startswith("/") else bool(programs.find(thing))
+
+        package = installed.get(self.package)
+        return not all(map(exists, self.provides)) or bool(package and not package.whole)
+
+
+def headers(manager: Manager, kernel: str) -> Want:
+    return Want(manager.headers(kernel), (f"/lib/modules/{kernel}/build",))
+
+
+def vetted(
+    manager: Manager, request: Request, may_change: Collection[str] | None = (), may_remove: bool = False
+) -> Transaction:
+    """Simulates the request, and refuses its side effects. `may_change` of None allows any driver package."""
+    transaction = manager.simulate(request)
+    touched = transaction.added | transaction.changed
+    held = {name for name, package in manager.installed().items() if package.held and not is_of_driver(name)}
+    harms = {f"remove {name}" for name in transaction.removed if not (may_remove and is_of_driver(name))}
+    harms |= {f"change the kernel ({name})" for name in touched if re.fullmatch(_KERNEL, name)}
+    harms |= {f"change {name}, which is held" for name in transaction.changed & held}
+    if may_change is not None:
+        # NSCQ goes with fabric manager, and is no part of the driver proper.
+        others = (name for name in transaction.changed if name not in may_change and "nscq" not in name)
+        harms |= {f"change {name}" for name in others if is_of_driver(name)}
+    if harms:
+        raise Failure(
+            Cause.PACKAGE_INSTALL_FAILED,
+            f"refused, because {manager.name} would also {', '.join(sorted(harms)[:8])}",
+        )
+    return transaction
+
+
+def unavailable(manager: Manager, index: Failure | None, cause: Cause, missing: list[str]) -> Failure:
+    if manager.offline:
+        return Failure(
+            Cause.CACHED_PACKAGE_MISSING, f"neither the cache nor a local source has {', '.join(missing)}"
+        )
+    return index or Failure(cause, f"no repository has {', '.join(missing)}")
