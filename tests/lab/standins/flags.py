@@ -5,6 +5,8 @@ import os
 import sys
 from typing import NoReturn
 
+from .cdi import AKS_LIBRARIES, LIBRARIES
+
 VARIABLES = {"container-driver-root": "DRIVER_ROOT_CTR_PATH"}
 
 
@@ -26,7 +28,7 @@ def parse(defaults: dict[str, str | bool | None]) -> argparse.Namespace:
 
 
 def require_driver_root(root: str) -> None:
-    if not os.path.exists(f"{root}/usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1"):
+    if not any(os.path.exists(f"{root}{path}/libnvidia-ml.so.1") for path in (LIBRARIES, AKS_LIBRARIES)):
         sys.exit(f"failed to locate libnvidia-ml.so.1 under the driver root {root}")
 
 
