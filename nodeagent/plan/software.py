@@ -119,6 +119,12 @@ class Software:
             job_seconds=config.timeouts.install_seconds,
         )
 
+    def _versions(self, lenient: bool) -> Versions:
+        suitable = range(max(g.min_branch for g in self._kinds), min(g.max_branch for g in self._kinds) + 1)
+        return Versions(
+            self._driver.version or "0", suitable if lenient and not self._config.driver.version else range(0)
+        )
+
     def _recipes(self) -> tuple[Recipe, ...]:
         driver, build = self._driver, self._config.driver.build
         assert self._system.family
@@ -171,11 +177,8 @@ class Software:
         ):
             later.append(Want(self._plugin.package, (self._plugin.program,)))
         recipes = self._recipes()
-        tolerated = range(0)
-        if not config.driver.version and all(r.precompiled and "{" not in r.module for r in recipes):
-            tolerated = range(
-                max(g.min_branch for g in self._kinds), min(g.max_branch for g in self._kinds) + 1
-            )
+        # Azure Linux builds one package for each kernel, on whichever branch it then has.
+        per_kernel = all(r.precompiled and "{" not in r.module for r in recipes)
         return DriverPackages(
             id="driver-packages",
             summary="adopted driver" if driver.source == "preinstalled" else "driver packages",
@@ -184,7 +187,7 @@ class Software:
             manager=manager,
             kernel=kernel,
             recipes=recipes,
-            versions=Versions(driver.version or "", tolerated),
+            versions=self._versions(lenient=per_kernel),
             installs_driver=driver.source == "packages",
             fabric_manager=self._fabric,
             wants=tuple(wants),
@@ -240,7 +243,7 @@ class Software:
             driver=drivers.pop(driver.flavor) if driver.source == "sysext" else None,
             other_drivers=tuple(drivers.values()),
             companions=tuple(companions),
-            version=config.driver.version,
+            versions=self._versions(lenient=True),
             patience=config.timeouts.install_seconds,
         )
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
-from nodeagent.facts import satisfies
 from nodeagent.host import devices, disk, driverfiles, jobs, kernel, programs, state, sysext, systemd
 from nodeagent.host.sysext_images import Source
 from nodeagent.log import note
 from nodeagent.steps import Host, HostStep, replacement
+from nodeagent.steps.recipes import Versions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class SysextsMerged(HostStep):
     driver: str | None  # None where the driver is adopted.
     other_drivers: tuple[str, ...]
     companions: tuple[tuple[str, str], ...]  # Each with a program that it must bring.
-    version: str | None
+    versions: Versions
     patience: float
     cache_only: bool = False
     cause = Cause.SYSEXT_MERGE_FAILED
@@ -38,8 +38,8 @@ class SysextsMerged(HostStep):
             return f"{surplus[0]} is merged too"
         if not (found.on_disk or not self.driver) or not found.library:
             return f"{self.driver} has no driver for this kernel: {found}"
-        if self.version and not satisfies(found.library, self.version):
-            return f"driver.version is {self.version}, but this release of the OS has {found.library}"
+        if not self.versions.accept(found.library):
+            return f"this release of the OS has driver {found.library}, which is ruled out here"
         return next(
             (f"{name} has no {program}" for name, program in self.companions if not programs.find(program)),
             None,

@@ -268,7 +268,7 @@ def test_every_plan_suits_its_gpus_and_nothing_under_driver_waits_for_kubelet(fa
         plan = planned(facts, settings)
         for gpu in facts.gpus:
             if gpu.device < 0x1E00:
-                assert (plan.driver.module, int(plan.driver.version[:3]) <= 580) == ("proprietary", True)
+                assert (plan.driver.module, (plan.driver.version or "") <= "580") == ("proprietary", True)
             if gpu.device >= 0x2900:
                 assert plan.driver.module == "open"
         earlier = {}

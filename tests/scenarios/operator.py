@@ -9,6 +9,7 @@ H100 = "Standard_ND96isr_H100_v5"
 ND_A100 = "Standard_ND96amsr_A100_v4"
 NC_A100 = "Standard_NC96ads_A100_v4"
 T4 = "Standard_NC4as_T4_v3"
+A10 = "Standard_NV36ads_A10_v5"
 V100 = "Standard_NC24s_v3"
 DRA = {"draDriver": {"gpus": {"enabled": True}}}
 PLUGIN_UNIT, DRA_UNIT = "nvidia-device-plugin", "dra-driver-nvidia-gpu"

@@ -1,0 +1,99 @@
+"""Azure Container Linux and Flatcar, with a real registry and real systemd-sysext."""
+
+import json
+
+import pytest
+
+from tests.scenarios.operator import NC_A100, T4
+
+OPEN, TOOLKIT = "nvidia-driver-cuda-open", "nvidia-container-toolkit"
+
+
+def merged(node):
+    return set(node.out("cat /usr/.systemd-sysext/extensions").split())
+
+
+def repository(node, path):
+    lab = json.loads(node.read("/etc/nodeagent/config.d/10-lab.json"))
+    return {"sources": {"sysext": {"repository": f"{lab['sources']['registries'][0]['host']}/{path}"}}}
+
+
+def test_one_refresh_brings_the_node_up_and_a_warm_boot_needs_no_registry(boot):
+    node = boot(os="acl")
+
+    assert node.start()["state"] == "ready"
+
+    assert merged(node) == {OPEN, TOOLKIT, "nvidia-fabric-manager"}
+    assert node.journal("-u nodeagent-sysext -g ^Starting -o cat").count("Starting") == 1
+    node.fault("registry", "down")
+    node.reboot()
+    node.run("nodeagent wait --for ready --timeout 90")
+    assert "H100" in node.run_gpu_pod()
+    assert node.journal("-b -u nodeagent-sysext") == ""
+
+
+def test_the_extensions_are_resolved_again_after_an_os_update(boot):
+    node = boot(T4, os="acl", kubernetes=False)
+    node.start()
+    node.run("rm /etc/os-release; sed s/20260809/20260920/ /usr/lib/os-release > /etc/os-release")
+
+    node.reboot()
+
+    node.run("nodeagent wait --for driver --timeout 60")
+    assert node.status()["versions"]["driver"] == "580.178.04"
+
+
+def test_the_other_flavour_is_dropped(boot):
+    node = boot(T4, os="acl", kubernetes=False)
+    node.start()
+
+    node.start({"driver": {"flavor": "open"}})
+
+    assert merged(node) == {OPEN, TOOLKIT}
+    assert "Open" in node.read("/proc/driver/nvidia/version")
+
+
+def test_a_set_that_does_not_fit_together_is_taken_back(boot):
+    node = boot(NC_A100, os="acl", kubernetes=False)
+    node.start({"toolkit": {"enabled": False}})
+
+    message = node.refused(repository(node, "broken"), code=231)
+
+    assert f"{TOOLKIT} has no nvidia-ctk; the previous set is back" in message
+    assert merged(node) == {OPEN}
+    assert "A100" in node.out("nvidia-smi -L")
+
+
+def test_each_fault_of_the_registry_has_its_number_and_leaves_the_host_as_it_was(boot):
+    node = boot(T4, os="acl", kubernetes=False)
+    for value, code in (("401", 212), ("404", 231), ("429", 211), ("down", 211), ("corrupt", 231)):
+        node.fault("registry", value)
+
+        node.refused({"timeouts": {"downloadSeconds": 1}}, code=code)
+
+        assert node.out("ls /etc/extensions") == ""
+    node.lift("registry")
+    assert node.start()["error"] is None
+
+
+def test_a_pull_that_dies_halfway_goes_on_from_there(boot):
+    node = boot(T4, os="acl", kubernetes=False)
+    node.fault("registry", "truncate")
+
+    assert node.start()["error"] is None
+    assert any("bytes=" in line for line in node.calls("registry"))
+
+
+def test_flatcar_needs_a_registry_to_be_named(boot):
+    node = boot(T4, os="flatcar")
+    node.refused({"sources": {"sysext": {"repository": None}}}, code=224)
+
+    assert node.start(repository(node, "flatcar"))["state"] == "ready"
+
+
+@pytest.mark.parametrize(("os", "code"), [("osguard", 224), ("acl", 232)])
+def test_a_system_that_cannot_be_served_is_refused_clearly(boot, os, code):
+    node = boot(T4, os=os, kubernetes=False)
+    node.run("sed -i /^VERSION_ID/d /usr/lib/os-release")
+
+    assert node.refused(code=code)
