@@ -146,14 +146,16 @@ def stop(name: str, cause: Cause) -> None:
 
 def output(name: str) -> str:
     """What the unit's latest run wrote to the journal."""
-    invocation = bytes(get(name, "InvocationID", "ay")).hex()
     programs.run("journalctl", "--sync", seconds=3)
-    matches = [f"_SYSTEMD_INVOCATION_ID={invocation}"]
-    if get(name, "Transient", "b"):
-        # journald cannot always tell the unit of a process that exits at once, but a job's lines are tagged.
-        since = int(get(name, "InactiveExitTimestamp", "t")) / 1e6
-        matches = [f"--since=@{since:.6f}", f"--identifier={name.removesuffix('.service')}"]
-    return programs.run("journalctl", "-qb", "-ocat", "-n200", *matches, seconds=5).output
+    starts = (get(name, "InactiveExitTimestamp", "t"), get(name, "ExecMainStartTimestamp", "t", "Service"))
+    since = min(filter(None, starts), default=0) / 1e6
+    # journald cannot tell the invocation of a process that exits at once, and sometimes not even its unit.
+    matches = [f"_SYSTEMD_UNIT={name}", "+", f"SYSLOG_IDENTIFIER={name.removesuffix('.service')}"]
+    for command in get(name, "ExecStart", "a(sasbttttuii)", "Service")[:1]:
+        matches.append(f"SYSLOG_IDENTIFIER={Path(command[0]).name}")
+    return programs.run(
+        "journalctl", "-qb", "-ocat", "-n200", f"--since=@{since:.6f}", *matches, seconds=5
+    ).output
 
 
 def obituary(name: str, result: str = "failed") -> str:

@@ -81,7 +81,8 @@ class DriverPackages(HostStep):
 
     def apply(self, host: Host) -> None:
         devices.make_links()
-        with replacement.reporting(self.stopgap, self.manager.job), self.manager.session():
+        stopgap = self.stopgap and self.missing() == ["the driver"]
+        with replacement.reporting(stopgap, self.manager.job), self.manager.session():
             if self.missing():
                 self._install()
             if unheld := self._unheld():

@@ -83,7 +83,7 @@ def test_the_sysext_brings_up_a_node_whose_usr_is_read_only(boot, tmp_path):
     assert node.show("nodeagent", "FragmentPath") == "/etc/systemd/system/nodeagent.service"
 
     node.lift("nvml-error")
-    node.run("rm -r /var/lib/extensions/nodeagent")
+    node.run("systemctl stop nodeagent; systemd-sysext unmerge; rm -r /var/lib/extensions/nodeagent")
     node.reboot()
     assert node.out("systemctl is-system-running --wait") == "running"
 
