@@ -152,14 +152,14 @@ class Licensed(HostStep):
     watches = (GRIDD,)
 
     def check(self, host: Host) -> Verdict:
-        if not (unit := systemd.unit(GRIDD)).active:
-            return Drifted(f"{unit.name} is not running")
-        if unlicensed := [
-            gpu.address for gpu in host.nvml.survey(self.nvml_seconds).gpus if not gpu.licensed
-        ]:
-            if state.owes(unit.name):
-                return Drifted(f"{unit.name} was started before the device nodes existed")
-            then = Failure(self.cause, f"{', '.join(unlicensed)} has no licence, although {unit.name} runs")
+        # With no nvidia-gridd, another driver is serving for now, and only NVML's answer counts.
+        if programs.find("nvidia-gridd") and not systemd.unit(GRIDD).active:
+            return Drifted(f"{GRIDD} is not running")
+        gpus = host.nvml.survey(self.nvml_seconds).gpus
+        if unlicensed := [gpu.address for gpu in gpus if not gpu.licensed]:
+            if state.owes(GRIDD):
+                return Drifted(f"{GRIDD} was started before the device nodes existed")
+            then = Failure(self.cause, f"{', '.join(unlicensed)} has no licence")
             return Waiting("waiting for the licence", patience=self.patience, then=then, poll=1)
         return Fine("every GPU is licensed")
 
