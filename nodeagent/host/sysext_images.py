@@ -10,7 +10,7 @@ from pathlib import Path
 from nodeagent import paths
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import version_key
-from nodeagent.host import files, inventory, oci, programs
+from nodeagent.host import files, inventory, jobs, oci
 from nodeagent.host.images import ARCHITECTURES
 
 _SYSTEMD_NAMES = {"x86_64": "x86-64", "aarch64": "arm64"}
@@ -65,9 +65,13 @@ class Source:
     def _suits(self, name: str, image: Path) -> bool:
         """A plain file name says nothing, and an old driver would outlive an OS update."""
         inner = f"/usr/lib/extension-release.d/extension-release.{name}"
-        release = inventory.release_fields(
-            programs.run("systemd-dissect", "--copy-from", str(image), inner).output
-        )
+        copy = paths.STATUS.with_name("extension-release")
+        copy.parent.mkdir(exist_ok=True)
+        copy.unlink(missing_ok=True)
+        # It mounts the image in a namespace of its own, which the agent's unit may not make.
+        command = ["systemd-dissect", "--copy-from", str(image), inner, str(copy)]
+        jobs.run("nodeagent-dissect.service", [command], 60)
+        release = inventory.release_fields(files.read(copy) or "")
         architectures = ("_any", _SYSTEMD_NAMES.get(self.arch))
         return (
             release.get("VERSION_ID") == self.version and release.get("ARCHITECTURE", "_any") in architectures
