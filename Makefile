@@ -28,8 +28,8 @@ venv: .venv/installed
 	PYTHON=$(PYTHON) packaging/venv.sh
 	@touch $@
 
-dist: build/deb.done build/rpm.done build/sysext.done build/wheel.done
-deb: build/deb.done
+dist: dist/.deb dist/.rpm dist/.sysext dist/.wheel
+deb: dist/.deb
 
 build/runtime.done: requirements/python.lock requirements/build.txt requirements/runtime.txt \
 		packaging/tree/conda.py packaging/tree/runtime.py | .venv/installed
@@ -37,8 +37,8 @@ build/runtime.done: requirements/python.lock requirements/build.txt requirements
 	@touch $@
 
 SOURCES := LICENSE $(sort $(shell find nodeagent units docs packaging -name __pycache__ -prune -o -type f -print))
-# Named after the list of sources, so that a deleted file counts as a change.
-LISTED := build/sources-$(firstword $(shell echo $(SOURCES) | cksum))
+# Named after the sources and the settings, so that a deleted file or a new RELEASE counts as a change.
+LISTED := build/sources-$(firstword $(shell echo $(SOURCES) $(RELEASE) "$(MAINTAINER)" | cksum))
 $(LISTED):
 	@mkdir -p build && rm -f build/sources-* && touch $@
 
@@ -46,12 +46,12 @@ build/tree.done: build/runtime.done $(SOURCES) $(LISTED)
 	$(BIN)/python -B packaging/tree/stage.py build/runtime build/tree
 	@touch $@
 
-build/deb.done build/rpm.done build/sysext.done: build/%.done: build/tree.done
+dist/.deb dist/.rpm dist/.sysext: dist/.%: build/tree.done
 	@mkdir -p dist && rm -f dist/*.$(subst sysext,raw,$*)
 	packaging/$*/build.sh build/tree dist $(VERSION) $(RELEASE)
 	@touch $@
 
-build/wheel.done: pyproject.toml README.md $(SOURCES) $(LISTED) | .venv/installed
+dist/.wheel: pyproject.toml README.md $(SOURCES) $(LISTED) | .venv/installed
 	@rm -f dist/*.whl
 	$(BIN)/hatchling build --target wheel --directory dist
 	@touch $@

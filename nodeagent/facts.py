@@ -72,7 +72,7 @@ class Facts:
     remembered_gpus: int | None = None
     driver: Driver = Driver()
     installed_by_agent: str | None = None  # The driver version that the agent last installed.
-    sysexts_by_agent: bool = False
+    sysexts_by_agent: frozenset[str] = frozenset()
 
 
 def version_key(version: str) -> tuple[int, ...]:

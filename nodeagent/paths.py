@@ -13,6 +13,7 @@ STATUS = Path("/run/nodeagent/status.json")
 TAGS = Path("/run/nodeagent/tags.json")
 LOCK = Path("/run/nodeagent/daemon.lock")
 START_LOCK = Path("/run/nodeagent/start.lock")
+PRESET = Path("/etc/systemd/system-preset/10-nodeagent.preset")
 UNITS = Path("/etc/systemd/system")
 
 SERVICE = "nodeagent.service"

@@ -45,7 +45,11 @@ def parser() -> argparse.ArgumentParser:
         command = verbs.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name != "daemon":
             command.add_argument(
-                "-o", "--output", choices=("text", "json"), default="text", help="default: text"
+                "-o",
+                "--output",
+                choices=("text", "json"),
+                default="text",
+                help="the form of the report (default: text)",
             )
         if config:
             command.add_argument(
@@ -55,12 +59,18 @@ def parser() -> argparse.ArgumentParser:
 
     def timeout(command: argparse.ArgumentParser) -> None:
         command.add_argument(
-            "--timeout", type=duration, default=3600, metavar="T", help="such as 90s or 15m (default: 1h)"
+            "--timeout",
+            type=duration,
+            default=3600,
+            metavar="T",
+            help="give up after T, such as 90s or 15m (default: 1h)",
         )
 
     start = verb("start", "Install the configuration, start the service and show each step", config=True)
     start.add_argument(
-        "--wait", choices=("driver", "ready", "none"), help="default: ready if kubelet runs, else driver"
+        "--wait",
+        choices=("driver", "ready", "none"),
+        help="the milestone to wait for (default: ready if kubelet runs, else driver)",
     )
     timeout(start)
     verb("daemon", "The process behind nodeagent.service")
@@ -89,7 +99,11 @@ def parser() -> argparse.ArgumentParser:
     verb("status", "Show the node's state")
     wait = verb("wait", "Block until a milestone or a failure")
     wait.add_argument(
-        "--for", dest="milestone", choices=("driver", "ready"), required=True, help="the milestone"
+        "--for",
+        dest="milestone",
+        choices=("driver", "ready"),
+        required=True,
+        help="the milestone to wait for",
     )
     timeout(wait)
     explain = verb("explain", "Give the meaning and remedy of an error, or of all")

@@ -43,6 +43,9 @@ def run(options: Namespace) -> int:
         files.write(paths.CONFIG, loaded.text, 0o600)
     install.catalog()
     install.units(gate=config.kubelet.gate)
+    # Some systems apply their presets in full at an image's first boot, which would disable the agent.
+    enabled = [paths.SERVICE, *[paths.GATE] * config.kubelet.gate]
+    files.write(paths.PRESET, "".join(f"enable {unit}\n" for unit in enabled))
     document = {"sku": options.sku, "kernel": kernel, "driver": plan.document()["driver"], "steps": steps}
     render.report(options.output, document, [f"baked for {options.sku}; the agent starts at the next boot"])
     return 0

@@ -183,6 +183,7 @@ class PackageRule(Section, frozen=True):
     fabric_manager: Word
     grid: Word | None = None
     precompiled: bool = False
+    arch: Word | None = None
     unversioned: tuple[Word, ...] = ()
 
 

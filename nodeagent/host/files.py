@@ -1,5 +1,6 @@
 """Reads that tolerate absence, and writes that survive a power cut."""
 
+import errno
 import os
 from itertools import islice
 from pathlib import Path
@@ -19,6 +20,8 @@ def write(path: Path, content: str | bytes, mode: int = 0o644) -> bool:
     """Replaces the file atomically, unless it is right already. Returns whether it wrote."""
     data = content.encode() if isinstance(content, str) else content
     path = Path(os.path.realpath(path))  # A link to a managed file stays a link.
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))  # Such as a link to /dev/null.
     if path.is_file() and path.stat().st_mode & 0o777 == mode and path.read_bytes() == data:
         return False
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -121,5 +121,5 @@ def gather(root: Path = ROOT) -> Facts:
         remembered_gpus=stored.gpus.count if stored.gpus and stored.gpus.machine == machine(root) else None,
         driver=find_driver(root, kernel),
         installed_by_agent=stored.driver,
-        sysexts_by_agent=stored.sysexts is not None,
+        sysexts_by_agent=frozenset(stored.sysexts),
     )

@@ -29,6 +29,7 @@ def find(name: str) -> str | None:
 
 def run(*command: str, seconds: float = 60) -> Result:
     environment = {"PATH": PATH, "LC_ALL": "C.UTF-8", "HOME": os.environ.get("HOME", "/root")}
+    environment |= {key: value for key, value in os.environ.items() if key.lower().endswith("_proxy")}
     try:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment

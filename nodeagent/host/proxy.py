@@ -17,8 +17,12 @@ def adopt_environment_file() -> None:
 
 
 def configured(url: str) -> dict[str, str]:
-    """A download takes the same way as the packages, which the package manager's settings decide first."""
+    """The package manager's proxy, for an address about which the environment says nothing."""
+    from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
     scheme, host = url.partition(":")[0], re.sub(r"^\w+://([^/]*@)?|[:/].*", "", url)
+    if proxy_bypass_environment(host) or os.getenv(f"{scheme}_proxy") or os.getenv(f"{scheme}_proxy".upper()):
+        return {}
     dump = programs.run("apt-config", "dump").output if programs.find("apt-config") else ""
     settings = {key.lower(): value for key, value in re.findall(r'^Acquire::(\S+) "(.+)";$', dump, re.M)}
     keys = [f"{name}::proxy{suffix}" for suffix in (f"::{host}", "") for name in (scheme, "http")]

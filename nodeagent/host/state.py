@@ -27,7 +27,8 @@ class State(msgspec.Struct, frozen=True, rename="camel"):
     size: Size | None = None
     gpus: GpuCount | None = None
     driver: str | None = None  # Noted before the install begins.
-    sysexts: str | None = None  # The VERSION_ID whose extensions the agent merged; empty while it does so.
+    # The extensions that the agent linked, each with its VERSION_ID, which is empty until it has worked.
+    sysexts: dict[str, str] = {}
     owed: frozenset[str] = frozenset()  # Noted before the change that makes each of them necessary.
     reboot_after: str | None = None  # The boot id of a boot that cannot go on.
     cuda_passed: str | None = None  # The load of the driver on which cuInit last succeeded.

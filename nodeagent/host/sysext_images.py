@@ -1,5 +1,6 @@
 """Finds the image of a system extension: in a local cache first, and then in a registry."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -39,13 +40,19 @@ class Source:
     arch: str
     access: oci.Access
 
+    @property
+    def _home(self) -> Path:
+        return paths.SYSEXTS / f"{self.version}-{self.arch}"
+
     def _own(self, name: str) -> Path:
-        return paths.SYSEXTS / f"{self.version}-{self.arch}" / name
+        """Kept apart by repository, so that naming another one fetches its images."""
+        return self._home / hashlib.sha256(str(self.repository).encode()).hexdigest()[:12] / name
 
     def local(self, name: str) -> Path | None:
-        for own in (self._own(f"{name}.raw"), self._own(name)):
-            if own.exists():
-                return own
+        for file in (f"{name}.raw", name):
+            for own in [self._own(file)] if self.repository else sorted(self._home.glob(f"*/{file}")):
+                if own.exists():
+                    return own
         cache = Path(f"/opt/{name}/downloads")
         found = [
             p
@@ -118,6 +125,6 @@ class Source:
 
     def prune(self) -> None:
         """Drops the images of other OS versions, apart from the newest, which an OS rollback would want."""
-        others = [name for name in files.listing(paths.SYSEXTS) or [] if name != self._own("x").parent.name]
+        others = [name for name in files.listing(paths.SYSEXTS) or [] if name != self._home.name]
         for name in sorted(others, key=version_key)[:-1]:
             shutil.rmtree(paths.SYSEXTS / name)

@@ -15,7 +15,8 @@ from nodeagent.plan import sources, tables
 from nodeagent.plan.choice import DriverChoice
 from nodeagent.plan.hardware import Hardware
 from nodeagent.steps import HostStep
-from nodeagent.steps.grid import BakedDriverGone, RunfileInstalled
+from nodeagent.steps.baked import BakedDriverGone
+from nodeagent.steps.grid import RunfileInstalled
 from nodeagent.steps.next_kernel import NextKernelReady
 from nodeagent.steps.packages import DriverPackages
 from nodeagent.steps.plugin_sources import AllocatorImage, AllocatorPackage
@@ -49,7 +50,7 @@ class Software:
         def last() -> tuple[str]:
             return (steps[-1].id if steps else after,)
 
-        if driver.flavor == "grid" and self._system.runfiles and self._config.driver.source != "preinstalled":
+        if driver.flavor == "grid" and driver.found and self._config.driver.source != "preinstalled":
             steps.append(BakedDriverGone(id="baked-driver", summary="no baked CUDA driver", after=last()))
         if driver.source == "sysext" or (
             driver.found and sources.sysext_repository(self._config, self._facts)
@@ -127,9 +128,8 @@ class Software:
 
     def _recipes(self) -> tuple[Recipe, ...]:
         driver, build = self._driver, self._config.driver.build
-        assert self._system.family
         branch = branch_of(driver.version or "")
-        rules = tables.packages(self._config, self._system.family, branch)
+        rules = tables.packages(self._config, self._facts, branch)
         if driver.source == "packages":
             if build != "auto" or (self._facts.secure_boot and not driver.found):
                 rules = [rule for rule in rules if rule.precompiled == (build != "dkms")]
@@ -169,13 +169,6 @@ class Software:
             wants += [Want("nvlsm", ("/opt/nvidia/nvlsm/sbin/nvlsm",)), Want("infiniband-diags", ("ibstat",))]
             if self._system.family == "ubuntu":
                 wants.append(Want(f"linux-modules-extra-{kernel}", (f"{kernel}/ib_umad.ko",)))
-        later = []
-        if (
-            self._plugin
-            and self._system.allocator_packages
-            and not self._manager("microsoft").uses_repository
-        ):
-            later.append(Want(self._plugin.package, (self._plugin.program,)))
         recipes = self._recipes()
         # Azure Linux builds one package for each kernel, on whichever branch it then has.
         per_kernel = all(r.precompiled and "{" not in r.module for r in recipes)
@@ -191,13 +184,26 @@ class Software:
             installs_driver=driver.source == "packages",
             fabric_manager=self._fabric,
             wants=tuple(wants),
-            later=tuple(later),
+            later=self._later(),
             secure_boot=bool(self._facts.secure_boot),
             may_replace=driver.may_replace,
             stopgap=driver.stopgap,
         )
 
-    def _runfile(self, after: tuple[str]) -> HostStep:
+    def _later(self) -> tuple[Want, ...]:
+        """What the steps after the packages could get from nowhere but this machine, when it is offline."""
+        wants, plugin = [], self._plugin
+        if self._driver.source == "runfile" and not (runfile := self._runfile(("",))).reachable:
+            wants.append(Want(str(runfile.file), (str(runfile.file),)))
+        for step in self.allocator_steps(""):
+            named = (
+                step.named if isinstance(step, AllocatorImage) else self._manager("microsoft").uses_repository
+            )
+            if plugin and not named:
+                wants.append(Want(plugin.package, (plugin.program,)))
+        return tuple(wants)
+
+    def _runfile(self, after: tuple[str]) -> RunfileInstalled:
         driver, offered = self._driver, self._config.sources
         assert driver.module
         assert driver.version
@@ -226,7 +232,7 @@ class Software:
         repository = sources.sysext_repository(config, self._facts) or ""
         repository = repository.replace("{majorMinor}", version.rpartition(".")[0])
         reachable = config.sources.sysext.repository or not config.sources.offline
-        drivers = {flavor: str(getattr(names, flavor)) for flavor in ("open", "proprietary", "grid")}
+        drivers = sources.driver_sysexts(config)
         companions = [(str(names.toolkit), "nvidia-ctk")] * config.toolkit.enabled
         companions += [(str(names.fabric_manager), "nv-fabricmanager")] * self._fabric
         return SysextsMerged(
@@ -245,6 +251,7 @@ class Software:
             companions=tuple(companions),
             versions=self._versions(lenient=True),
             patience=config.timeouts.install_seconds,
+            stopgap=driver.stopgap,
         )
 
     def _adoption(self, after: tuple[str]) -> HostStep:

@@ -25,6 +25,11 @@ def sysext_repository(config: Config, facts: Facts) -> str | None:
     return named or system.sysext_repository
 
 
+def driver_sysexts(config: Config) -> dict[str, str]:
+    names = tables.first_set([config.sources.sysext, tables.DATA.sysext])
+    return {flavor: getattr(names, flavor) for flavor in ("open", "proprietary", "grid")}
+
+
 def _possible(config: Config, facts: Facts, choice: DriverChoice) -> list[Source]:
     """The preferred one first."""
     system, grid, version = tables.system(facts), choice.flavor == "grid", choice.version or ""
@@ -85,9 +90,9 @@ def _with_source(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: D
     possible = [source for source in _possible(config, facts, choice) if asked in ("auto", source)]
     unwanted = _unwanted(config, facts, kinds, choice, found) if found else None
     if found and not unwanted:
-        noted = (
-            facts.sysexts_by_agent if "sysext" in possible[:1] else found.version == facts.installed_by_agent
-        )
+        noted = found.version == facts.installed_by_agent
+        if possible[:1] == ["sysext"]:
+            noted = bool(facts.sysexts_by_agent & set(driver_sysexts(config).values()))
         ours = possible and noted and facts.driver.grid == (choice.flavor == "grid")
         return _keep(config, facts, choice, found, possible[0] if ours else "preinstalled")
 
@@ -123,8 +128,7 @@ def _with_source(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: D
         if not config.driver.version:
             choice = replace(choice, version=None, version_reason="each release of the OS has its own")
     elif facts.secure_boot and config.driver.build != "dkms":
-        assert system.family
-        rules = tables.packages(config, system.family, branch_of(choice.version or ""))
+        rules = tables.packages(config, facts, branch_of(choice.version or ""))
         if choice.source == "runfile" or not any(rule.precompiled for rule in rules):
             raise Failure(
                 Cause.UNSIGNED_MODULE,

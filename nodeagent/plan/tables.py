@@ -130,12 +130,12 @@ def system(facts: Facts) -> SystemRule:
     return DATA.systems.get(facts.system.name) or SystemRule(facts.system.title)
 
 
-def packages(config: Config, family: str, branch: int) -> list[PackageRule]:
-    """The rule for precompiled modules and the one for DKMS, as far as the family has them."""
-    rules = [
-        r for r in config.tables.packages + DATA.packages if r.family == family and r.from_branch <= branch
-    ]
-    return [rule for kind in (True, False) for rule in [r for r in rules if r.precompiled == kind][:1]]
+def packages(config: Config, facts: Facts, branch: int) -> list[PackageRule]:
+    """The family's first rule of each kind, in the order in which they are tried."""
+    rules = config.tables.packages + DATA.packages
+    rules = tuple(r for r in rules if r.family == system(facts).family and r.from_branch <= branch)
+    kinds = [(precompiled, arch) for precompiled in (True, False) for arch in (facts.arch, None)]
+    return [rule for kind in kinds for rule in [r for r in rules if (r.precompiled, r.arch) == kind][:1]]
 
 
 def repository(config: Config, facts: Facts, name: Literal["nvidia", "microsoft"]) -> Repository:

@@ -14,6 +14,7 @@ class Host:
     """What the steps of one daemon share. The rest of `nodeagent.host` keeps no state."""
 
     nvml: Nvml = field(default_factory=Nvml)
+    rejected: dict[object, str] = field(default_factory=dict)  # Changes that were tried and taken back.
 
 
 HostStep = Step[Host]

@@ -1,8 +1,6 @@
-"""GRID: Azure's runfile, a CUDA driver that is in its way, and the licence."""
+"""GRID: Azure's runfile, and the licence."""
 
 import os
-import re
-import shutil
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,56 +11,15 @@ from nodeagent.config.schema import Runfile
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import Module, satisfies
-from nodeagent.host import disk, driverfiles, files, http, jobs, kernel, programs, state, systemd
+from nodeagent.host import disk, driverfiles, http, jobs, kernel, programs, state, systemd
 from nodeagent.host.packages.contract import Manager, Request, quote
 from nodeagent.log import note
-from nodeagent.steps import Host, HostStep, replacement
+from nodeagent.steps import Host, HostStep, baked, replacement
 from nodeagent.steps.kernel import GRIDD
 from nodeagent.steps.recipes import is_of_driver
 from nodeagent.steps.transactions import vetted
 
 _JOB = "nodeagent-runfile.service"
-_MARKER = Path("/opt/azure/aks-gpu/dkms-marker")
-_BAKED_LIBRARIES = Path("/usr/bin/lib64")
-
-
-@dataclass(frozen=True, kw_only=True)
-class BakedDriverGone(HostStep):
-    """AKS's images carry a CUDA driver that no package owns. Its libraries would shadow GRID's."""
-
-    cause = Cause.GPU_CLAIMED
-
-    def _versions(self) -> set[str]:
-        """The marker only says where to look. A version counts if its files are there, and are not GRID's."""
-        if not _MARKER.exists() or "driver_kind=grid" in (files.read(_MARKER) or ""):
-            return set()
-        names = "\n".join(files.listing(_BAKED_LIBRARIES) or [])
-        found = driverfiles.find_driver()
-        grid = {found.on_disk.version} if found.grid and found.on_disk else set()
-        return set(re.findall(r"^libnvidia-ml\.so\.([0-9]+\.[0-9.]+)$", names, re.M)) - grid
-
-    def check(self, host: Host) -> Verdict:
-        if versions := self._versions():
-            return Drifted(f"the image carries the CUDA driver {min(versions)}: {driverfiles.find_driver()}")
-        return Fine("the image carries no CUDA driver")
-
-    def apply(self, host: Host) -> None:
-        for version in self._versions():
-            if (loaded := driverfiles.find_driver().loaded) and loaded.version == version:
-                replacement.unload()
-            for release in files.listing("/lib/modules") or []:
-                if (module := driverfiles.on_disk(Path("/"), release)) and module.version == version:
-                    for path in Path(f"/lib/modules/{release}/updates/dkms").glob("nvidia*.ko*"):
-                        path.unlink()
-                    programs.run("depmod", release)
-            shutil.rmtree(f"/var/lib/dkms/nvidia/{version}", ignore_errors=True)
-            doomed = [
-                path for path in _BAKED_LIBRARIES.iterdir() if path.resolve().name.endswith(f".so.{version}")
-            ]
-            # The file that shows the version goes last, so that an interrupted removal is taken up again.
-            for path in sorted(doomed, key=lambda path: path.name == f"libnvidia-ml.so.{version}"):
-                path.unlink()
-        programs.run("ldconfig")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +33,8 @@ class RunfileInstalled(HostStep):
     cache_only: bool = False
     cause = Cause.PACKAGE_INSTALL_FAILED
 
-    def _file(self) -> Path:
+    @property
+    def file(self) -> Path:
         if self.runfile.url.startswith("file:"):
             return Path(unquote(urlsplit(self.runfile.url).path))
         return paths.DOWNLOADS / f"grid-{self.runfile.version}.run"
@@ -84,9 +42,7 @@ class RunfileInstalled(HostStep):
     def check(self, host: Host) -> Verdict:
         if self.cache_only:
             return (
-                Fine(f"{self._file()} is cached")
-                if self._file().exists()
-                else Drifted("the runfile is not cached")
+                Fine(f"{self.file} is cached") if self.file.exists() else Drifted("the runfile is not cached")
             )
         found = driverfiles.find_driver()
         fits = found.on_disk and found.on_disk.kind == self.module and found.on_disk.version == found.library
@@ -110,7 +66,7 @@ class RunfileInstalled(HostStep):
                 self._install()
 
     def _download(self) -> None:
-        path, url, cause = self._file(), self.runfile.url, Cause.DOWNLOAD_FAILED
+        path, url, cause = self.file, self.runfile.url, Cause.DOWNLOAD_FAILED
         if not path.exists():
             if not self.reachable or url.startswith("file:"):
                 raise Failure(Cause.CACHED_PACKAGE_MISSING, f"there is no {path}")
@@ -121,6 +77,7 @@ class RunfileInstalled(HostStep):
         """The installer replaces another runfile's driver by itself, but not a package's."""
         if kernel.has_loaded("nvidia"):
             replacement.unload()
+        baked.remove()
         if (library := driverfiles.library()) and self.manager.owns(library):
             with self.manager.session():
                 self.manager.update()
@@ -131,11 +88,11 @@ class RunfileInstalled(HostStep):
     def _install(self) -> None:
         state.update(driver=self.runfile.version)
         state.owe(_JOB)
-        command = ["sh", str(self._file()), "--silent", "--dkms", f"--kernel-module-type={self.module}"]
+        command = ["sh", str(self.file), "--silent", "--dkms", f"--kernel-module-type={self.module}"]
         result = jobs.run(_JOB, [command], self.manager.job_seconds, ["SYSTEMD_OFFLINE=1"])
         if why := quote(result.errors, "Error in (check ?sums|MD5)"):
-            if self._file().is_relative_to(paths.DOWNLOADS):
-                os.unlink(self._file())
+            if self.file.is_relative_to(paths.DOWNLOADS):
+                os.unlink(self.file)
             raise Failure(Cause.DOWNLOAD_FAILED, f"{self.runfile.url} is corrupt: {why}")
         if not result.ok:
             raise Failure(self.cause, quote(result.errors, "ERROR") or result.why)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import driverfiles, jobs
+from nodeagent.host import driverfiles
 from nodeagent.host.packages.contract import Manager, Request
 from nodeagent.steps import Host, HostStep
 from nodeagent.steps.recipes import Recipe
-from nodeagent.steps.transactions import headers, vetted
+from nodeagent.steps.transactions import build_module, headers, vetted
 
 
 def survives_reboot() -> str:
@@ -84,4 +84,4 @@ class NextKernelReady(HostStep):
             vetted(manager, request)
             manager.carry_out(request)
         if not recipe and not driverfiles.on_disk(Path("/"), kernel):
-            jobs.run(manager.job, [["dkms", "autoinstall", "-k", kernel]], manager.job_seconds)
+            build_module(manager, kernel)

@@ -12,7 +12,7 @@ from nodeagent.log import note
 from nodeagent.steps import Host, HostStep, replacement
 from nodeagent.steps.fabric import FABRIC_MANAGER
 from nodeagent.steps.recipes import Offers, Recipe, Versions
-from nodeagent.steps.transactions import Want, headers, unavailable, vetted
+from nodeagent.steps.transactions import Want, build_module, headers, unavailable, vetted
 
 Installed = dict[str, Package]
 _MODULE_PACKAGE = (
@@ -75,9 +75,8 @@ class DriverPackages(HostStep):
             return Drifted("the driver's packages are not held")
         if not (version := self._found().library):
             return Fine("what the driver needs is installed")
-        return Fine(
-            f"driver {version} is {'installed and held' if self.installs_driver else 'left as it is'}"
-        )
+        installed = "installed and held" if self.manager.holds else "installed"
+        return Fine(f"driver {version} is {installed if self.installs_driver else 'left as it is'}")
 
     def apply(self, host: Host) -> None:
         devices.make_links()
@@ -120,6 +119,8 @@ class DriverPackages(HostStep):
             + f" for driver {request.driver}" * bool(request.driver)
         )
         manager.carry_out(request)
+        if driver and request.builds_for and not self._found().on_disk:
+            build_module(manager, self.kernel)
 
     def _request(self, driver: bool, installed: Installed, index: Failure | None) -> Request:
         """From the first recipe that can be had whole. One that is partly installed is not given up."""
@@ -144,8 +145,10 @@ class DriverPackages(HostStep):
                     exact={name: offers[name][version or ""] for name in names},
                     newest=newest,
                     driver=version,
-                    # This is what builds the module again, where it has gone missing.
-                    reinstall=bool(module and module.whole and not found.on_disk),
+                    builds_for=self.kernel
+                    if (driver and not recipe.precompiled) or "dkms" in newest
+                    else None,
+                    reinstall=bool(recipe.precompiled and module and module.whole and not found.on_disk),
                 )
             tried.append((recipe, offers, absent))
         raise self._explain(versions, *tried[-1], installed, index)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import Driver
@@ -35,7 +36,8 @@ def reporting(stopgap: bool, job: str) -> Iterator[None]:
         if not (stopgap and before.usable):
             raise
         old = before.usable.version
-        if driverfiles.find_driver() != before or systemd.unit(job).running:
+        # A module that was only unloaded is loaded again by the steps below.
+        if replace(driverfiles.find_driver(), loaded=before.loaded) != before or systemd.unit(job).running:
             why = f"{failure.message}; to go back, set driver.version to {old}"
             raise Failure(failure.cause, why, transient=failure.transient) from None
         why = f"{failure.message}; driver {old} stays in use"

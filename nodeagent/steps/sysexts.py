@@ -1,7 +1,7 @@
 """The driver and its companions, as system extensions: one set, merged in one refresh."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
@@ -21,13 +21,14 @@ class SysextsMerged(HostStep):
     companions: tuple[tuple[str, str], ...]  # Each with a program that it must bring.
     versions: Versions
     patience: float
+    stopgap: bool = field(compare=False)
     cache_only: bool = False
     cause = Cause.SYSEXT_MERGE_FAILED
 
     def _names(self) -> list[str]:
-        companions = [
-            name for name, program in self.companions if sysext.linked(name) or not programs.find(program)
-        ]
+        """A companion that somebody else merged is theirs."""
+        ours = state.load().sysexts
+        companions = [name for name, program in self.companions if name in ours or not programs.find(program)]
         return [self.driver, *companions] if self.driver else companions
 
     def _defect(self, names: list[str]) -> str | None:
@@ -56,7 +57,7 @@ class SysextsMerged(HostStep):
             )
         if defect := self._defect(names):
             return Drifted(defect)
-        if names and state.load().sysexts != self.source.version:
+        if any(state.load().sysexts.get(name) != self.source.version for name in names):
             return Drifted(f"the extensions are not those of {self.source.version}")
         return Fine(
             f"{', '.join(names) or 'nothing more'} merged, with driver {driverfiles.find_driver().library}"
@@ -75,27 +76,48 @@ class SysextsMerged(HostStep):
             return local | dict(zip(absent, pool.map(self.source.fetch, absent), strict=True))
 
     def apply(self, host: Host) -> None:
-        jobs.adopt(sysext.JOB, self.patience)
-        names = self._names()
-        wanted: dict[str, Path | None] = dict.fromkeys(self.other_drivers if self.driver else ())
-        wanted |= self._images(names)
-        if self.cache_only:
-            return
-        before = {name: sysext.linked(name) for name in wanted}
-        if self.driver and kernel.has_loaded("nvidia") and before[self.driver] != wanted[self.driver]:
-            replacement.unload()
-        devices.make_links()
-        previous = state.load().sysexts
-        state.update(sysexts="")  # Linked by the agent, and not yet known to work.
-        if defect := self._merge(wanted) or self._defect(names):
-            undone = self._merge(before)
-            state.update(sysexts=previous)
+        with replacement.reporting(self.stopgap, sysext.JOB):
+            jobs.adopt(sysext.JOB, self.patience)
+            names = self._names()
+            images = self._images(names)
+            if self.cache_only:
+                return
+            # Trying a set costs the node its driver for a moment, so one that was no good is not tried again.
+            trial = self, tuple((path, path.stat().st_ctime_ns) for path in images.values())
+            if why := host.rejected.get(trial):
+                raise Failure(self.cause, why)
+            serving = kernel.has_loaded("nvidia")
+            if why := self._swap(names, dict.fromkeys(self.other_drivers if self.driver else ()) | images):
+                if serving:
+                    host.rejected[trial] = why
+                raise Failure(self.cause, why)
+
+    def _swap(self, names: list[str], wanted: dict[str, Path | None]) -> str | None:
+        """Returns why the set was taken back."""
+        if foreign := [
+            name for name, image in wanted.items() if sysext.is_foreign(name, replacing=bool(image))
+        ]:
             raise Failure(
-                self.cause, f"{defect}; the previous set {f'failed too: {undone}' if undone else 'is back'}"
+                Cause.GPU_CLAIMED,
+                f"the extension {foreign[0]} is not a link, so it is not the agent's to move",
             )
+        before, noted = {name: sysext.linked(name) for name in wanted}, state.load().sysexts
+        if before != wanted or not sysext.merged().issuperset(names):
+            if self.driver and kernel.has_loaded("nvidia") and before[self.driver] != wanted[self.driver]:
+                replacement.unload()
+            devices.make_links()
+            state.update(sysexts=noted | dict.fromkeys(names, ""))  # Linked, and not yet known to work.
+            if defect := self._merge(wanted) or self._defect(names):
+                undone = self._merge(before)
+                state.update(sysexts=noted)
+                return f"{defect}; the previous set {f'failed too: {undone}' if undone else 'is back'}"
+        elif defect := self._defect(names):
+            return defect
         systemd.set_enabled("systemd-sysext.service", True)
-        state.update(sysexts=self.source.version)
+        kept = {name: version for name, version in noted.items() if name not in wanted}
+        state.update(sysexts=kept | dict.fromkeys(names, self.source.version))
         self.source.prune()
+        return None
 
     def _merge(self, images: dict[str, Path | None]) -> str | None:
         for name, image in images.items():

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import driverfiles, programs
+from nodeagent.host import driverfiles, jobs, programs
 from nodeagent.host.packages.contract import Manager, Package, Request, Transaction
 from nodeagent.steps.recipes import is_of_driver
 
@@ -32,6 +32,13 @@ class Want:
 
 def headers(manager: Manager, kernel: str) -> Want:
     return Want(manager.headers(kernel), (f"/lib/modules/{kernel}/build",))
+
+
+def build_module(manager: Manager, kernel: str) -> None:
+    """For a kernel that came after the driver's package, whose scripts therefore did not."""
+    result = jobs.run(manager.job, [["dkms", "autoinstall", "-k", kernel]], manager.job_seconds)
+    if not result.ok:
+        raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why)
 
 
 def vetted(

@@ -13,7 +13,7 @@ Version: %{agent_version}
 Release: %{agent_release}
 Summary: Agent that makes a GPU host a working Kubernetes GPU node
 Group: System/Daemons
-License: Apache-2.0
+License: Apache-2.0 AND MIT AND BSD-2-Clause AND BSD-3-Clause AND Python-2.0 AND LGPL-2.1-or-later AND MPL-2.0 AND Zlib
 # The bundled libraries are private, so they must neither be offered to nor asked of the system.
 AutoReqProv: no
 Requires: libc.so.6(GLIBC_2.34)(64bit)
@@ -39,14 +39,17 @@ journalctl --update-catalog > /dev/null 2>&1 || :
 if [ "$1" -eq 0 ]; then
     systemctl stop %{units} > /dev/null 2>&1 || :
     systemctl --no-reload disable %{units} > /dev/null 2>&1 || :
+    rm -f /etc/systemd/system/*.wants/nodeagent-gate.service
     systemctl reset-failed %{units} > /dev/null 2>&1 || :
 fi
 
 %postun
+journalctl --update-catalog > /dev/null 2>&1 || :
 # A daemon-reload can take GPUs from running containers until the agent has made the /dev/char links.
 if [ -d /run/nodeagent ]; then
     systemctl daemon-reload > /dev/null 2>&1 || :
-    if [ "$1" -ge 1 ]; then
+    # An agent that would refuse its configuration is better left running.
+    if [ "$1" -ge 1 ] && { nodeagent plan --root / > /dev/null || [ $? != 78 ]; }; then
         systemctl try-restart nodeagent.service > /dev/null 2>&1 || :
     fi
 fi

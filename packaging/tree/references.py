@@ -34,7 +34,7 @@ def _entry(term: object, text: str) -> list[str]:
 def man_page(date: str) -> str:
     parser = arguments.parser()
     lines = [f'.TH NODEAGENT 8 {date} "nodeagent {__version__}" "System Administration"', ".nh", ".ad l"]
-    lines += [".SH NAME", f"nodeagent \\- {parser.description.lower().rstrip('.').replace('gpu', 'GPU')}"]
+    lines += [".SH NAME", f"nodeagent \\- t{parser.description[1:-1]}"]
     lines += [".SH SYNOPSIS", "\\fBnodeagent\\fR \\fICOMMAND\\fR [\\fIOPTION\\fR...]", ".SH COMMANDS"]
     for name, command in _commands(parser).items():
         lines += [f".SS {name}", _roff(f"{command.description}.")]

@@ -178,7 +178,7 @@ def test_a_managed_identity_is_traded_for_acrs_token(serve):
 def test_no_name_from_a_manifest_reaches_the_disk(serve, tmp_path, title):
     (server := serve()).publish(title)
 
-    assert server.fetch() == tmp_path / f"cache/{VERSION}-x86_64/gpu.raw"
+    assert server.fetch().match(f"{tmp_path}/cache/{VERSION}-x86_64/*/gpu.raw")
     assert not list(tmp_path.rglob("escaped*"))
 
 

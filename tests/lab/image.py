@@ -58,7 +58,7 @@ def built(kind: str) -> Path:
     """The agent's deb, rpm, sysext or wheel, as `make dist` builds it from the checkout."""
     with open(CHECKOUT / "Makefile") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        make = ["make", "--silent", f"--directory={CHECKOUT}", f"build/{kind}.done"]
+        make = ["make", "--silent", f"--directory={CHECKOUT}", f"dist/.{kind}"]
         if subprocess.run([*make, "--question"], capture_output=True).returncode:
             print(f"lab: building the agent's {kind}", file=sys.stderr, flush=True)
             result = subprocess.run(make, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

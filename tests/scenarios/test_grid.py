@@ -39,6 +39,10 @@ def test_a_vgpu_without_a_licence_is_not_ready_and_the_licence_keeps_being_check
 def test_the_images_cuda_driver_makes_way(boot):
     node = boot(A10, preinstalled="aks", kubernetes=False)
     node.write("/usr/bin/lib64/libsite.so.1", "")
+    node.fault("download")
+    node.refused(code=83)
+    assert "libnvidia-ml.so.1" in node.out("ls /usr/bin/lib64")
+    node.lift("download")
 
     assert node.start()["versions"]["driver"] == "580.178.04"
     assert node.out("ls /usr/bin/lib64") == "libsite.so.1"

@@ -33,6 +33,13 @@ def install(node, kind):
     node.run(f"{INSTALL[kind]} {node.put(image.built(kind))}")
 
 
+def assert_boots_cleanly(node):
+    node.run("systemctl is-system-running --wait", check=False)
+    # A unit that keeps restarting is not failed yet.
+    node.until("! systemctl list-units --no-legend --state=activating | grep .")
+    assert node.out("systemctl --failed --no-legend") == ""
+
+
 def assert_comes_up_and_comes_back(node):
     assert node.start()["gpus"]["advertised"] == 8
     node.reboot()
@@ -85,7 +92,7 @@ def test_the_sysext_brings_up_a_node_whose_usr_is_read_only(boot, tmp_path):
     node.lift("nvml-error")
     node.run("systemctl stop nodeagent; systemd-sysext unmerge; rm -r /var/lib/extensions/nodeagent")
     node.reboot()
-    assert node.out("systemctl is-system-running --wait") == "running"
+    assert_boots_cleanly(node)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -153,8 +160,25 @@ def test_an_upgrade_restarts_only_the_agent_and_a_removal_leaves_a_node_that_boo
         node.out("ls -d /usr/lib/nodeagent; find /etc/systemd -name 'nodeagent*'; pgrep -x nodeagent") == ""
     )
     node.reboot()
-    assert node.out("systemctl is-system-running --wait") == "running", node.out("systemctl --failed")
+    assert_boots_cleanly(node)
     assert node.pids("kubelet", "nvidia-fabricmanager")
+
+
+def test_a_reinstall_restores_what_was_enabled_and_an_upgrade_spares_an_agent_with_a_bad_file(boot):
+    node = boot(T4, kubernetes=False)
+    node.start()
+    assert node.out(f"systemctl is-enabled {PLUGIN_UNIT}") == "disabled"
+    node.run(REMOVE["deb"])
+    install(node, "deb")
+    assert node.out("systemctl is-enabled nodeagent nodeagent-gate").split() == ["enabled"] * 2
+    node.run("systemctl mask nodeagent-gate")
+    node.start()
+    agent = node.pids("nodeagent")
+    node.write("/etc/nodeagent/config.json", "{oops")
+
+    node.run("dpkg -i /var/tmp/nodeagent*.deb")
+
+    assert node.pids("nodeagent") == agent
 
 
 def test_a_purge_removes_state_and_configuration_and_leaves_the_driver(boot):

@@ -62,6 +62,34 @@ def test_a_set_that_does_not_fit_together_is_taken_back(boot):
     assert f"{TOOLKIT} has no nvidia-ctk; the previous set is back" in message
     assert merged(node) == {OPEN}
     assert "A100" in node.out("nvidia-smi -L")
+    assert node.start({})["error"] is None
+
+
+def test_a_driver_that_turns_out_wrong_gives_way_to_the_old_one_and_is_not_tried_again(boot):
+    node = boot(NC_A100, os="acl")
+    node.start()
+
+    assert "stays in use" in node.refused({"driver": {"flavor": "proprietary", "version": 595}}, code=231)
+
+    refreshes = node.journal("-u nodeagent-sysext")
+    assert (node.status()["state"], merged(node)) == ("degraded", {OPEN, TOOLKIT})
+    assert "A100" in node.run_gpu_pod()
+    node.refused(code=231)
+    assert node.journal("-u nodeagent-sysext") == refreshes
+
+
+def test_extensions_that_somebody_else_put_in_place_are_adopted_and_never_moved(boot):
+    node = boot(NC_A100, os="acl", kubernetes=False)
+    node.start({"devicePlugin": {"enabled": False}})
+    node.run("systemctl stop nodeagent; cp -aL /etc/extensions /root; rm /etc/extensions/*")
+    node.run("mv /root/extensions/* /etc/extensions; systemd-sysext refresh; rm -r /var/lib/nodeagent")
+    node.fault("registry", 404)
+
+    assert node.start()["error"] is None
+
+    node.lift("registry")
+    assert "is not a link" in node.refused({"driver": {"flavor": "proprietary"}}, code=47)
+    assert "A100" in node.out("nvidia-smi -L")
 
 
 def test_each_fault_of_the_registry_has_its_number_and_leaves_the_host_as_it_was(boot):

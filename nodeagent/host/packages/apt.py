@@ -59,6 +59,7 @@ def without(repository: Repository, name: str, text: str, offline: bool = False)
 @dataclass(frozen=True, kw_only=True)
 class Apt(Manager):
     name = "apt"
+    holds = True
     # needrestart would restart kubelet and containerd after a library update.
     environment = ("DEBIAN_FRONTEND=noninteractive", "NEEDRESTART_SUSPEND=1", "NEEDRESTART_MODE=l")
 

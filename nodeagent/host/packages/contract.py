@@ -36,6 +36,7 @@ class Request:
     remove: Sequence[str] = ()
     driver: str | None = None  # The version that every driver package must have, as a dependency too.
     reinstall: bool = False
+    builds_for: str | None = None  # The kernel for which DKMS is to build.
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Manager(ABC):
     job_seconds: int
 
     name: ClassVar[str]
+    holds: ClassVar[bool] = False
     environment: ClassVar[tuple[str, ...]] = ()
 
     @property

@@ -184,6 +184,10 @@ class Dnf(Manager):
 
     def _transaction(self, request: Request) -> list[str]:
         names = [*(f"{name}-{version}" for name, version in request.exact.items()), *request.newest]
+        # RHEL's dkms requires this package, whose newest version would bring the newest kernel.
+        release = (request.builds_for or "").rpartition(".")[0]
+        if release and "dkms" not in self.installed() and release in self.offered("kernel-devel-matched"):
+            names.append(f"kernel-devel-matched-{release}")
         if not names:
             return self._command("remove", "--noautoremove", *request.remove)
         # What has to go conflicts with what comes.

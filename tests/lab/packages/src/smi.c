@@ -6,7 +6,7 @@ int nvmlDeviceGetName(void *, char *, unsigned), nvmlDeviceGetUUID(void *, char 
 const char *nvmlErrorString(int);
 
 int main(int argc, char **argv) {
-    char name[96], uuid[96];
+    char name[96], uuid[96], command[64];
     unsigned count;
     void *gpu;
     FILE *log = fopen("/var/log/lab/calls", "ae");
@@ -31,6 +31,9 @@ int main(int argc, char **argv) {
         nvmlDeviceGetHandleByIndex_v2(i, &gpu);
         nvmlDeviceGetName(gpu, name, sizeof name);
         nvmlDeviceGetUUID(gpu, uuid, sizeof uuid);
+        /* On a host, the real one makes the nodes that are missing. */
+        snprintf(command, sizeof command, "nvidia-modprobe -c 255 -c %u 2>/dev/null", i);
+        if (exists("/etc/lab") && !geteuid()) (void)!system(command);
         printf("GPU %u: %s (UUID: %s)\n", i, name, uuid);
     }
 }
