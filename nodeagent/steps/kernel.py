@@ -85,7 +85,9 @@ class ModulesLoaded(HostStep):
             files.write(_OPTIONS_FILE, f"# Written by nodeagent.\noptions nvidia {self.options}\n")
         for module in self.modules:
             if not kernel.has_loaded(module) and not (result := kernel.load(module)).ok:
-                said = " ".join(dict.fromkeys(kernel.messages("NVRM")[-4:]))[:600]
+                # Each try repeats its lines, and the reason comes first among them.
+                newest = list(dict.fromkeys(reversed(kernel.messages("NVRM"))))[:8]
+                said = " ".join(reversed(newest))[:600]
                 raise Failure(self.cause, result.why + (f"; the kernel says: {said}" if said else ""))
         if self.at_boot:
             files.write(_BOOT_FILE, self._boot_list())
