@@ -76,7 +76,7 @@ def main() -> None:
     with qemu.booted(disk, gpus=1) as vm:
         result = vm.run("nodeagent wait --for driver --timeout 600 2>&1", check=False, timeout=700)
         print(vm.out("journalctl --boot --unit=nodeagent --output=cat"), result.stdout, sep="\n\n")
-    if result.returncode != DRIVER_LOAD_FAILED or "NVRM" not in result.stdout:
+    if result.returncode != DRIVER_LOAD_FAILED or "an IRQ" not in result.stdout:
         raise LabError(
             f"expected error {DRIVER_LOAD_FAILED} in the kernel's words, but got {result.returncode}"
         )
