@@ -10,6 +10,7 @@ from nodeagent.plan.choice import DriverChoice, Source, objection
 from nodeagent.plan.tables import Gpu
 
 _OLDEST_GRID_BRANCH = 580
+_SET_BY_OS = "each release of the OS has its own"
 
 
 def runfile(config: Config, version: str) -> Runfile | None:
@@ -67,7 +68,9 @@ def _keep(
             choice, flavor="grid" if facts.driver.grid else module, reason="it is already installed"
         )
     version = (config.driver.version or str(branch_of(found.version))) if ours else found.version
-    if version != choice.version:
+    if source == "sysext" and not config.driver.version:
+        choice = replace(choice, version=None, version_reason=_SET_BY_OS)
+    elif version != choice.version:
         choice = replace(choice, version=version, version_reason="it is already installed")
     return replace(choice, module=module, found=True, source=source)
 
@@ -126,7 +129,7 @@ def _with_source(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: D
                 Cause.NO_VERSION_ID, "sysexts are tagged with the VERSION_ID of os-release, and there is none"
             )
         if not config.driver.version:
-            choice = replace(choice, version=None, version_reason="each release of the OS has its own")
+            choice = replace(choice, version=None, version_reason=_SET_BY_OS)
     elif facts.secure_boot and config.driver.build != "dkms":
         rules = tables.packages(config, facts, branch_of(choice.version or ""))
         if choice.source == "runfile" or not any(rule.precompiled for rule in rules):

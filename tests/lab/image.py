@@ -64,5 +64,5 @@ def built(kind: str) -> Path:
             result = subprocess.run(make, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
             if result.returncode:
                 raise LabError(f"building the agent's {kind} failed:\n{result.stdout[-4000:]}")
-    [path] = CHECKOUT.glob(f"dist/*.{ {'sysext': 'raw', 'wheel': 'whl'}.get(kind, kind) }")
+    [path] = CHECKOUT.glob(f"dist/nodeagent*.{ {'sysext': 'raw', 'wheel': 'whl'}.get(kind, kind) }")
     return path
