@@ -10,14 +10,19 @@ settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("lab") and (reason := why_not()):
+    # The packages' checks install lintian and rpmlint, so they need the lab's root too.
+    if {"lab", "dist"} & {marker.name for marker in item.iter_markers()} and (reason := why_not()):
         if os.environ.get("CI"):
             pytest.fail(f"CI must run the lab, but {reason}", pytrace=False)
         pytest.skip(reason)
 
 
 def pytest_terminal_summary(terminalreporter):
-    skipped = [report for report in terminalreporter.stats.get("skipped", []) if "lab" in report.keywords]
+    skipped = [
+        report
+        for report in terminalreporter.stats.get("skipped", [])
+        if {"lab", "dist"} & set(report.keywords)
+    ]
     if skipped:
         terminalreporter.section(f"{len(skipped)} LAB TESTS DID NOT RUN", "!", red=True, bold=True)
         terminalreporter.line(
