@@ -199,6 +199,44 @@ class Cause(Enum):
         "a file could not be read or written",
         "Check the file that the message names, and that its file system is writable and has room.",
     )
+    IMPOSSIBLE_MIG = (
+        109,
+        "the GPUs cannot have this MIG layout",
+        "Correct the settings under mig. `nvidia-smi mig -lgip` lists the profiles. Nothing was destroyed.",
+    )
+    MIG_FAILED = (
+        110,
+        "MIG could not be set up",
+        "Stop whatever has the GPUs open, and look for NVRM lines in `journalctl -k`. "
+        "If the mode stays pending across reboots, redeploy or replace the machine.",
+    )
+    IMEX_FAILED = (
+        114,
+        "IMEX could not be set up",
+        "Read `journalctl -u nvidia-imex`, and check imex.nodes or /etc/nvidia-imex/nodes_config.cfg.",
+    )
+    NO_IMEX_CHANNELS = (
+        114,
+        "the driver has no IMEX channels",
+        "Use driver 570.158.01 or later, or turn compute domains and IMEX off on this node.",
+    )
+    EXTRA_DRIVER_FAILED = (
+        84,
+        "an extra driver did not load",
+        "Read `journalctl -k`. nvidia_peermem needs the InfiniBand stack of DOCA or MLNX_OFED, installed "
+        "before the driver was built. Or turn that driver off.",
+    )
+    MACHINE_OUTDATED = (
+        246,
+        "AKS Flex Node's machine does not fit the driver",
+        "Drain the node and rebuild the machine: `aks-flex-node reset`, then `aks-flex-node start`. "
+        "Keep a copy of its configuration, which reset deletes.",
+    )
+    REPORT_FAILED = (
+        247,
+        "the cluster could not be told",
+        "Check that kubelet reaches the API server, and any kubelet.kubeconfig or kubelet.nodeName.",
+    )
     PACKAGE_INDEX_FAILED = (
         99,
         "the package index could not be updated",
@@ -210,10 +248,23 @@ class Cause(Enum):
         "Enable only one of devicePlugin.enabled and draDriver.gpus.enabled.",
     )
     DRA_DRIVER_FAILED = (129, "the DRA driver failed", "Read `journalctl -u dra-driver-nvidia-gpu`.")
+    COMPUTE_DOMAINS_FAILED = (
+        129,
+        "the compute-domain plugin failed",
+        "Read `journalctl -u dra-driver-nvidia-compute-domain`. It needs the RBAC of `nodeagent manifests`, "
+        "and the CRDs of NVIDIA's controller.",
+    )
+    DRA_CHECKPOINT_CORRUPT = (
+        129,
+        "a DRA plugin cannot read its checkpoint",
+        "Put back the plugin version that wrote it. Or drain the node and move the file away; "
+        "the agent then starts the plugin.",
+    )
     DRA_CREDENTIAL_FAILED = (
         129,
         "the DRA driver has no working credential",
-        "Check kubelet's kubeconfig, or set kubelet.kubeconfig and kubelet.nodeName.",
+        "Check the kubeconfig that the message names. kubelet.kubeconfig, kubelet.nodeName and "
+        "draDriver.computeDomains.kubeconfig choose others.",
     )
     REGISTRY_UNREACHABLE = (211, "the registry is unreachable", "Check the route to it, and the proxy.")
     REGISTRY_UNAUTHORIZED = (

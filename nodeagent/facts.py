@@ -6,6 +6,7 @@ from typing import Literal
 
 Module = Literal["open", "proprietary"]
 SIZE_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,79}"
+SKIP_TAG, MANAGED_TAG = AKS_TAGS = ("SkipGpuDriverInstall", "EnableManagedGPUExperience")
 
 
 @dataclass(frozen=True)
@@ -67,12 +68,22 @@ class Facts:
     size: str | None = None
     size_is_current: bool = False  # False for an answer from an earlier boot with the same PCI devices.
     tags: dict[str, str] = field(default_factory=dict, repr=False)
+    switched_on: frozenset[str] = frozenset()  # Those of AKS_TAGS that are true.
     gpus: tuple[PciDevice, ...] | None = None  # None where the PCI bus cannot be seen.
     switches: tuple[PciDevice, ...] = ()
     remembered_gpus: int | None = None
     driver: Driver = Driver()
     installed_by_agent: str | None = None  # The driver version that the agent last installed.
     sysexts_by_agent: frozenset[str] = frozenset()
+    mig_by_agent: bool = False
+    units_by_agent: frozenset[str] = frozenset()  # Those that have its drop-in.
+    flex_node: bool = False
+
+
+def switched_on(tags: dict[str, str]) -> frozenset[str]:
+    """By whole name and value. Azure's tag names have no letter case."""
+    true = {name.lower() for name, value in tags.items() if value.strip().lower() == "true"}
+    return frozenset(tag for tag in AKS_TAGS if tag.lower() in true)
 
 
 def version_key(version: str) -> tuple[int, ...]:

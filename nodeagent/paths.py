@@ -3,6 +3,7 @@
 from pathlib import Path
 
 CONFIG = Path("/etc/nodeagent/config.json")
+CSE_CONFIG = Path("/etc/nodeagent/config.d/90-cse.json")
 STATE = Path("/var/lib/nodeagent/state.json")
 CONTAINERD_BACKUP = Path("/var/lib/nodeagent/containerd-backup.json")
 DOWNLOADS = Path("/var/lib/nodeagent/downloads")
@@ -15,6 +16,8 @@ LOCK = Path("/run/nodeagent/daemon.lock")
 START_LOCK = Path("/run/nodeagent/start.lock")
 PRESET = Path("/etc/systemd/system-preset/10-nodeagent.preset")
 UNITS = Path("/etc/systemd/system")
+
+DROP_IN = "90-nodeagent.conf"  # It sorts after AgentBaker's.
 
 SERVICE = "nodeagent.service"
 GATE = "nodeagent-gate.service"

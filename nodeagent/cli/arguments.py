@@ -66,6 +66,11 @@ def parser() -> argparse.ArgumentParser:
             help="give up after T, such as 90s or 15m (default: 1h)",
         )
 
+    def from_cse_env(command: argparse.ArgumentParser) -> None:
+        command.add_argument(
+            "--from-cse-env", action="store_true", help="take settings from the variables of AgentBaker's CSE"
+        )
+
     start = verb("start", "Install the configuration, start the service and show each step", config=True)
     start.add_argument(
         "--wait",
@@ -73,6 +78,7 @@ def parser() -> argparse.ArgumentParser:
         help="the milestone to wait for (default: ready if kubelet runs, else driver)",
     )
     timeout(start)
+    from_cse_env(start)
     verb("daemon", "The process behind nodeagent.service")
     plan = verb("plan", "Show every decision with its reason, and the steps", config=True)
     plan.add_argument(
@@ -80,6 +86,7 @@ def parser() -> argparse.ArgumentParser:
     )
     plan.add_argument("--os", metavar="NAME", help="plan for this system, such as ubuntu-24.04")
     plan.add_argument("--root", type=Path, metavar="DIR", help="read the machine from the files under DIR")
+    from_cse_env(plan)
     preflight = verb("preflight", "Check whether bring-up will work here", config=True)
     preflight.add_argument(
         "--next-boot", action="store_true", help="also check that the node survives a reboot"
@@ -108,5 +115,11 @@ def parser() -> argparse.ArgumentParser:
     timeout(wait)
     explain = verb("explain", "Give the meaning and remedy of an error, or of all")
     explain.add_argument("code", nargs="?", metavar="CODE", help="a number or a name")
+    manifests = verb("manifests", "Print the DeviceClasses and the RBAC for DRA", config=True)
+    manifests.add_argument(
+        "--api-version",
+        choices=("v1", "v1beta2", "v1beta1"),
+        help="of resource.k8s.io (default: what this node's cluster serves, else v1)",
+    )
     verb("version", "Show the version")
     return top

@@ -12,10 +12,10 @@ from nodeagent.host.packages.repository import fetch_key
 from nodeagent.plan import planner
 from nodeagent.plan.planner import Plan
 from nodeagent.steps import Host
+from nodeagent.steps.companions import Installed
 from nodeagent.steps.machine import shortfall
 from nodeagent.steps.next_kernel import survives_reboot
 from nodeagent.steps.packages import DriverPackages
-from nodeagent.steps.plugin_sources import AllocatorPackage
 from nodeagent.steps.preinstalled import ProgramsPresent
 
 
@@ -70,13 +70,18 @@ def _repositories(config: Config, plan: Plan) -> str:
     names = []
     for step in plan.steps:
         if (
-            isinstance(step, DriverPackages | AllocatorPackage)
+            isinstance(step, DriverPackages | Installed)
+            and step.manager
             and step.manager.uses_repository
             and step.missing()
         ):
             fetch_key(step.manager.repository)
             names.append(step.manager.repository.name)
-    return f"the keys of {' and '.join(names)} are reachable and match" if names else "none is needed"
+    return (
+        f"the keys of {' and '.join(dict.fromkeys(names))} are reachable and match"
+        if names
+        else "none is needed"
+    )
 
 
 def _containerd(config: Config, plan: Plan) -> str:
@@ -147,6 +152,6 @@ def run(config: Config, next_boot: bool) -> Iterator[tuple[str, str | Failure]]:
     for name, check in _CHECKS.items():
         if (plan.hardware.kinds or name == "systemd") and (next_boot or name != "next-boot"):
             try:
-                yield name, check(config, plan)
+                yield name, check(plan.config, plan)
             except (Failure, OSError) as error:
                 yield name, Failure.of(error)

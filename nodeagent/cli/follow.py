@@ -100,7 +100,8 @@ def conclude(status: Status, milestone: Milestone, output: str, then: str = "") 
     if isinstance(error := outcome(status, milestone), dict):
         return render.failure(error, output == "json")
     if status["state"] == "no-gpu":
-        line = "no NVIDIA GPU: nothing to do"
+        left_alone = status["gpus"]["pci"] and status["story"]
+        line = status["story"][-1] if left_alone else "no NVIDIA GPU: nothing to do"
     elif status["state"] == "ready":
         line = f"ready: {status['conditions'][0]['message']}"
     else:

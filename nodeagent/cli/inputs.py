@@ -6,15 +6,15 @@ from pathlib import Path
 from nodeagent.cli import render
 from nodeagent.config.schema import Config
 from nodeagent.engine.retry import retried
-from nodeagent.facts import Facts
+from nodeagent.facts import Facts, switched_on
 from nodeagent.host import configfiles, imds
 from nodeagent.plan.hardware import asks_imds
 
 _IMDS_SECONDS = 3
 
 
-def configuration(main: Path | None, root: Path | None) -> Config:
-    loaded = configfiles.load(main, root)
+def configuration(main: Path | None, root: Path | None, from_cse: bool = False) -> Config:
+    loaded = configfiles.load(main, root, from_cse)
     for path in loaded.hidden:
         render.say(f"warning: only root may read {path}, so its settings are left out")
     return loaded.config
@@ -25,4 +25,10 @@ def with_size(config: Config, facts: Facts) -> Facts:
     if facts.size_is_current or not asks_imds(config, facts):
         return facts
     instance = retried(lambda: imds.ask(config.imds.endpoint, seconds=2), _IMDS_SECONDS)
-    return replace(facts, size=instance.size, size_is_current=True, tags=instance.tags)
+    return replace(
+        facts,
+        size=instance.size,
+        size_is_current=True,
+        tags=instance.tags,
+        switched_on=switched_on(instance.tags),
+    )

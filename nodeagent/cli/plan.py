@@ -34,7 +34,9 @@ def run(options: Namespace) -> int:
         raise Failure(Cause.USAGE, f"--root {root} is not a directory")
 
     # A machine that is described in full owes nothing to this one's configuration.
-    config = inputs.configuration(options.config, root or (None if sku and options.os else inventory.ROOT))
+    config = inputs.configuration(
+        options.config, root or (None if sku and options.os else inventory.ROOT), options.from_cse_env
+    )
     planner.refuse_unworkable(config)
     config = msgspec.structs.replace(config, sku=sku or config.sku)
     if root:
@@ -48,6 +50,6 @@ def run(options: Namespace) -> int:
     lines = plan.story() + [f"warning: {warning}" for warning in plan.warnings]
     for step in plan.steps:
         after = f"after {', '.join(step.after)}" if step.after else ""
-        lines.append(f"  {step.id:<19}{step.summary:<24}{after}".rstrip())
+        lines.append(f"  {step.id:<22}{step.summary:<28}{after}".rstrip())
     render.report(options.output, plan.document(), map(printable, lines))
     return 0

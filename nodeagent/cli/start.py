@@ -23,6 +23,8 @@ def _hand_over(loaded: configfiles.Loaded) -> float:
         systemd.unit(paths.SERVICE)  # Where systemd does not answer, nothing is written.
         if loaded.text is not None:
             files.write(paths.CONFIG, loaded.text, 0o600)
+        if loaded.cse_text:
+            files.write(paths.CSE_CONFIG, loaded.cse_text)
         install.catalog()
         changed = install.units(gate=loaded.config.kubelet.gate)
         since, unit = time.monotonic(), systemd.unit(paths.SERVICE)
@@ -41,12 +43,12 @@ def _kubelet_runs() -> bool:
 
 def run(options: Namespace) -> int:
     # Whatever can be refused is refused before the machine, or the running configuration, changes.
-    loaded = configfiles.load(options.config)
+    loaded = configfiles.load(options.config, from_cse=options.from_cse_env)
     planner.refuse_unworkable(loaded.config)
     if os.geteuid():
         raise Failure(Cause.NOT_ROOT, "start installs units and drivers")
     facts = inventory.gather()
-    if options.config and not planner.needs_size(loaded.config, facts):
+    if (options.config or options.from_cse_env) and not planner.needs_size(loaded.config, facts):
         planner.plan(loaded.config, facts)
 
     since = retried(lambda: _hand_over(loaded), 15)

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import inspect as types
 
 from nodeagent.config.jsonc import Node, Number, parse, refuse
-from nodeagent.config.schema import Config
+from nodeagent.config.schema import Config, Mig
 
 _FLEX_NODE_KEYS = {"azure", "agent", "components", "bootstrap", "networking", "npd", "node"}
 _MISFIT = object()
@@ -34,7 +34,28 @@ def load(files: Iterable[tuple[str, str]]) -> Config:
     if {driver.flavor, driver.kernel_module_type} == {"open", "proprietary"}:
         why = f"driver.flavor is {driver.flavor}, but driver.kernelModuleType is {driver.kernel_module_type}"
         refuse(_place(merged, "driver", "kernelModuleType"), why)
+    if config.imex.enabled and config.dra_driver.compute_domains.enabled:
+        why = (
+            "imex.enabled and draDriver.computeDomains.enabled are both true, and a node has one IMEX daemon"
+        )
+        refuse(_place(merged, "imex", "enabled"), why)
+    if config.dra_driver.gpus.enabled and config.device_plugin.time_slicing.replicas > 1:
+        why = "devicePlugin.timeSlicing is for the device plugin; under DRA, containers share a claim"
+        refuse(_place(merged, "devicePlugin", "timeSlicing"), why)
+    if why := _contradiction(config.mig):
+        refuse(_place(merged, "mig"), why)
     return config
+
+
+def _contradiction(mig: Mig) -> str:
+    indices = [index for rule in mig.gpus for index in rule.indices]
+    if len(indices) > len(set(indices)):
+        return f"mig.gpus names GPU {max(indices, key=indices.count)} twice"
+    if mig.profile and mig.layout:
+        return "mig takes a profile or a layout, and has both"
+    if any(bool(rule.profile) == bool(rule.layout) for rule in mig.gpus):
+        return "each entry of mig.gpus takes either a profile or a layout"
+    return ""
 
 
 def _place(node: Node, *keys: str) -> str:

@@ -29,6 +29,13 @@ Word = Annotated[str, _text(r"[A-Za-z0-9{/.][\w{}/.+-]{0,99}", "one word")]
 Host = Annotated[str, _text(r"[A-Za-z0-9.-]{1,253}(:[0-9]{1,5})?", "HOST or HOST:PORT")]
 _IMAGE = r"[A-Za-z0-9.-]+(:[0-9]+)?(/[\w{][\w{}.-]*)+(:[\w.-]+)?(@sha256:[0-9a-f]{64})?"
 Image = Annotated[str, _text(_IMAGE, "HOST/PATH, as for a container image")]
+Namespace = Annotated[str, _text(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "the name of a namespace")]
+Address = Annotated[str, _text(r"[A-Za-z0-9:][A-Za-z0-9.:-]{0,252}", "an IP address or a host name")]
+_PROFILE = r"([Mm][Ii][Gg])?[1-8][Gg](\.[0-9]{1,3}[Gg][Bb]([+-][A-Za-z.]{2,6})?)?"
+Profile = Annotated[str, _text(_PROFILE, "a MIG profile such as 1g.10gb or MIG1g")]
+ProfileOrNone = Annotated[
+    str, _text(f"{_PROFILE}|[Nn]one", "a MIG profile such as 1g.10gb or MIG1g, or none")
+]
 Name = Annotated[str, _text(r"[a-z0-9][a-z0-9._-]{0,99}", "a name in lower case")]
 Sha256 = Annotated[str, _text(r"[0-9A-Fa-f]{64}", "a SHA-256 of 64 hex digits")]
 Label = Annotated[str, _text(r"[ -~]{1,80}", "a short name")]
@@ -66,20 +73,85 @@ class Toolkit(Section, frozen=True):
     enabled: bool = True
 
 
+class TimeSlicing(Section, frozen=True):
+    replicas: Annotated[int, Meta(ge=1, le=1024)] = 1
+    rename_by_default: bool = False
+    fail_requests_greater_than_one: bool = False
+
+
 class DevicePlugin(Section, frozen=True):
     enabled: bool | None = None
     device_list_strategy: Literal["envvar", "cdi-cri"] = "envvar"
+    time_slicing: TimeSlicing = TimeSlicing()
+
+
+class ComputeDomains(Section, frozen=True):
+    enabled: bool = False
+    kubeconfig: AbsolutePath = "/etc/nodeagent/compute-domains.kubeconfig"
+    namespace: Namespace = "dra-driver-nvidia-gpu"
 
 
 class DraDriver(Section, frozen=True):
     gpus: Feature = Feature()
-    compute_domains: Feature = Feature()
+    compute_domains: ComputeDomains = ComputeDomains()
+
+
+class Imex(Section, frozen=True):
+    enabled: bool = False
+    nodes: tuple[Address, ...] = ()
+
+
+class MigRule(Section, frozen=True):
+    indices: tuple[Count, ...]
+    profile: ProfileOrNone | None = None
+    layout: tuple[Profile, ...] = ()
+
+
+class Mig(Section, frozen=True):
+    strategy: Literal["auto", "single", "mixed"] = "auto"
+    profile: ProfileOrNone | None = None
+    layout: tuple[Profile, ...] = ()
+    gpus: tuple[MigRule, ...] = ()  # These come before `profile` and `layout`.
+
+    @property
+    def has_layout(self) -> bool:
+        return bool(self.profile or self.layout or self.gpus)
+
+    @property
+    def rules(self) -> tuple[MigRule, ...]:
+        """The last is for every other GPU."""
+        return *self.gpus, MigRule((), self.profile, self.layout)
+
+
+class Reboot(Section, frozen=True):
+    automatic: bool = False
+    delay_seconds: Seconds = 60
+    limit: Annotated[int, Meta(ge=1, le=10)] = 2
+
+
+class Dcgm(Section, frozen=True):
+    enabled: bool = False
+    port: Annotated[int, Meta(ge=1, le=65535)] = 19400
+
+
+class Cluster(Section, frozen=True):
+    labels: bool = True
+    condition: bool = True
+    events: bool = True
+
+
+class Aks(Section, frozen=True):
+    """What `--from-cse-env` sets beside the ordinary keys."""
+
+    enabled: bool = False
+    gpu_node: bool = True
 
 
 class Kubelet(Section, frozen=True):
     gate: bool = True
     kubeconfig: AbsolutePath | None = None
     node_name: NodeName | None = None
+    flex_node: bool = False
 
 
 class Timeouts(Section, frozen=True):
@@ -172,6 +244,7 @@ class GpuRule(Section, frozen=True):
     fabric_manager: bool | None = None
     external_fabric: bool | None = None
     module_options: Label | None = None
+    mig_profiles: tuple[Profile, ...] | None = None  # Only where NVML tells them too late. Empty: no MIG.
 
 
 class PackageRule(Section, frozen=True):
@@ -181,6 +254,7 @@ class PackageRule(Section, frozen=True):
     proprietary: Word
     userspace: tuple[Word, ...]
     fabric_manager: Word
+    imex: Word = "nvidia-imex"
     grid: Word | None = None
     precompiled: bool = False
     arch: Word | None = None
@@ -207,7 +281,12 @@ class Config(Section, frozen=True):
     toolkit: Toolkit = Toolkit()
     device_plugin: DevicePlugin = DevicePlugin()
     dra_driver: DraDriver = DraDriver()
-    dcgm: Feature = Feature()
+    imex: Imex = Imex()
+    mig: Mig = Mig()
+    dcgm: Dcgm = Dcgm()
+    cluster: Cluster = Cluster()
+    reboot: Reboot = Reboot()
+    aks: Aks = Aks()
     kubelet: Kubelet = Kubelet()
     sources: Sources = Sources()
     timeouts: Timeouts = Timeouts()

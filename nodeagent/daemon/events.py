@@ -8,8 +8,9 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from nodeagent.errors import Failure
-from nodeagent.host import systemd
+from nodeagent.host import machines, systemd
 from nodeagent.host.bus import Bus
+from nodeagent.host.machines import HOST, Machine
 from nodeagent.host.netlink import Uevents
 from nodeagent.log import log
 from nodeagent.steps import HARDWARE
@@ -23,8 +24,7 @@ class Events:
     def __init__(self) -> None:
         self._queue: SimpleQueue[str] = SimpleQueue()
         self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._bus: Bus | None = None
-        self._units: set[str] = set()
+        self._buses: dict[Machine, tuple[Bus, set[str]]] = {}
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         for number in _SIGNALS:
             signal.signal(number, lambda number, _: self._queue.put(_SIGNALS[signal.Signals(number)]))
@@ -37,9 +37,11 @@ class Events:
     def wait(self, seconds: float, watched: set[str]) -> set[str]:
         """Sleeps until something happens. Returns signals, HARDWARE, and those watched units that changed."""
         if not (events := self._unit_events(watched - {HARDWARE})):
-            seconds = seconds if self._bus else min(seconds, _RECONNECT_SECONDS)
-            sources = [self._reader, self._bus.fileno()] if self._bus else [self._reader]
-            select.select(sources, [], [], max(seconds, 0))
+            if len(self._buses) <= len(machines.running()):
+                seconds = min(seconds, _RECONNECT_SECONDS)
+            select.select(
+                [self._reader, *(bus.fileno() for bus, _ in self._buses.values())], [], [], max(seconds, 0)
+            )
             events = self._unit_events(watched - {HARDWARE})
         with suppress(BlockingIOError):
             os.read(self._reader, 65536)
@@ -48,21 +50,28 @@ class Events:
         return events
 
     def _unit_events(self, units: set[str]) -> set[str]:
-        try:
-            self._bus = self._bus or Bus()
-            # Whatever happened to a unit before it was listened to is unknown.
-            new = units - self._units
-            for unit in new:
-                self._bus.listen_to_unit(unit)
-                self._units.add(unit)
-            changed = {unit for unit, _ in self._bus.signals()}
-            # The agent is stopped late in a shutdown, and must not mend what systemd stops before it.
-            return {STOP} if changed and systemd.is_shutting_down() else new | changed
-        except Failure:
-            if self._bus:
-                self._bus.close()
-            self._bus, self._units = None, set()
-            return set()
+        """A unit in Flex Node's machine counts under its bare name."""
+        events: set[str] = set()
+        for machine in {HOST, *machines.running(), *self._buses}:
+            try:
+                events |= self._heard(machine, units)
+            except Failure:
+                if machine in self._buses:
+                    self._buses.pop(machine)[0].close()
+        return events
+
+    def _heard(self, machine: Machine, units: set[str]) -> set[str]:
+        if machine not in self._buses:
+            self._buses[machine] = Bus(machine), set()
+        bus, known = self._buses[machine]
+        # Whatever happened to a unit before it was listened to is unknown.
+        new = units - known
+        for unit in new:
+            bus.listen_to_unit(unit)
+            known.add(unit)
+        changed = {unit for unit, _ in bus.signals()}
+        # The agent is stopped late in a shutdown, and must not mend what systemd stops before it.
+        return {STOP} if changed and systemd.is_shutting_down() else new | changed
 
     def _follow_hardware(self) -> None:
         try:

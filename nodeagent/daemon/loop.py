@@ -7,14 +7,16 @@ from pystemd.daemon import notify, watchdog_enabled
 
 from nodeagent import __version__, paths
 from nodeagent.config.schema import Config
+from nodeagent.daemon import cluster, node
 from nodeagent.daemon.events import RELOAD, STOP, Events
 from nodeagent.daemon.report import report
+from nodeagent.daemon.telemetry import Telemetry
 from nodeagent.engine.graph import Engine
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import configfiles, inventory, locks, proxy, statusfile
 from nodeagent.log import log, log_failure
 from nodeagent.plan import planner
-from nodeagent.status import Status, blank, outcome, stopped
+from nodeagent.status import PASSED, Status, blank, outcome, stopped
 from nodeagent.steps import HARDWARE, Host
 
 _FACTS_SECONDS = 10.0
@@ -23,14 +25,25 @@ _KEPT = "the running configuration stays, but after a reboot the agent will not 
 
 def _decisions(plan: planner.Plan) -> object:
     """Reasons change as the work proceeds, which is no cause to tell the story again."""
-    return plan.story()[0], plan.driver.flavor, plan.driver.version, plan.fabric.enabled, plan.allocator
+    return (
+        plan.story()[0],
+        plan.driver.flavor,
+        plan.driver.version,
+        plan.fabric.enabled,
+        plan.allocator,
+        plan.story()[5:],
+    )
 
 
 class Daemon:
     def __init__(self, config: Config, events: Events, began: float) -> None:
         self._config = config
         self._events = events
-        self._engine = Engine(Host(), events.wake)
+        self._host = Host()
+        self._engine = Engine(self._host, events.wake)
+        self._reporter = cluster.Reporter(events.wake)
+        self._telemetry = Telemetry()
+        self._labelled: tuple[object, dict[str, str] | None] = None, None
         self._plan: planner.Plan | None = None
         self._refusal: Failure | None = None
         self._bad_reload: list[str] = []
@@ -51,6 +64,7 @@ class Daemon:
             watched = {event for entry in self._engine.progress.values() for event in entry.step.watches}
             events = self._events.wait(min(due - time.monotonic(), heartbeat), watched)
             if STOP in events:
+                self._reporter.take_leave(stopped(self._status, statusfile.timestamp()))
                 return
             if RELOAD in events:
                 self._reload()
@@ -70,6 +84,7 @@ class Daemon:
             return
         log.info("checking everything again" if config == self._config else "the configuration has changed")
         self._config, self._bad_reload = config, []
+        self._host.start_over()
         self._engine.start_over()
 
     def _replan(self) -> None:
@@ -91,14 +106,18 @@ class Daemon:
 
     def _publish(self) -> None:
         before, progress = self._status, list(self._engine.progress.values())
-        status = report(self._plan, progress, self._refusal, self._bad_reload, before, statusfile.timestamp())
+        notices = [*self._bad_reload, *filter(None, [self._reporter.warning])]
+        status = report(self._plan, progress, self._refusal, notices, before, statusfile.timestamp())
         status["checkedSince"] = (
             self._asked if self._engine.checked_since(self._asked) else before["checkedSince"]
         )
+        self._tell_cluster(status)
         if status == before and not self._cannot_publish:
             return
         self._status = status
         self._tell(before, status)
+        if self._config.aks.enabled:
+            self._telemetry.record(status)
         try:
             statusfile.publish(status)
             self._cannot_publish = False
@@ -107,6 +126,18 @@ class Daemon:
                 log_failure(Failure.of(error))
             self._cannot_publish = True
         notify(False, status=f"{status['state']}: {status['conditions'][0]['message']}".replace("\n", " "))
+
+    def _tell_cluster(self, status: Status) -> None:
+        plan, config, survey = self._plan, self._config, self._host.nvml.last
+        if status["state"] == "no-gpu" or not (plan or self._refusal or status["error"]):
+            return self._reporter.tell(config.kubelet, None)
+        works = any(step["id"] == "cuda" and step["state"] in PASSED for step in status["steps"])
+        # A survey from before that may be of a layout that is about to go.
+        if (basis := (plan and plan.config, works and survey)) != self._labelled[0]:
+            self._labelled = basis, cluster.labels_of(plan, survey if works else None) if plan else None
+        self._reporter.tell(
+            config.kubelet, node.News(config.cluster, self._labelled[1], *node.condition_of(status))
+        )
 
     def _tell(self, before: Status, status: Status) -> None:
         """The lines of the story that belong to no step."""

@@ -7,6 +7,8 @@ from nodeagent.errors import Cause, Failure, printable
 from nodeagent.plan.planner import Plan
 from nodeagent.status import PASSED, Condition, Milestone, State, Status, StepStatus, blank, outcome, steps_of
 
+_UNCOUNTED = ("pending", "degraded")
+
 
 def _step(entry: Progress) -> StepStatus:
     return {
@@ -38,6 +40,7 @@ def _condition(kind: str, milestone: Milestone, status: Status, before: Status |
         truth, reason, message = "False", result["name"].title().replace("-", ""), result["message"]
     elif status["state"] == "no-gpu":
         truth, reason, message = "False", "NoGpu", "this host has no NVIDIA GPU"
+        message = status["story"][-1] if status["gpus"]["pci"] and status["story"] else message
     elif result and milestone == "ready":
         truth, reason, message = "True", "GpusAdvertised", steps[-1]["message"]
     elif result:
@@ -83,7 +86,8 @@ def report(
         # Unknown while the step that counts them cannot be reached, which is not the same as none.
         no_driver = None if facts.driver.loaded else 0
         unreached = (
-            bool(progress and facts.driver.loaded) and steps_of(status, "ready")[-1]["state"] == "pending"
+            bool(plan.hardware.kinds and progress and facts.driver.loaded)
+            and steps_of(status, "ready")[-1]["state"] in _UNCOUNTED
         )
         for key, otherwise in (("driver", no_driver), ("advertised", None if unreached else 0)):
             status["gpus"][key] = int(seen[key]) if key in seen else otherwise

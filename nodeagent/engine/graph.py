@@ -170,6 +170,8 @@ class Engine:
         then = verdict.then
         # Patience is for things that are yet to arrive. One that was there and is gone is a loss now.
         if then and (waited >= verdict.patience or (entry.was_done and then.severity == "degraded")):
+            if entry.step.milestone == "none":
+                then.severity = "warning"
             self._fail(entry, then)
             return max(verdict.poll, 2.0)
         self._enter(entry, "waiting", verdict.message)

@@ -34,6 +34,11 @@ class Waiting(Verdict):
     then: Failure | None = None
 
 
+def held(failure: Failure, poll: float = 2) -> Waiting:
+    """A failure that ends with its cause, so that no backoff follows it."""
+    return Waiting(failure.message, patience=0, then=failure, poll=poll)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step(ABC, Generic[H]):
     """Steps that compare equal are the same work, and keep their progress when the plan is made again."""

@@ -8,9 +8,10 @@ from typing import Any
 
 from pystemd.daemon import booted
 from pystemd.dbusexc import DBusBaseError
-from pystemd.dbuslib import DBus, apply_signature, path_encode
+from pystemd.dbuslib import DBus, DBusAddress, apply_signature, path_encode
 
 from nodeagent.errors import Cause, Failure
+from nodeagent.host.machines import HOST, Machine
 
 _SYSTEMD = b"org.freedesktop.systemd1"
 _ROOT = b"/org/freedesktop/systemd1"
@@ -45,8 +46,10 @@ def _translated(connected: bool = True) -> Iterator[None]:
 class Bus:
     """For one thread. Connections are cheap, so each operation opens its own and none goes stale."""
 
-    def __init__(self) -> None:
-        self._bus = DBus()
+    def __init__(self, machine: Machine = HOST) -> None:
+        # By its socket, because systemd's own way into a machine needs setns, which the unit forbids.
+        address = f"unix:path={machine.view}/run/dbus/system_bus_socket".encode()
+        self._bus = DBusAddress(address, False) if machine.name else DBus()
         self._callbacks: list[Callable[..., None]] = []  # pystemd keeps no reference to them.
         self._signals: list[tuple[str, Any]] = []
         with _translated(connected=False):

@@ -4,27 +4,43 @@ import os
 import re
 import stat
 from contextlib import suppress
+from pathlib import Path
 
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import files, inventory, kernel, programs
+from nodeagent.host.machines import HOST, Machine
 
 Numbers = tuple[int, int]
+IMEX_CHANNELS = "nvidia-caps-imex-channels"
+IMEX_CHANNEL = f"/dev/{IMEX_CHANNELS}/channel0"
+_CAPABILITIES = Path("/proc/driver/nvidia/capabilities")
+
+
+def major_of(name: str) -> int | None:
+    characters = (files.read("/proc/devices") or "").partition("Block devices")[0]
+    return int(found[1]) if (found := re.search(rf"^ *([0-9]+) {name}$", characters, re.M)) else None
+
+
+def _capabilities() -> dict[int, Path]:
+    """Those of the MIG instances, by minor number. Making an instance makes no node for it."""
+    texts = {path: files.read(path) or "" for path in _CAPABILITIES.glob("gpu*/mig/gi*/**/access")}
+    return {int(m[1]): path for path, text in texts.items() if (m := re.search(r"Minor: ([0-9]+)", text))}
 
 
 def expected() -> dict[str, Numbers]:
     """The nodes of the modules that are loaded. The driver numbers its GPUs from 0."""
-    characters = (files.read("/proc/devices") or "").partition("Block devices")[0]
-    majors = {name: int(major) for major, name in re.findall(r"^ *([0-9]+) (nvidia\S*)$", characters, re.M)}
     nodes = {}
-    if major := majors.get("nvidia") or majors.get("nvidia-frontend"):
+    if major := major_of("nvidia") or major_of("nvidia-frontend"):
         count = sum(not gpu.reserved for gpu in inventory.pci()[0] or ())
         nodes = {f"/dev/nvidia{minor}": (major, minor) for minor in range(count)} | {
             "/dev/nvidiactl": (major, 255)
         }
         if kernel.has_loaded("nvidia_modeset"):
             nodes["/dev/nvidia-modeset"] = (major, 254)
-    if major := majors.get("nvidia-uvm"):
+    if major := major_of("nvidia-uvm"):
         nodes |= {"/dev/nvidia-uvm": (major, 0), "/dev/nvidia-uvm-tools": (major, 1)}
+    if major := major_of("nvidia-caps"):
+        nodes |= {f"/dev/nvidia-caps/nvidia-cap{minor}": (major, minor) for minor in _capabilities()}
     return nodes
 
 
@@ -41,34 +57,47 @@ def missing_nodes() -> list[str]:
     return [path for path in expected() if not os.path.exists(path)]
 
 
+def make_node(path: str, major: int, minor: int) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
+    os.chmod(path, 0o444 if "nvidia-caps/" in path else 0o666)
+
+
+def make_imex_channel() -> None:
+    programs.run("nvidia-modprobe", "-i", "0:1")
+    if not os.path.exists(IMEX_CHANNEL) and (major := major_of(IMEX_CHANNELS)):
+        make_node(IMEX_CHANNEL, major, 0)
+
+
 def make_nodes() -> None:
     nodes = expected()
     if not programs.find("nvidia-modprobe"):
         for path in missing_nodes():
-            os.mknod(path, stat.S_IFCHR, os.makedev(*nodes[path]))
-            os.chmod(path, 0o666)
+            make_node(path, *nodes[path])
         return
     # NVIDIA's tool honours the module's options for mode and owner. With -u, one -c makes both nodes.
     minors = [word for path, (_, minor) in nodes.items() if "-" not in path for word in ("-c", str(minor))]
-    for arguments in (minors, ["-u", "-c", "0"], ["-m"] * ("/dev/nvidia-modeset" in nodes)):
+    caps = [word for path in _capabilities().values() for word in ("-f", str(path))]
+    for arguments in (minors, ["-u", "-c", "0"], ["-m"] * ("/dev/nvidia-modeset" in nodes), caps):
         if arguments and not (result := programs.run("nvidia-modprobe", *arguments)).ok:
             raise Failure(Cause.DEVICE_NODES_FAILED, result.why)
 
 
-def missing_links() -> dict[str, str]:
+def missing_links(machine: Machine = HOST) -> dict[str, str]:
     nodes = expected()
     # MIG's and NVSwitch's nodes come and go, so they are linked as they are found.
-    for directory in ("/dev", "/dev/nvidia-caps"):
+    for directory in ("/dev", "/dev/nvidia-caps", f"/dev/{IMEX_CHANNELS}"):
         for name in files.listing(directory) or []:
-            if name.startswith("nvidia") and (found := numbers(f"{directory}/{name}")) and found[0]:
+            ours = name.startswith(("nvidia", "channel", "gdrdrv"))
+            if ours and (found := numbers(f"{directory}/{name}")) and found[0]:
                 nodes.setdefault(f"{directory}/{name}", found)
-    links = {f"/dev/char/{major}:{minor}": path for path, (major, minor) in nodes.items()}
+    links = {str(machine.view / f"dev/char/{major}:{minor}"): path for path, (major, minor) in nodes.items()}
     return {link: path for link, path in links.items() if not os.path.islink(link)}
 
 
-def make_links() -> None:
+def make_links(machine: Machine = HOST) -> None:
     """systemd knows a container's devices by these links. A reload without them takes its GPUs away."""
-    for link, path in missing_links().items():
-        os.makedirs("/dev/char", exist_ok=True)
+    for link, path in missing_links(machine).items():
+        os.makedirs(os.path.dirname(link), exist_ok=True)
         with suppress(FileExistsError):
             os.symlink(os.path.relpath(path, "/dev/char"), link)

@@ -32,10 +32,9 @@ def newest_kernel() -> str:
 
 
 def is_indexed(kernel: str, module: str) -> bool:
-    return any(
-        f"/{module}.ko" in (files.read(f"/lib/modules/{kernel}/modules.{index}") or "")
-        for index in ("dep", "builtin")
-    )
+    """A file's name may have hyphens where the module's has underscores."""
+    indexes = (files.read(f"/lib/modules/{kernel}/modules.{name}") or "" for name in ("dep", "builtin"))
+    return any(f"/{module}.ko" in index.replace("-", "_") for index in indexes)
 
 
 def unindexed(root: Path, kernel: str) -> Path | None:

@@ -48,7 +48,7 @@ class Reply:
 def opened(
     url: str, cause: Cause, *, direct: bool = False, seconds: float = 30, **options: Any
 ) -> Iterator[Reply]:
-    """A `direct` request follows no redirect and uses no proxy. No credential follows to another host."""
+    """A `direct` request follows no redirect and looks for no proxy. No credential follows elsewhere."""
     import requests
     import urllib3
 
@@ -61,7 +61,7 @@ def opened(
     try:
         with requests.Session() as session:
             session.trust_env = not direct
-            method = "POST" if "data" in options else "GET"
+            method = options.pop("method", "POST" if "data" in options else "GET")
             with session.request(method, url, timeout=seconds, stream=True, **options) as response:
                 yield Reply(response, url, cause, seconds)
     except (requests.Timeout, urllib3.exceptions.ReadTimeoutError):

@@ -1,4 +1,4 @@
-"""Takes one program out of a container image."""
+"""Takes files out of a container image."""
 
 import os
 import posixpath
@@ -25,22 +25,24 @@ def _find(layer: Path, wanted: str) -> bytes | None:
     return None
 
 
-def extract(reference: str, wanted: str, target: Path, access: oci.Access) -> None:
-    """Pulls layers from the top down, until one has the file. No name in the image reaches the disk."""
+def extract(reference: str, targets: dict[str, Path], access: oci.Access) -> None:
+    """Pulls layers from the top down, until each file is found. No name in the image reaches the disk."""
     repository, tag = oci.split(reference)
     client = oci.Client(repository, access, Cause.DOWNLOAD_FAILED)
     machine = os.uname().machine
     if (layers := client.layers(tag, ARCHITECTURES.get(machine, machine))) is None:
         raise Failure(Cause.DOWNLOAD_FAILED, f"the registry has no {reference}")
-    scratch = paths.DOWNLOADS / target.name
+    scratch, left = paths.DOWNLOADS / next(iter(targets.values())).name, dict(targets)
     for layer in reversed(layers):
         client.pull(layer, scratch / "layer")
-        try:
-            content = _find(scratch / "layer", wanted)
-        except (tarfile.TarError, KeyError, EOFError) as error:
-            raise Failure(Cause.DOWNLOAD_FAILED, f"{reference}: {str(error).splitlines()[0]}") from None
-        if content:
-            files.write(target, content, 0o755)
+        for wanted in list(left):
+            try:
+                content = _find(scratch / "layer", wanted)
+            except (tarfile.TarError, KeyError, EOFError) as error:
+                raise Failure(Cause.DOWNLOAD_FAILED, f"{reference}: {str(error).splitlines()[0]}") from None
+            if content:
+                files.write(left.pop(wanted), content, 0o755 if "/bin/" in wanted else 0o644)
+        if not left:
             shutil.rmtree(scratch)
             return
-    raise Failure(Cause.DOWNLOAD_FAILED, f"{reference} has no {wanted}")
+    raise Failure(Cause.DOWNLOAD_FAILED, f"{reference} has no {', '.join(left)}")

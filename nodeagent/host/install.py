@@ -21,14 +21,10 @@ def _shipped(name: str) -> str:
     return (resources("nodeagent") / "units" / name).read_text(encoding="utf-8")
 
 
-def _is_masked(name: str) -> bool:
-    return os.path.realpath(paths.UNITS / name) == os.devnull
-
-
 def _unit(name: str) -> bool:
     """A deb or rpm has its units in /usr. Returns whether anything changed."""
     path, text = paths.UNITS / name, _MARK + _shipped(name)
-    if _is_masked(name):
+    if systemd.is_masked(name):
         return False
     if sys.prefix != _PACKAGED_PREFIX:
         text = text.replace(f"Executable={_PROGRAM}", f"Executable={sys.executable.replace('%', '%%')}")
@@ -49,7 +45,7 @@ def units(gate: bool) -> bool:
     """Returns whether the service's own unit changed."""
     changed = {name: _unit(name) for name in (paths.SERVICE, paths.GATE)}
     wanted = {paths.SERVICE: True, paths.GATE: gate}
-    if _is_masked(paths.GATE):
+    if systemd.is_masked(paths.GATE):
         del wanted[paths.GATE]
     if os.path.exists(_SYSEXT_RELEASE):
         wanted["systemd-sysext.service"] = True

@@ -10,7 +10,7 @@ import msgspec
 
 from nodeagent import paths
 from nodeagent.facts import Facts, PciDevice, System
-from nodeagent.host import files, state
+from nodeagent.host import files, machines, state
 from nodeagent.host.driverfiles import find_driver
 
 _AZURE_ASSET_TAG = "7783-7084-3265-9085-8269-3286-77"
@@ -107,13 +107,19 @@ def gather(root: Path = ROOT) -> Facts:
     stored = state.load(root)
     size = stored.size
     current = bool(size and size.boot_id == boot_id(root))
+    if size and not (current or size.machine == machine(root, gpus)):
+        size = None
+    places = [root, *(files.inside(root, str(machines.Machine(name).disk)) for name in machines.FLEX_NAMES)]
+    units = [files.inside(place, str(paths.UNITS)) for place in places]
+    drop_ins = [path for place in units for path in place.glob(f"*.service.d/{paths.DROP_IN}")]
     return Facts(
         system=parse_os_release(_text(root, "etc/os-release") or _text(root, "usr/lib/os-release")),
         arch=os.uname().machine if root == ROOT else _text(root, "proc/sys/kernel/arch") or "x86_64",
         kernel=kernel,
         secure_boot=_secure_boot(root),
         azure=_text(root, "sys/class/dmi/id/chassis_asset_tag") == _AZURE_ASSET_TAG,
-        size=size.name if size and (current or size.machine == machine(root, gpus)) else None,
+        size=size.name if size else None,
+        switched_on=size.tags if size else frozenset(),
         size_is_current=current,
         tags=_tags(root),
         gpus=gpus,
@@ -122,4 +128,7 @@ def gather(root: Path = ROOT) -> Facts:
         driver=find_driver(root, kernel),
         installed_by_agent=stored.driver,
         sysexts_by_agent=frozenset(stored.sysexts),
+        mig_by_agent=stored.mig,
+        units_by_agent=frozenset(path.parent.stem for path in drop_ins),
+        flex_node=machines.is_flex_host(root),
     )

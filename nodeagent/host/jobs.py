@@ -10,6 +10,8 @@ from nodeagent.host import programs, proxy, systemd
 from nodeagent.host.bus import Bus
 from nodeagent.log import note
 
+REBOOT = "nodeagent-reboot.service"
+
 
 def _timed_out(name: str, seconds: float) -> Failure:
     return Failure(Cause.INSTALL_TIMED_OUT, f"{name} is still running after {seconds:g} s")
@@ -26,6 +28,22 @@ def adopt(name: str, seconds: float, meanwhile: Callable[[], None] = lambda: Non
             raise _timed_out(name, seconds)
 
 
+def _submit(bus: Bus, name: str, properties: dict[str, object]) -> str:
+    no_auxiliary_units = [(ord("a"), b"(sa(sv))"), (-1, None)]
+    arguments = signature_array(properties) + no_auxiliary_units
+    return str(bus.call("StartTransientUnit", "ss", name, "fail", then=arguments))
+
+
+def schedule_reboot(seconds: int) -> None:
+    """Stopping the unit calls the reboot off."""
+    if not systemd.unit(REBOOT).running:
+        systemd.reset_failed(REBOOT)
+        sleep = (programs.find("sleep"), ["sleep", str(seconds)], False)
+        properties = {"Description": "nodeagent: reboot", "Type": "oneshot", "ExecStart": [sleep]}
+        with Bus() as bus:
+            _submit(bus, REBOOT, properties | {"SuccessAction": "reboot"})
+
+
 def run(
     name: str,
     commands: Sequence[Sequence[str]],
@@ -39,7 +57,7 @@ def run(
     proxies = [
         f"{key}={value}" for key in proxy.VARIABLES if (value := os.getenv(key) or os.getenv(key.upper()))
     ]
-    properties = {
+    properties: dict[str, object] = {
         "Description": f"nodeagent: {commands[0][0]}",
         "Type": "oneshot",
         "SyslogIdentifier": name.removesuffix(".service"),
@@ -53,20 +71,7 @@ def run(
             for command in commands
         ],
     }
-    no_auxiliary_units = [(ord("a"), b"(sa(sv))"), (-1, None)]
-
-    def submit(bus: Bus) -> str:
-        return str(
-            bus.call(
-                "StartTransientUnit",
-                "ss",
-                name,
-                "fail",
-                then=signature_array(properties) + no_auxiliary_units,
-            )
-        )
-
-    result = systemd.await_job(name, submit, seconds, meanwhile)
+    result = systemd.await_job(name, lambda bus: _submit(bus, name, properties), seconds, meanwhile)
     if result is None:
         raise _timed_out(name, seconds)
     if result == "done":

@@ -1,100 +1,65 @@
-"""Reads from the Kubernetes API with kubelet's credential."""
+"""The Kubernetes API."""
 
-import base64
 import json
-import os
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
+from nodeagent import __version__
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import http
+from nodeagent.host.kubeconfig import Kubeconfig, Unreachable
+
+RESOURCE_VERSIONS = ("v1", "v1beta2", "v1beta1")
 
 
-class Unreachable(Exception):
-    """The API server is down or overloaded, which says nothing about this node."""
-
-
-def _entry(document: Any, kind: str, name: str) -> dict[str, Any]:
-    return dict(next(entry[kind] for entry in document[f"{kind}s"] if entry["name"] == name))
-
-
-def _connection(kubeconfig: Path, stack: ExitStack) -> tuple[str, dict[str, Any]]:
-    """Read for each request, because kubelet rotates its certificate."""
-    import yaml
-
-    def file(section: dict[str, Any], key: str) -> str | None:
-        if data := section.get(f"{key}-data"):
-            memory = stack.enter_context(os.fdopen(os.memfd_create(key), "wb", 0))  # Keys stay off the disk.
-            memory.write(base64.b64decode(data))
-            return f"/proc/self/fd/{memory.fileno()}"
-        if not section.get(key):
-            return None
-        os.stat(path := kubeconfig.parent / section[key])
-        return str(path)
-
-    try:
-        document = yaml.safe_load(kubeconfig.read_bytes())
-        context = _entry(document, "context", document["current-context"])
-        cluster, user = (
-            _entry(document, "cluster", context["cluster"]),
-            _entry(document, "user", context["user"]),
-        )
-        options: dict[str, Any] = {}
-        if authority := file(cluster, "certificate-authority"):
-            options["verify"] = authority
-        if certificate := file(user, "client-certificate"):
-            options["cert"] = certificate, file(user, "client-key")
-        elif token := user.get("token") or Path(file(user, "tokenFile") or os.devnull).read_text().strip():
-            options["headers"] = {"Authorization": f"Bearer {token}"}
-        else:
-            raise Failure(
-                Cause.DRA_CREDENTIAL_FAILED, f"{kubeconfig} has neither a client certificate nor a token"
-            )
-        return str(cluster["server"]).rstrip("/"), options
-    except OSError as error:
-        # kubelet writes these files once it has joined the cluster.
-        raise Unreachable(f"{error.filename}: {error.strerror}") from None
-    except (yaml.YAMLError, LookupError, TypeError, ValueError, StopIteration):
-        # The parser's own message would quote the file, and with it the credential.
-        raise Failure(Cause.DRA_CREDENTIAL_FAILED, f"{kubeconfig} is not a valid kubeconfig") from None
-
-
-def get(kubeconfig: str, path: str, **query: str) -> dict[str, Any] | None:
+def request(
+    kubeconfig: Kubeconfig, method: str, path: str, body: object = None, **query: str
+) -> dict[str, Any] | None:
     """None where the server does not have it."""
     cause = Cause.DRA_CREDENTIAL_FAILED
     with ExitStack() as stack:
-        server, options = _connection(Path(kubeconfig), stack)
+        server, options = kubeconfig.connection(stack)
+        kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
+        options["headers"] |= {
+            "User-Agent": f"nodeagent/{__version__}",
+            "Content-Type": f"application/{kind}",
+        }
+        options |= {"method": method, "params": query} | ({"data": json.dumps(body)} if body else {})
         try:
-            with http.opened(server + path, cause, direct=True, seconds=5, params=query, **options) as reply:
-                body = reply.body(8 << 20)
+            with http.opened(server + path, cause, direct=True, seconds=5, **options) as reply:
+                answer = reply.body(8 << 20)
         except Failure as failure:
             raise Unreachable(failure.message) if failure.transient else failure from None
-    if reply.status in (401, 403):
-        raise Failure(
-            cause, f"{server} answered HTTP {reply.status} to {path} with the credential in {kubeconfig}"
-        )
     if reply.status == 404:
         return None
+    if reply.status == 401:
+        kubeconfig.distrust()
+    if reply.status in (400, 401, 403, 422):
+        why = f"{server} answered HTTP {reply.status} to {method} {path}"
+        raise Failure(cause, f"{why} with the credential in {kubeconfig.path}")
     try:
-        if reply.status == 200:
-            return dict(json.loads(body))
-    except (ValueError, TypeError):
+        if reply.status in (200, 201):
+            return dict(json.loads(answer))
+    except (ValueError, TypeError, RecursionError):
         raise Unreachable(f"{server} did not answer in JSON") from None
     raise Unreachable(f"{server} answered HTTP {reply.status}")
 
 
-def resource_version(kubeconfig: str) -> str | None:
+def resource_version(kubeconfig: Kubeconfig) -> str | None:
     """The version of resource.k8s.io that has ResourceSlices, if the cluster serves one."""
-    group = get(kubeconfig, "/apis/resource.k8s.io") or {}
+    group = request(kubeconfig, "GET", "/apis/resource.k8s.io") or {}
     served = {entry.get("version") for entry in group.get("versions", [])}
-    return next((version for version in ("v1", "v1beta2", "v1beta1") if version in served), None)
+    return next((version for version in RESOURCE_VERSIONS if version in served), None)
 
 
-def published_gpus(kubeconfig: str, node: str, driver: str) -> int:
-    """The whole GPUs in the newest generation of the node's ResourceSlices."""
-    path = f"/apis/resource.k8s.io/{resource_version(kubeconfig) or 'v1'}/resourceslices"
-    found = get(kubeconfig, path, fieldSelector=f"spec.nodeName={node},spec.driver={driver}") or {}
+def _slices(kubeconfig: Kubeconfig, method: str, version: str, node: str, driver: str) -> dict[str, Any]:
+    path, selector = f"/apis/resource.k8s.io/{version}/resourceslices", f"spec.nodeName={node}"
+    return request(kubeconfig, method, path, fieldSelector=f"{selector},spec.driver={driver}") or {}
+
+
+def published(kubeconfig: Kubeconfig, node: str, driver: str) -> set[str]:
+    """The devices in the newest generation of the node's ResourceSlices, by UUID or else by name."""
+    found = _slices(kubeconfig, "GET", resource_version(kubeconfig) or "v1", node, driver)
     specs = [item["spec"] for item in found.get("items", [])]
     newest = max((spec["pool"]["generation"] for spec in specs), default=0)
     devices = [
@@ -103,5 +68,12 @@ def published_gpus(kubeconfig: str, node: str, driver: str) -> int:
         if spec["pool"]["generation"] == newest
         for device in spec.get("devices") or []
     ]
-    attributes = [device.get("basic", device).get("attributes", {}) for device in devices]
-    return len({each.get("parentUUID", each.get("uuid", {})).get("string") for each in attributes} - {None})
+    return {
+        device.get("basic", device).get("attributes", {}).get("uuid", {}).get("string") or device["name"]
+        for device in devices
+    }
+
+
+def unpublish(kubeconfig: Kubeconfig, node: str, driver: str) -> None:
+    if version := resource_version(kubeconfig):
+        _slices(kubeconfig, "DELETE", version, node, driver)

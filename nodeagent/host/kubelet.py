@@ -5,71 +5,108 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeagent.config.schema import Kubelet as Settings
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import files, grpc, processes
+from nodeagent.host import files, grpc, machines, processes
+from nodeagent.host.kubeconfig import Kubeconfig
+from nodeagent.host.machines import HOST, Machine
 
 UNIT = "kubelet.service"
 # kubelet and the device plugin both hard-code this directory, whatever --root-dir says.
-DEVICE_PLUGINS = Path("/var/lib/kubelet/device-plugins")
-_RESOURCE = "nvidia.com/"
+_DEVICE_PLUGINS = "/var/lib/kubelet/device-plugins"
+_RESOURCE = b"nvidia.com/"
 DRA_DRIVER_NAME = "gpu.nvidia.com"
+
+
+def _devices(entries: list[bytes]) -> set[str]:
+    """NVIDIA's among a plugin's devices, by UUID. A time-slice counts as the device that it shares."""
+    return {
+        name.partition(b"::")[0].decode(errors="replace")
+        for entry in entries
+        if next(grpc.fields(entry, 1), b"").startswith(_RESOURCE)
+        for name in grpc.fields(entry, 2)
+    }
 
 
 @dataclass(frozen=True)
 class Kubelet:
     pid: int
+    machine: Machine = HOST
 
     @property
     def root(self) -> Path:
+        """As its machine sees it."""
         return Path(processes.flag(self.pid, "--root-dir") or "/var/lib/kubelet")
 
     @property
-    def kubeconfig(self) -> str:
-        return processes.flag(self.pid, "--kubeconfig") or "/var/lib/kubelet/kubeconfig"
+    def device_plugins(self) -> Path:
+        return self.machine.file(_DEVICE_PLUGINS)
 
-    @property
-    def node_name(self) -> str:
-        return (processes.flag(self.pid, "--hostname-override") or os.uname().nodename).strip().lower()
+    def kubeconfig(self, settings: Settings) -> Kubeconfig:
+        path = settings.kubeconfig or processes.flag(self.pid, "--kubeconfig")
+        return Kubeconfig(path or "/var/lib/kubelet/kubeconfig", self.machine, self.pid)
 
-    def allocatable_gpus(self) -> int:
-        """What a device plugin offers now, replicas folded. The checkpoint would list a dead plugin's too."""
-        devices = grpc.fields(self._ask("GetAllocatableResources"), 1)
-        offered = [entry for entry in devices if grpc.text(entry, 1).startswith(_RESOURCE)]
-        return len({name.partition(b"::")[0] for entry in offered for name in grpc.fields(entry, 2)})
+    def node_name(self, settings: Settings) -> str:
+        named = settings.node_name or processes.flag(self.pid, "--hostname-override")
+        own = files.read(self.machine.file("/etc/hostname")) if self.machine.name else None
+        return (named or own or os.uname().nodename).strip().lower()
 
-    def pods_with_gpus(self, *, devices: bool = True, claims: bool = True) -> list[str]:
-        """Those that got GPUs as a device plugin's devices, or through claims."""
-        return [
-            f"{grpc.text(pod, 2)}/{grpc.text(pod, 1)}"
-            for pod in grpc.fields(self._ask("List"), 1)
-            if (devices and any(name.startswith(_RESOURCE.encode()) for name in grpc.fields(pod, 3, 2, 1)))
-            or (claims and DRA_DRIVER_NAME.encode() in grpc.fields(pod, 3, 5, 4, 2))
-        ]
+    def dra_sockets(self, driver: str) -> tuple[Path, Path]:
+        """The one that kubelet finds the plugin by, and the one that it then calls."""
+        root = self.machine.file(self.root)
+        return root / "plugins_registry" / f"{driver}-reg.sock", root / "plugins" / driver / "dra.sock"
+
+    def nvidia_sockets(self) -> list[Path]:
+        """Those of device plugins: one for each resource."""
+        names = files.listing(self.device_plugins) or []
+        return [self.device_plugins / name for name in names if name.lower().startswith("nvidia")]
+
+    def allocatable(self) -> set[str]:
+        """What a device plugin offers now. The checkpoint would list a dead plugin's too."""
+        return _devices(list(grpc.fields(self._ask("GetAllocatableResources"), 1)))
+
+    def pods_with_gpus(
+        self, *, devices: bool | set[str] = True, claims: str | None = DRA_DRIVER_NAME
+    ) -> list[str]:
+        """Those that got any or one of `devices` from a device plugin, or a claim from that DRA driver."""
+
+        def holds(pod: bytes) -> bool:
+            granted = _devices(list(grpc.fields(pod, 3, 2)))
+            if granted & devices if isinstance(devices, set) else granted and devices:
+                return True
+            return claims is not None and claims.encode() in grpc.fields(pod, 3, 5, 4, 2)
+
+        pods = filter(holds, grpc.fields(self._ask("List"), 1))
+        return [f"{grpc.text(pod, 2)}/{grpc.text(pod, 1)}" for pod in pods]
+
+    def reported_all_unhealthy(self) -> bool:
+        """Whether a device plugin has registered, and has no healthy GPU left."""
+        checkpoint = self.device_plugins / "kubelet_internal_checkpoint"
+        try:
+            since = max(s.stat().st_mtime for s in self.nvidia_sockets() if grpc.listener(s) is not None)
+            registered = json.loads(files.read(checkpoint) or "")["Data"]["RegisteredDevices"]
+            healthy = [ids for name, ids in registered.items() if name.encode().startswith(_RESOURCE)]
+            return bool(healthy) and not any(healthy) and checkpoint.stat().st_mtime > since
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return False
 
     def _ask(self, method: str) -> bytes:
+        socket = self.machine.file(self.root / "pod-resources/kubelet.sock")
         try:
-            return grpc.call(self.root / "pod-resources/kubelet.sock", f"/v1.PodResourcesLister/{method}")
+            return grpc.call(socket, f"/v1.PodResourcesLister/{method}")
         except grpc.CallFailed as error:
             raise Failure(Cause.KUBELET_DOWN, str(error), transient=True) from None
 
 
 def find() -> Kubelet | None:
     """kubelet tells systemd that it is ready before this socket exists."""
-    pid = grpc.listener(DEVICE_PLUGINS / "kubelet.sock")
-    return None if pid is None else Kubelet(pid)
+    for machine in (*machines.running(), HOST):
+        if (pid := grpc.listener(machine.file(f"{_DEVICE_PLUGINS}/kubelet.sock"))) is not None:
+            return Kubelet(pid, machine)
+    return None
 
 
 def require() -> Kubelet:
     if found := find():
         return found
     raise Failure(Cause.KUBELET_DOWN, "kubelet's socket does not accept connections", transient=True)
-
-
-def reported_all_unhealthy(plugin_socket: Path) -> bool:
-    """Whether the plugin behind that socket has registered, and has no healthy GPU left."""
-    checkpoint = DEVICE_PLUGINS / "kubelet_internal_checkpoint"
-    try:
-        healthy = json.loads(files.read(checkpoint) or "")["Data"]["RegisteredDevices"][f"{_RESOURCE}gpu"]
-        return not healthy and checkpoint.stat().st_mtime > plugin_socket.stat().st_mtime
-    except (OSError, ValueError, LookupError, TypeError):
-        return False

@@ -1,9 +1,11 @@
-"""Routes and device events from the kernel. Read-only."""
+"""Routes, links and device events from the kernel. Read-only."""
 
 import errno
 import ipaddress
 import os
 from typing import Any
+
+_ARPHRD_INFINIBAND = 32
 
 
 def why_no_route(host: str) -> str | None:
@@ -22,6 +24,15 @@ def why_no_route(host: str) -> str | None:
             links = [f"{link.get('ifname')} is {link.get('state')}" for link in routes.get_links()]
             why = "" if error.code == errno.ENETUNREACH else f"{os.strerror(error.code)}; "
             return f"there is no route to {host} ({why}{', '.join(links[:8])})"
+
+
+def infiniband_links() -> str:
+    from pyroute2 import IPRoute
+
+    with IPRoute() as routes:
+        links = [link for link in routes.get_links() if link["ifi_type"] == _ARPHRD_INFINIBAND]
+    states = [f"{link.get('ifname')} is {link.get('IFLA_OPERSTATE')}" for link in links]
+    return f"InfiniBand links: {', '.join(states[:8]) or 'none'}"
 
 
 class Uevents:

@@ -7,10 +7,12 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from nodeagent.errors import Cause, Failure
+from nodeagent.gpus import Survey
 from nodeagent.host import programs
 from nodeagent.host.driverfiles import find_driver
 from nodeagent.log import log
@@ -18,23 +20,6 @@ from nodeagent.log import log
 _TIMEOUT, _CORRUPT_INFOROM, _MISMATCH, _NOT_READY = 10, 14, 18, 27
 _FRESH_SECONDS = 0.4
 _SLOW_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class Gpu:
-    address: str
-    minor: int
-    persistent: bool
-    mig: bool
-    fabric_state: int  # 0 not supported, 1 not started, 2 in progress, 3 completed
-    fabric_status: int
-    licensed: bool = True
-
-
-@dataclass(frozen=True)
-class Survey:
-    version: str
-    gpus: tuple[Gpu, ...]
 
 
 def _mismatch() -> str:
@@ -54,13 +39,15 @@ class Nvml:
     def __init__(self) -> None:
         self._turn = threading.RLock()
         self._child: subprocess.Popen[str] | None = None
-        self._latest: tuple[float, Survey] | None = None
+        self._fresh_until = 0.0
+        self._strangers: set[str] = set()
+        self.last: Survey | None = None  # Of any age, for what changes only when the agent changes it.
 
     def survey(self, seconds: float, *, persist: bool = False) -> Survey:
         """With `persist`, turns persistence mode on first. Steps that ask together share one answer."""
         with self._turn:
-            if self._latest and not persist and time.monotonic() - self._latest[0] < _FRESH_SECONDS:
-                return self._latest[1]
+            if self.last and not persist and time.monotonic() < self._fresh_until:
+                return self.last
             answer = self._ask("persist" if persist else "survey", seconds, Cause.NVML_FAILED)
             code = answer.get("error")
             if code == _MISMATCH:
@@ -68,9 +55,24 @@ class Nvml:
             if code is not None:
                 cause = Cause.CORRUPT_INFOROM if code == _CORRUPT_INFOROM else Cause.NVML_FAILED
                 raise Failure(cause, answer["text"], transient=code in (_TIMEOUT, _NOT_READY))
-            survey = Survey(answer["version"], tuple(Gpu(**gpu) for gpu in answer["gpus"]))
-            self._latest = time.monotonic(), survey
-            return survey
+            self.last, self._fresh_until = msgspec.convert(answer, Survey), time.monotonic() + _FRESH_SECONDS
+            return self.last
+
+    def knowing(self, uuids: set[str], seconds: float) -> Survey:
+        """The last survey, unless `uuids` has news for it, as after somebody else's change of MIG."""
+        if self.last and uuids <= self.last.uuids | self._strangers:
+            return self.last
+        survey = self.survey(seconds)
+        self._strangers = uuids - survey.uuids
+        return survey
+
+    def partition(self, changes: dict[str, list[tuple[int, int, int]] | None], seconds: float) -> None:
+        """Gives each GPU, by UUID, its instances as (profile id, start, size). None turns MIG off."""
+        with self._turn:
+            self.forget()
+            answer = self._ask("partition", seconds, Cause.MIG_FAILED, json.dumps(changes))
+        if "error" in answer:
+            raise Failure(Cause.MIG_FAILED, answer["text"])
 
     def cuda(self, seconds: float) -> tuple[int, str]:
         """What cuInit returns, and that in words."""
@@ -79,14 +81,14 @@ class Nvml:
         return answer["error"], answer["text"]
 
     def forget(self) -> None:
-        self._latest = None
+        self._fresh_until = 0
 
-    def _ask(self, question: str, seconds: float, cause: Cause) -> dict[str, Any]:
+    def _ask(self, question: str, seconds: float, cause: Cause, *arguments: str) -> dict[str, Any]:
         if self._child and self._child.poll() is None:
             raise Failure(Cause.NVML_HUNG, f"an earlier probe (pid {self._child.pid}) is stuck in the driver")
         began = time.monotonic()
         self._child = child = subprocess.Popen(
-            [sys.executable, "-I", "-m", "nodeagent.host.nvml_child", question],
+            [sys.executable, "-I", "-m", "nodeagent.host.nvml_child", question, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

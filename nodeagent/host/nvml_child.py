@@ -1,4 +1,4 @@
-"""The only code that loads NVIDIA's libraries. It runs as a child, and prints one JSON object.
+"""The only process that loads NVIDIA's libraries. It prints one JSON object.
 
 A call can hang on a sick GPU, a loaded library outlives an upgrade, and an open handle blocks an unload.
 """
@@ -7,10 +7,13 @@ import ctypes
 import json
 import os
 import sys
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 import pynvml
+
+from nodeagent.host import nvml_mig
 
 _UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
@@ -24,14 +27,30 @@ def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
         raise
 
 
-def _fabric(handle: Any) -> tuple[int, int]:
+def _fabric(handle: Any) -> dict[str, Any]:
     for call, info in (
         (pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfoV_t()),
         (pynvml.nvmlDeviceGetGpuFabricInfo, pynvml.c_nvmlGpuFabricInfo_t()),
     ):
         if _optional(call, handle, ctypes.byref(info)) is not None:
-            return int(info.state), int(info.status)
-    return 0, 0
+            # Read by offset, because older bindings make it a string, which ends at its first zero.
+            field = type(info).clusterUuid
+            cluster = bytes(info)[field.offset : field.offset + field.size]
+            joined = any(cluster) and info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not info.status
+            clique = f"{uuid.UUID(bytes=cluster)}.{info.cliqueId}" if joined else None
+            return {"fabric_state": info.state, "fabric_status": info.status, "clique": clique}
+    return {"fabric_state": 0, "fabric_status": 0}
+
+
+def _mig(handle: Any) -> dict[str, Any]:
+    if not (modes := _optional(pynvml.nvmlDeviceGetMigMode, handle)):
+        return {"mig": None}
+    return {
+        "mig": modes[0] == 1,
+        "mig_pending": modes[1] == 1,
+        "profiles": _optional(nvml_mig.profiles, handle) or [],
+        "slices": nvml_mig.slices(handle) if modes[0] else [],
+    }
 
 
 def _licensed(handle: Any) -> bool:
@@ -46,15 +65,21 @@ def _licensed(handle: Any) -> bool:
 def _gpu(handle: Any, persist: bool) -> dict[str, Any]:
     if persist and _optional(pynvml.nvmlDeviceGetPersistenceMode, handle) == 0:
         pynvml.nvmlDeviceSetPersistenceMode(handle, 1)
-    state, status = _fabric(handle)
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return {
         "address": pynvml.nvmlDeviceGetPciInfo(handle).busId.lower()[-12:],
         "minor": pynvml.nvmlDeviceGetMinorNumber(handle),
         "persistent": _optional(pynvml.nvmlDeviceGetPersistenceMode, handle) != 0,
-        "mig": (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == 1,
-        "fabric_state": state,
-        "fabric_status": status,
         "licensed": _licensed(handle),
+        "uuid": pynvml.nvmlDeviceGetUUID(handle),
+        "name": pynvml.nvmlDeviceGetName(handle),
+        "memory_mib": memory.total >> 20 if memory else 0,
+        "capability": pynvml.nvmlDeviceGetCudaComputeCapability(handle),
+        "processes": [
+            each.pid for each in _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+        ],
+        **_fabric(handle),
+        **_mig(handle),
     }
 
 
@@ -66,7 +91,36 @@ def survey(persist: bool) -> dict[str, Any]:
         for index in range(pynvml.nvmlDeviceGetCount()):
             where = f"GPU {index}"
             gpus.append(_gpu(pynvml.nvmlDeviceGetHandleByIndex(index), persist))
-        return {"version": version, "gpus": gpus}
+        return {
+            "version": version,
+            "gpus": gpus,
+            "cuda": _optional(pynvml.nvmlSystemGetCudaDriverVersion) or 0,
+        }
+    except pynvml.NVMLError as error:
+        return {"error": error.value, "text": f"{where} returned {error.value} ({error})"}
+
+
+def partition(changes: dict[str, list[list[int]] | None]) -> dict[str, Any]:
+    """A GPU whose new mode stays pending gets no instances. The next survey shows that."""
+    where = "nvmlInit"
+    try:
+        pynvml.nvmlInit()
+        for name, instances in changes.items():
+            gpu, wanted = pynvml.nvmlDeviceGetHandleByUUID(name), int(instances is not None)
+            address = pynvml.nvmlDeviceGetPciInfo(gpu).busId.lower()[-12:]
+            current, pending = pynvml.nvmlDeviceGetMigMode(gpu)
+            if current:
+                where = f"destroying the instances of {address}"
+                nvml_mig.clear(gpu)
+            if (current, pending) != (wanted, wanted):
+                where = f"setting the MIG mode of {address}"
+                pynvml.nvmlDeviceSetMigMode(gpu, wanted)
+                gpu = pynvml.nvmlDeviceGetHandleByUUID(name)  # The change may have reset it.
+            if pynvml.nvmlDeviceGetMigMode(gpu)[0]:
+                where = f"creating an instance on {address}"
+                for instance in instances or []:
+                    nvml_mig.create(gpu, *instance)
+        return {}
     except pynvml.NVMLError as error:
         return {"error": error.value, "text": f"{where} returned {error.value} ({error})"}
 
@@ -83,5 +137,11 @@ def cuda() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(cuda() if sys.argv[1] == "cuda" else survey(sys.argv[1] == "persist")), flush=True)
+    questions: dict[str, Callable[[], object]] = {
+        "survey": lambda: survey(persist=False),
+        "persist": lambda: survey(persist=True),
+        "partition": lambda: partition(json.loads(sys.argv[2])),
+        "cuda": cuda,
+    }
+    print(json.dumps(questions[sys.argv[1]]()), flush=True)
     os._exit(0)  # The libraries' exit handlers can hang too.

@@ -30,6 +30,11 @@ def flag(pid: int, name: str) -> str | None:
     return flag_in((files.read(f"/proc/{pid}/cmdline") or "").split("\0"), name)
 
 
+def environment(pid: int) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in (files.read(f"/proc/{pid}/environ") or "").split("\0"))
+    return {name: value for name, _, value in pairs if name}
+
+
 def holding(prefix: str) -> list[int]:
     """The processes that have a file open whose path begins with `prefix`."""
     pids = []

@@ -27,9 +27,10 @@ def find(name: str) -> str | None:
     return shutil.which(name, path=PATH)
 
 
-def run(*command: str, seconds: float = 60) -> Result:
+def run(*command: str, seconds: float = 60, env: dict[str, str] | None = None) -> Result:
     environment = {"PATH": PATH, "LC_ALL": "C.UTF-8", "HOME": os.environ.get("HOME", "/root")}
     environment |= {key: value for key, value in os.environ.items() if key.lower().endswith("_proxy")}
+    environment |= env or {}
     try:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment

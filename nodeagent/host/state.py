@@ -15,6 +15,7 @@ class Size(msgspec.Struct, frozen=True, rename="camel"):
     name: str
     boot_id: str
     machine: str  # The identity of the machine and its PCI devices, which an image or a resize changes.
+    tags: frozenset[str] = frozenset()  # Those of AKS's that are true.
 
 
 class GpuCount(msgspec.Struct, frozen=True):
@@ -32,6 +33,9 @@ class State(msgspec.Struct, frozen=True, rename="camel"):
     owed: frozenset[str] = frozenset()  # Noted before the change that makes each of them necessary.
     reboot_after: str | None = None  # The boot id of a boot that cannot go on.
     cuda_passed: str | None = None  # The load of the driver on which cuInit last succeeded.
+    mig: bool = False  # Whether the agent has sliced the GPUs. Noted before it does.
+    mig_reboots: tuple[str, ...] = ()  # The boots that ended with the MIG mode pending.
+    allocator: str | None = None  # The unit of the one that served last.
 
 
 _writing = threading.RLock()

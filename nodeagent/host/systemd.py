@@ -1,5 +1,6 @@
-"""Units: their state, and control of them with real job results."""
+"""Units: their state, and control of them with real job results. MACHINE/NAME is a unit in a machine."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from nodeagent import paths
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import devices, programs
 from nodeagent.host.bus import Bus, Refused
+from nodeagent.host.machines import HOST, Machine, of_unit
 
 
 @dataclass(frozen=True)
@@ -34,15 +36,26 @@ class Unit:
         return self.state not in ("inactive", "failed")
 
 
+def _call(name: str, method: str, signature: str, *rest: Any) -> Any:
+    """A method of the unit's manager, whose first argument is the unit or a list of it."""
+    machine, bare = of_unit(name)
+    with Bus(machine) as bus:
+        return bus.call(method, signature, [bare] if signature.startswith("as") else bare, *rest)
+
+
+def _job(name: str, method: str, seconds: float) -> str | None:
+    return await_job(name, lambda bus: bus.call(method, "ss", of_unit(name)[1], "replace"), seconds)
+
+
 def unit(name: str) -> Unit:
-    with Bus() as bus:
-        [[_, _, load, state, substate, _, _, job, *_]] = bus.call("ListUnitsByNames", "as", [name])
+    [[_, _, load, state, substate, _, _, job, *_]] = _call(name, "ListUnitsByNames", "as")
     return Unit(name, load != "not-found", state, substate, job != 0)
 
 
 def get(name: str, key: str, signature: str = "s", interface: str = "Unit") -> Any:
-    with Bus() as bus:
-        return bus.get(name, key, signature, interface)
+    machine, bare = of_unit(name)
+    with Bus(machine) as bus:
+        return bus.get(bare, key, signature, interface)
 
 
 def started_at(name: str) -> float:
@@ -51,46 +64,54 @@ def started_at(name: str) -> float:
 
 
 def is_enabled(name: str) -> bool:
-    if not unit(name).exists and not (paths.UNITS / name).exists():
+    if not unit(name).exists and not unit_file(name).exists():
         return False  # Asking would fail, and each failed call leaks a little.
-    with Bus() as bus:
-        try:
-            return bool(bus.call("GetUnitFileState", "s", name) == "enabled")
-        except Refused:
-            return False
+    try:
+        return bool(_call(name, "GetUnitFileState", "s") == "enabled")
+    except Refused:
+        return False
 
 
 def set_enabled(name: str, enabled: bool) -> bool:
     """Returns whether that changed anything."""
     if is_enabled(name) == enabled:
         return False
-    with Bus() as bus:
-        if enabled:
-            bus.call("EnableUnitFiles", "asbb", [name], False, True)
-        else:
-            bus.call("DisableUnitFiles", "asb", [name], False)
+    if enabled:
+        _call(name, "EnableUnitFiles", "asbb", False, True)
+    else:
+        _call(name, "DisableUnitFiles", "asb", False)
     return True
+
+
+def is_masked(name: str) -> bool:
+    return os.path.realpath(paths.UNITS / name) == os.devnull
+
+
+def set_masked(name: str, masked: bool) -> None:
+    if is_masked(name) != masked:
+        _call(
+            name, *(("MaskUnitFiles", "asbb", False, False) if masked else ("UnmaskUnitFiles", "asb", False))
+        )
+        reload()
 
 
 def reset_failed(name: str) -> None:
     if unit(name).state == "failed":
-        with Bus() as bus:
-            bus.call("ResetFailedUnit", "s", name)
+        _call(name, "ResetFailedUnit", "s")
 
 
 def is_shutting_down() -> bool:
     return unit("shutdown.target").has_job
 
 
-def reload() -> None:
-    devices.make_links()
-    with Bus() as bus:
+def reload(machine: Machine = HOST) -> None:
+    devices.make_links(machine)
+    with Bus(machine) as bus:
         bus.call("Reload")
 
 
 def signal(name: str, number: int) -> None:
-    with Bus() as bus:
-        bus.call("KillUnit", "ssi", name, "main", number)
+    _call(name, "KillUnit", "ssi", "main", number)
 
 
 def await_job(
@@ -98,7 +119,7 @@ def await_job(
 ) -> str | None:
     """Submits a job and returns its result, or None if it is still running after `seconds`."""
     deadline = time.monotonic() + seconds
-    with Bus() as bus:
+    with Bus(of_unit(name)[0]) as bus:
         bus.listen_for_jobs()
         job = submit(bus)
         gone = False
@@ -117,15 +138,16 @@ def start(name: str, cause: Cause, *, restart: bool = False, seconds: float = 33
     """Raises `cause` with the unit's own last words, unless the unit runs afterwards."""
     if unit(name).state == "deactivating":
         # A start would cancel somebody's stop, or collide with systemd's own clean-up.
-        await_job(name, lambda bus: bus.call("StopUnit", "ss", name, "replace"), 120)
+        _job(name, "StopUnit", 120)
     # Before systemd 257, NeedDaemonReload can miss a drop-in in a new directory.
-    unseen = drop_in(name).exists() and str(drop_in(name)) not in get(name, "DropInPaths", "as")
+    unseen = drop_in(name).exists() and not any(
+        path.endswith(paths.DROP_IN) for path in get(name, "DropInPaths", "as")
+    )
     if unseen or get(name, "NeedDaemonReload", "b") or not unit(name).exists:
-        reload()
+        reload(of_unit(name)[0])
     reset_failed(name)
-    method = "RestartUnit" if restart else "StartUnit"
     try:
-        result = await_job(name, lambda bus: bus.call(method, "ss", name, "replace"), seconds)
+        result = _job(name, "RestartUnit" if restart else "StartUnit", seconds)
     except Refused as refusal:
         raise Failure(cause, refusal.message) from refusal
     if result is None:
@@ -136,25 +158,32 @@ def start(name: str, cause: Cause, *, restart: bool = False, seconds: float = 33
 
 
 def stop(name: str, cause: Cause) -> None:
-    if (
-        unit(name).running
-        and await_job(name, lambda bus: bus.call("StopUnit", "ss", name, "replace"), 120) != "done"
-    ):
+    if unit(name).running and _job(name, "StopUnit", 120) != "done":
         raise Failure(cause, f"{name} did not stop")
     reset_failed(name)
 
 
 def output(name: str) -> str:
     """What the unit's latest run wrote to the journal."""
-    programs.run("journalctl", "--sync", seconds=3)
+    machine, bare = of_unit(name)
+    inside = ["chroot", str(machine.view)] * bool(machine.name)
+    programs.run(*inside, "journalctl", "--sync", seconds=3)
     starts = (get(name, "InactiveExitTimestamp", "t"), get(name, "ExecMainStartTimestamp", "t", "Service"))
     since = min(filter(None, starts), default=0) / 1e6
     # journald cannot tell the invocation of a process that exits at once, and sometimes not even its unit.
-    matches = [f"_SYSTEMD_UNIT={name}", "+", f"SYSLOG_IDENTIFIER={name.removesuffix('.service')}"]
+    matches = [f"_SYSTEMD_UNIT={bare}", "+", f"SYSLOG_IDENTIFIER={bare.removesuffix('.service')}"]
     for command in get(name, "ExecStart", "a(sasbttttuii)", "Service")[:1]:
         matches.append(f"SYSLOG_IDENTIFIER={Path(command[0]).name}")
     return programs.run(
-        "journalctl", "-qb", "-ocat", "-n200", f"--since=@{since:.6f}", *matches, seconds=5
+        *inside,
+        "journalctl",
+        "-q",
+        *["-b"] * (not inside),
+        "-ocat",
+        "-n200",
+        f"--since=@{since:.6f}",
+        *matches,
+        seconds=5,
     ).output
 
 
@@ -180,9 +209,13 @@ def stopped_with(name: str) -> list[str]:
     return found
 
 
+def unit_file(name: str) -> Path:
+    machine, bare = of_unit(name)
+    return machine.file(paths.UNITS) / bare
+
+
 def drop_in(name: str) -> Path:
-    """The agent's drop-in, which sorts after AgentBaker's."""
-    return paths.UNITS / f"{name}.d" / "90-nodeagent.conf"
+    return unit_file(f"{name}.d") / paths.DROP_IN
 
 
 def command_line(*words: str) -> str:

@@ -68,6 +68,8 @@ def _module(config: Config, kinds: tuple[Gpu, ...]) -> tuple[Module, str]:
     for module, gpu in only.items():
         return module, f"{_title(gpu)} runs no other"
     for gpu in kinds:
+        if gpu.modules[0] == "proprietary" and config.gds.enabled:
+            return "open", "GPUDirect Storage needs it"
         if gpu.modules[0] == "proprietary":
             return "proprietary", f"it is the one that clouds run on {_title(gpu)}"
     return "open", f"{_title(kinds[0])} supports it"

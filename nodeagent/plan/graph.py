@@ -1,24 +1,34 @@
 """The steps that carry out the decisions, and their order."""
 
 from collections.abc import Callable
+from typing import Any
 
-from nodeagent.config.schema import Config
+from nodeagent.config.schema import Config, Mig
 from nodeagent.facts import Facts
 from nodeagent.plan.choice import DriverChoice
 from nodeagent.plan.hardware import Hardware, settled_without_imds
+from nodeagent.plan.software import Software
 from nodeagent.steps import HostStep
-from nodeagent.steps.allocator import DevicePluginServes, DraDriverServes, DraServed, GpusListed
 from nodeagent.steps.cdi import CdiSpec
 from nodeagent.steps.cuda import CudaStarts
+from nodeagent.steps.dcgm import DCGM, EXPORTER
+from nodeagent.steps.device_plugin import DevicePluginServes
+from nodeagent.steps.dra import ComputeDomainsServe, DraDriverServes, DraServed
 from nodeagent.steps.exclusive import OneAllocator
+from nodeagent.steps.extras import GDRCOPY, GDS, RDMA, ExtraDrivers
 from nodeagent.steps.fabric import FabricManagerOff, FabricTrained
+from nodeagent.steps.flex import MachineFits
+from nodeagent.steps.foreign import GpusListed
 from nodeagent.steps.grid import Licensed
+from nodeagent.steps.imex import IMEX, HostImexMasked, HostImexRuns
 from nodeagent.steps.kernel import DeviceNodes, ModulesLoaded, NouveauOut
 from nodeagent.steps.kubelet import KubeletListens
 from nodeagent.steps.machine import GpusPresent, SizeKnown
+from nodeagent.steps.mig import MigLayout
 from nodeagent.steps.persistence import PersistenceOn
-from nodeagent.steps.plugins import DEVICE_PLUGIN, DRA_DRIVER, Plugin
+from nodeagent.steps.plugins import COMPUTE_DOMAINS, DEVICE_PLUGIN, DRA_DRIVER, Plugin
 from nodeagent.steps.runtime import ContainerdRuntime, InjectionFits, Needs
+from nodeagent.steps.withdrawal import Withdrawn
 
 Steps = tuple[HostStep, ...]
 _SETTLED_IMDS_SECONDS = 3
@@ -41,8 +51,14 @@ def _needs(config: Config, plugin: Plugin | None) -> Needs:
     )
 
 
+def _nvml_seconds(config: Config, hardware: Hardware) -> int:
+    """Without persistence, each GPU adds up to 3 s to every NVML start."""
+    return config.timeouts.nvml_seconds or 20 + 5 * hardware.usable
+
+
 def driver_steps(
     config: Config,
+    facts: Facts,
     hardware: Hardware,
     driver: DriverChoice,
     fabric: bool,
@@ -55,8 +71,7 @@ def driver_steps(
     immutable, kind = driver.source == "sysext", hardware.kinds[0]
     # B200's switches are managed over InfiniBand. Without these, fabric manager finds none.
     infiniband = ("mlx5_ib", "ib_umad") * (fabric and kind.fabric_manager)
-    # Without persistence, each GPU adds up to 3 s to every NVML start.
-    nvml_seconds = timeouts.nvml_seconds or 20 + 5 * hardware.usable
+    nvml_seconds = _nvml_seconds(config, hardware)
     steps: Steps = (
         GpusPresent(
             id="gpus",
@@ -82,19 +97,24 @@ def driver_steps(
             at_boot=ours and not immutable,
             options=kind.module_options * ours,
         ),
-        DeviceNodes(id="device-nodes", summary="device nodes", after=("kernel-modules",)),
-        PersistenceOn(
-            id="persistence",
-            summary="persistence mode",
-            after=("device-nodes",),
-            owns_unit=ours,
-            nvml_seconds=nvml_seconds,
-        ),
     )
 
     def then(kind: Callable[..., HostStep], id: str, summary: str, **fields: object) -> Steps:
         return (*steps, kind(id=id, summary=summary, after=(steps[-1].id,), **fields))
 
+    if config.kubelet.flex_node:
+        # Its preflight asks for these. CUDA does not, so a driver that lacks them still serves.
+        modules = ("nvidia_modeset", "nvidia_drm")
+        steps = then(
+            ModulesLoaded,
+            "flex-modules",
+            "Flex Node's modules",
+            modules=modules,
+            at_boot=False,
+            severity="warning",
+        )
+    steps = then(DeviceNodes, "device-nodes", "device nodes")
+    steps = then(PersistenceOn, "persistence", "persistence mode", owns_unit=ours, nvml_seconds=nvml_seconds)
     if driver.flavor == "grid":
         steps = then(
             Licensed, "licence", "GRID licence", patience=timeouts.licence_seconds, nvml_seconds=nvml_seconds
@@ -113,15 +133,17 @@ def driver_steps(
             patience=patience,
             nvml_seconds=nvml_seconds,
         )
-    steps += (
-        CudaStarts(
-            id="cuda",
-            summary="CUDA",
-            after=("fabric",),
-            retry_seconds=timeouts.fabric_seconds,
-            has_fabric=fabric,
-            nvml_seconds=nvml_seconds,
-        ),
+    if config.mig.has_layout or facts.mig_by_agent:
+        steps = then(
+            MigLayout, "mig", "MIG layout", mig=config.mig, reboot=config.reboot, nvml_seconds=nvml_seconds
+        )
+    steps = then(
+        CudaStarts,
+        "cuda",
+        "CUDA",
+        retry_seconds=timeouts.fabric_seconds,
+        has_fabric=fabric,
+        nvml_seconds=nvml_seconds,
     )
     if not config.toolkit.enabled:
         return steps
@@ -135,80 +157,119 @@ def driver_steps(
             summary="containerd runtime",
             after=("cuda",),
             needs=_needs(config, plugin),
+            also_cdi=config.dra_driver.compute_domains.enabled,
         ),
     )
 
 
-def allocator_steps(
-    config: Config, hardware: Hardware, plugin: Plugin | None, driver: Steps, installs: Steps
-) -> Steps:
-    """From `driver` to `ready`."""
-    inner = {name for step in driver for name in step.after}
-    steps = list(installs)
-    steps.append(
-        KubeletListens(
-            id="kubelet",
-            summary="kubelet",
-            after=tuple(step.id for step in driver if step.id not in inner),
-            milestone="ready",
-            patience=config.timeouts.kubelet_seconds,
+def extra_steps(config: Config, software: Software, installed: str) -> Steps:
+    """Before kubelet, because AKS Flex Node's machine gets only the device nodes that exist as it starts."""
+    features = {GDRCOPY: config.gdrcopy, GDS: config.gds, RDMA: config.driver.rdma}
+    enabled = tuple(extra for extra, feature in features.items() if feature.enabled)
+    steps = software.extra_steps(installed)
+    after = ("device-nodes", *(step.id for step in steps))
+    return (*steps, ExtraDrivers(id="extra-drivers", summary="extra drivers", after=after, enabled=enabled))
+
+
+def imex_steps(config: Config, software: Software, installed: str) -> Steps:
+    if config.imex.enabled:
+        after = ("imex-package", "cuda")
+        return software.imex_step(installed), HostImexRuns(
+            id="imex", summary="IMEX", after=after, nodes=config.imex.nodes
         )
+    if config.dra_driver.compute_domains.enabled:
+        return software.imex_step(installed), HostImexMasked(
+            id="imex", summary="IMEX", after=("imex-package",)
+        )
+    return ()
+
+
+def withdrawals(config: Config, facts: Facts) -> Steps:
+    domains = config.dra_driver.compute_domains.enabled
+    wanted = {
+        EXPORTER.unit: config.dcgm.enabled,
+        DCGM.unit: config.dcgm.enabled,
+        IMEX: domains or config.imex.enabled,
+        COMPUTE_DOMAINS.unit: domains,
+    }
+    return tuple(
+        Withdrawn(
+            id=f"{unit.removesuffix('.service')}-off",
+            summary="no longer wanted",
+            milestone="none",
+            unit=unit,
+            kubelet=config.kubelet,
+        )
+        for unit, on in wanted.items()
+        if unit in facts.units_by_agent and not on
     )
+
+
+def _variables(config: Config) -> tuple[str, ...]:
+    """Those by which the device plugin gives pods the extra devices."""
+    features = {"GDRCOPY_ENABLED=true": config.gdrcopy, "GDS_ENABLED=true": config.gds}
+    chosen = [variable for variable, feature in features.items() if feature.enabled]
+    return (*chosen, *["IMEX_CHANNEL_IDS=0"] * config.imex.enabled)
+
+
+def kubernetes_steps(
+    config: Config, facts: Facts, hardware: Hardware, plugin: Plugin | None, driver: Steps, software: Software
+) -> Steps:
+    """From `driver` to `ready`. The allocator's step is the last."""
+    timeouts, domains, steps = config.timeouts, config.dra_driver.compute_domains, list[HostStep]()
+    installed = next(step for step in driver if step.id == "kernel-modules").after[0]
+    counting: dict[str, Any] = {
+        "gpus": hardware.usable,
+        "nvml_seconds": _nvml_seconds(config, hardware),
+        "kubelet": config.kubelet,
+    }
+    serving = counting | {"patience": timeouts.allocator_seconds}
+
+    def add(kind: Callable[..., HostStep], id: str, summary: str, *after: str, **fields: object) -> str:
+        steps.append(kind(id=id, summary=summary, after=after, milestone="ready", **fields))
+        return id
+
+    steps += software.allocator_steps(installed)
+    before = [step.id for step in steps]
+    # IMEX is no reason to withhold the GPUs.
+    inner = {"imex", *(name for step in driver for name in step.after)}
+    leaves = [step.id for step in driver if step.id not in inner]
+    flex = config.kubelet.flex_node
+    kubelet = add(
+        KubeletListens, "kubelet", "kubelet", *leaves, patience=timeouts.kubelet_seconds, in_machine=flex
+    )
+    if flex:
+        kubelet = add(MachineFits, "machine", "Flex Node's machine", kubelet)
+    before.append(kubelet)
     if plugin:
-        steps.append(
-            InjectionFits(
-                id="injection",
-                summary="GPU injection",
-                after=("kubelet",),
-                milestone="ready",
-                needs=_needs(config, plugin),
+        needs = _needs(config, plugin)
+        before.append(
+            add(
+                InjectionFits,
+                "injection",
+                "GPU injection",
+                kubelet,
+                needs=needs,
                 managed=config.toolkit.enabled,
             )
         )
-    if plugin is DRA_DRIVER:
-        steps.append(
-            DraServed(
-                id="dra-api",
-                summary="resource.k8s.io",
-                after=("kubelet",),
-                milestone="ready",
-                kubelet=config.kubelet,
-            )
-        )
+    if plugin is DRA_DRIVER or domains.enabled:
+        add(DraServed, "dra-api", "resource.k8s.io", kubelet, kubelet=config.kubelet)
+        before += ["dra-api"] * (plugin is DRA_DRIVER)
+    if domains.enabled:
+        steps.append(software.image_step("compute-domains-image", COMPUTE_DOMAINS, installed))
+        after = ("compute-domains-image", "imex", "dra-api")
+        add(ComputeDomainsServe, "compute-domains", "compute domains", *after, options=domains, **serving)
     # The old allocator goes only once all that the new one needs is there.
-    before = tuple(step.id for step in steps)
-    steps.append(
-        OneAllocator(
-            id="one-allocator", summary="no other allocator", after=before, milestone="ready", keep=plugin
-        )
+    alone = add(
+        OneAllocator, "one-allocator", "no other allocator", *before, keep=plugin, kubelet=config.kubelet
     )
-    last: HostStep
     if plugin is DEVICE_PLUGIN:
-        last = DevicePluginServes(
-            id="device-plugin",
-            summary="device plugin",
-            after=("one-allocator",),
-            milestone="ready",
-            gpus=hardware.usable,
-            patience=config.timeouts.allocator_seconds,
-            strategy=config.device_plugin.device_list_strategy,
-        )
+        mig = config.mig if config.mig != Mig() or facts.mig_by_agent else None
+        own = {"options": config.device_plugin, "mig": mig, "variables": _variables(config)}
+        add(DevicePluginServes, "device-plugin", "device plugin", alone, **own, **serving)
     elif plugin is DRA_DRIVER:
-        last = DraDriverServes(
-            id="dra-driver",
-            summary="DRA driver",
-            after=("one-allocator",),
-            milestone="ready",
-            gpus=hardware.usable,
-            patience=config.timeouts.allocator_seconds,
-            kubelet=config.kubelet,
-        )
+        add(DraDriverServes, "dra-driver", "DRA driver", alone, **serving)
     else:
-        last = GpusListed(
-            id="gpus-listed",
-            summary="GPUs in kubelet",
-            after=("one-allocator",),
-            milestone="ready",
-            gpus=hardware.usable,
-        )
-    return (*steps, last)
+        add(GpusListed, "gpus-listed", "GPUs in kubelet", alone, **counting)
+    return tuple(steps)

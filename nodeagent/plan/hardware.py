@@ -65,6 +65,8 @@ def settled_without_imds(config: Config, facts: Facts) -> bool:
         return False
     if facts.size and not facts.size_is_current:
         return True
+    if config.aks.enabled:
+        return False  # Its tags decide whether there is a driver, and a plugin.
     return bool(facts.gpus) and all(
         config.driver.flavor != "auto"
         or not tables.sold_as_vgpu(config, gpu.device)

@@ -3,15 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from nodeagent import layouts
 from nodeagent.config.schema import Config
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import Facts
-from nodeagent.plan import graph, tables
+from nodeagent.plan import graph, inputs, tables
 from nodeagent.plan.choice import DriverChoice, FabricChoice, choose_driver, choose_fabric
 from nodeagent.plan.hardware import Hardware, asks_imds, settled_without_imds, survey
 from nodeagent.plan.software import Software
 from nodeagent.plan.sources import with_source
 from nodeagent.steps import HostStep
+from nodeagent.steps.aks import AksMarker
+from nodeagent.steps.dcgm import Monitors
 from nodeagent.steps.grid import RunfileInstalled
 from nodeagent.steps.plugins import DEVICE_PLUGIN, DRA_DRIVER
 from nodeagent.steps.sysexts import SysextsMerged
@@ -21,6 +24,7 @@ Allocator = Literal["device-plugin", "dra", "none"]
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    config: Config  # With what the tags and Flex Node change in it.
     facts: Facts
     hardware: Hardware
     driver: DriverChoice
@@ -29,6 +33,26 @@ class Plan:
     allocator_reason: str
     warnings: tuple[str, ...]
     steps: tuple[HostStep, ...]
+
+    @property
+    def managed_by_aks(self) -> bool:
+        return inputs.is_managed_by_aks(self.config)
+
+    def _features(self) -> list[str]:
+        config, slicing = self.config, self.config.device_plugin.time_slicing
+        mig = [" + ".join(names) for rule in config.mig.rules if (names := layouts.names_of(rule))]
+        features = {
+            f"MIG ({', '.join(mig)})": mig,
+            f"time-slicing ({slicing.replicas} replicas)": slicing.replicas > 1 and self.allocator != "none",
+            "compute domains": config.dra_driver.compute_domains.enabled,
+            "IMEX on the host": config.imex.enabled,
+            "GDRCopy": config.gdrcopy.enabled,
+            "GPUDirect Storage": config.gds.enabled,
+            "GPUDirect RDMA": config.driver.rdma.enabled,
+            "DCGM": config.dcgm.enabled,
+            "AKS Flex Node": config.kubelet.flex_node,
+        }
+        return [name for name, on in features.items() if on and self.hardware.kinds]
 
     def story(self) -> list[str]:
         hardware, driver = self.hardware, self.driver
@@ -44,6 +68,7 @@ class Plan:
             f"version {driver.version or 'not fixed'}, because {driver.version_reason}",
             f"{'' if self.fabric.enabled else 'no '}fabric manager, because {self.fabric.reason}",
             f"{_ALLOCATOR_TITLES[self.allocator]}, because {self.allocator_reason}",
+            *([f"with {', '.join(features)}"] if (features := self._features()) else []),
         ]
 
     def document(self) -> dict[str, Any]:
@@ -64,6 +89,7 @@ class Plan:
             "fabricManager": {"enabled": self.fabric.enabled, "reason": self.fabric.reason},
             "allocator": self.allocator,
             "allocatorReason": self.allocator_reason,
+            "features": self._features(),
             "warnings": list(self.warnings),
             "steps": [
                 {
@@ -86,15 +112,6 @@ def refuse_unworkable(config: Config) -> None:
     if config.device_plugin.enabled and config.dra_driver.gpus.enabled:
         why = "devicePlugin.enabled and draDriver.gpus.enabled are both true; each would hand out every GPU"
         raise Failure(Cause.BOTH_ALLOCATORS, why)
-    unsupported = {
-        "gds.enabled": config.gds.enabled,
-        "gdrcopy.enabled": config.gdrcopy.enabled,
-        "driver.rdma.enabled": config.driver.rdma.enabled,
-        "dcgm.enabled": config.dcgm.enabled,
-        "draDriver.computeDomains.enabled": config.dra_driver.compute_domains.enabled,
-    }
-    if asked := [key for key, on in unsupported.items() if on]:
-        raise Failure(Cause.INVALID_CONFIGURATION, f"this release does not support {', '.join(asked)}")
 
 
 def _allocator(config: Config) -> tuple[Allocator, str]:
@@ -116,9 +133,11 @@ def needs_size(config: Config, facts: Facts) -> bool:
 
 def bake_steps(plan: Plan) -> list[HostStep]:
     """Those that need no GPU. A sysext or a runfile is only cached, because it goes by the running kernel."""
-    steps = [
-        step for step in plan.steps if step.id.startswith(("nouveau", "baked-", "driver-", "allocator-"))
-    ]
+    ids = ("nouveau", "baked-", "driver-", "allocator-", "imex-", "extra-packages", "compute-domains-")
+    steps = [step for step in plan.steps if step.id.startswith(ids)]
+    steps += [step.packages for step in plan.steps if isinstance(step, Monitors) and step.packages.manager]
+    if plan.driver.source == "runfile":  # These are built against the driver, which is not installed yet.
+        steps = [step for step in steps if step.id not in ("imex-package", "extra-packages")]
     return [
         replace(s, cache_only=True) if isinstance(s, SysextsMerged | RunfileInstalled) else s for s in steps
     ]
@@ -128,18 +147,27 @@ def plan(config: Config, facts: Facts) -> Plan:
     """Raises `Failure` for what cannot work, before anything is touched."""
     refuse_unworkable(config)
     hardware = survey(config, facts)
-    driver = with_source(config, facts, hardware.kinds, choose_driver(config, facts, hardware))
+    if why := inputs.hands_off(config, facts):
+        hardware, driver = replace(hardware, kinds=()), DriverChoice(flavor="none", reason=why)
+    else:
+        config = inputs.effective(config, facts)
+        driver = choose_driver(config, facts, hardware)
+        driver = with_source(config, facts, hardware.kinds, driver)
+        inputs.refuse_impossible_mig(config, hardware)
+    if config.gds.enabled and driver.module == "proprietary":
+        why = f"GPUDirect Storage needs the open module, and this is the proprietary one: {driver.reason}"
+        raise Failure(Cause.IMPOSSIBLE_DRIVER, f"{why}; turn gds off, or set driver.flavor to open")
     fabric = choose_fabric(config, facts, hardware)
     allocator, allocator_reason = _allocator(config)
     if not hardware.kinds:
-        allocator, allocator_reason = "none", "there is no NVIDIA GPU"
+        allocator, allocator_reason = "none", inputs.hands_off(config, facts) or "there is no NVIDIA GPU"
 
     reserved = [f"{gpu.address} is bound to {gpu.driver}" for gpu in facts.gpus or () if gpu.reserved]
-    if reserved and not hardware.usable:
+    if reserved and hardware.kinds and not hardware.usable:
         raise Failure(Cause.GPU_CLAIMED, "; ".join(reserved))
 
     warnings = [*driver.warnings, *fabric.warnings, *(f"{text}, and is left alone" for text in reserved)]
-    if hardware.family and hardware.family.device and facts.gpus:
+    if hardware.family and hardware.family.device and facts.gpus and hardware.kinds:
         sold = tables.gpu(config, int(hardware.family.device, 16)).name
         if sold != hardware.model:
             warnings.append(f"{hardware.sku} should have {sold} GPUs, but these are {hardware.model}")
@@ -149,12 +177,18 @@ def plan(config: Config, facts: Facts) -> Plan:
         plugin = {"device-plugin": DEVICE_PLUGIN, "dra": DRA_DRIVER}.get(allocator)
         software = Software(config, facts, hardware, driver, fabric.enabled, plugin)
         installs = software.driver_steps("nouveau")
-        steps += graph.driver_steps(config, hardware, driver, fabric.enabled, plugin, steps, installs)
-        steps += graph.allocator_steps(
-            config, hardware, plugin, steps, software.allocator_steps(installs[-1].id)
-        )
-        steps += software.next_kernel_steps("cuda")
+        steps += graph.driver_steps(config, facts, hardware, driver, fabric.enabled, plugin, steps, installs)
+        steps += graph.extra_steps(config, software, installs[-1].id)
+        steps += graph.imex_steps(config, software, installs[-1].id)
+        if config.aks.enabled:
+            managed = inputs.is_managed_by_aks(config)
+            steps += (AksMarker(id="aks-marker", summary="AKS's marker", after=("gpus",), managed=managed),)
+        steps += graph.kubernetes_steps(config, facts, hardware, plugin, steps, software)
+        # After the plugin's package, so that they do not take the package manager from it.
+        steps += software.dcgm_steps(("cuda", *["allocator-package"] * bool(plugin)))
+        steps += software.next_kernel_steps("cuda") + graph.withdrawals(config, facts)
     return Plan(
+        config=config,
         facts=facts,
         hardware=hardware,
         driver=driver,

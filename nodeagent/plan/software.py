@@ -1,7 +1,7 @@
 """The steps that put software on the machine. They are all that `bake` runs."""
 
 import re
-from typing import Literal
+from typing import Any
 
 from nodeagent.config.schema import Config
 from nodeagent.errors import Cause, Failure
@@ -14,17 +14,24 @@ from nodeagent.host.sysext_images import Source
 from nodeagent.plan import sources, tables
 from nodeagent.plan.choice import DriverChoice
 from nodeagent.plan.hardware import Hardware
+from nodeagent.plan.tables import Publisher
 from nodeagent.steps import HostStep
 from nodeagent.steps.baked import BakedDriverGone
+from nodeagent.steps.companions import Installed
+from nodeagent.steps.dcgm import DCGM, EXPORTER, Monitors, Service
+from nodeagent.steps.extras import GDRCOPY, GDS
 from nodeagent.steps.grid import RunfileInstalled
+from nodeagent.steps.imex import IMEX
 from nodeagent.steps.next_kernel import NextKernelReady
 from nodeagent.steps.packages import DriverPackages
-from nodeagent.steps.plugin_sources import AllocatorImage, AllocatorPackage
+from nodeagent.steps.plugin_sources import PluginImage
 from nodeagent.steps.plugins import DEVICE_PLUGIN, Plugin
 from nodeagent.steps.preinstalled import ProgramsPresent
 from nodeagent.steps.recipes import Recipe, Versions
 from nodeagent.steps.sysexts import SysextsMerged
 from nodeagent.steps.transactions import Want, headers
+
+_HOST_ENGINE_PORT = 5555
 
 
 class Software:
@@ -40,6 +47,7 @@ class Software:
         self._config, self._facts, self._kinds = config, facts, hardware.kinds
         self._driver, self._fabric, self._plugin = driver, fabric, plugin
         self._system = tables.system(facts)
+        self._has_packages = bool(self._system.family) and driver.source != "sysext"
         self._kernel = facts.kernel or "{kernel}"
         self._access = oci.Access(config.sources.registries, config.imds.endpoint)
         self._retry = config.timeouts.download_seconds
@@ -67,38 +75,116 @@ class Software:
     def allocator_steps(self, after: str) -> tuple[HostStep, ...]:
         if not (plugin := self._plugin):
             return ()
-        if self._system.allocator_packages and self._driver.source != "sysext":
-            return (
-                AllocatorPackage(
-                    id="allocator-package",
-                    summary=f"{plugin.title} package",
-                    after=(after,),
-                    milestone="ready",
-                    retry_seconds=self._retry,
-                    plugin=plugin,
-                    manager=self._manager("microsoft"),
-                ),
-            )
-        key = "device_plugin" if plugin is DEVICE_PLUGIN else "dra_driver"
-        named = getattr(self._config.sources.images, key)
+        if not (self._system.allocator_packages and self._has_packages):
+            return (self.image_step("allocator-package", plugin, after),)
         return (
-            AllocatorImage(
+            Installed(
                 id="allocator-package",
-                summary=f"{plugin.title} image",
+                summary=f"{plugin.title} package",
                 after=(after,),
                 milestone="ready",
                 retry_seconds=self._retry,
-                plugin=plugin,
-                image=named or getattr(tables.DATA.images, key),
-                named=bool(named),
-                offline=self._config.sources.offline,
-                access=self._access,
+                manager=self._manager("microsoft"),
+                wants=(Want(plugin.package, (plugin.program,)),),
+                origin="own",
+                units=(plugin.unit,),
             ),
+        )
+
+    def image_step(self, id: str, plugin: Plugin, after: str) -> HostStep:
+        key = "device_plugin" if plugin is DEVICE_PLUGIN else "dra_driver"
+        named = getattr(self._config.sources.images, key)
+        return PluginImage(
+            id=id,
+            summary=f"{plugin.title} image",
+            after=(after,),
+            milestone="ready",
+            retry_seconds=self._retry,
+            plugin=plugin,
+            image=named or getattr(tables.DATA.images, key),
+            named=bool(named),
+            offline=self._config.sources.offline,
+            access=self._access,
+        )
+
+    def _companion(
+        self,
+        id: str,
+        summary: str,
+        after: str,
+        wants: list[Want],
+        source: Publisher = "nvidia",
+        **fields: Any,
+    ) -> Installed:
+        manager = self._manager(source) if self._has_packages else None
+        return Installed(
+            id=id,
+            summary=summary,
+            after=(after,),
+            retry_seconds=self._retry,
+            manager=manager,
+            wants=tuple(wants),
+            **fields,
+        )
+
+    def imex_step(self, after: str) -> HostStep:
+        # On Ubuntu the name follows the archive that the driver came from.
+        recipes = self._recipes() if self._has_packages else ()
+        wants = [Want(recipes[-1].imex if recipes else "nvidia-imex", ("nvidia-imex",))]
+        others = tuple(recipe.imex for recipe in recipes[:-1])
+        return self._companion("imex-package", "IMEX package", after, wants, locked=others, units=(IMEX,))
+
+    def extra_steps(self, after: str) -> tuple[HostStep, ...]:
+        """Each extra driver that is enabled and is no part of the driver proper."""
+        config, kernel, family = self._config, self._kernel, self._system.family or ""
+        wants = [
+            Want(names.get(family, extra.module), (f"{kernel}/{extra.module}.ko",))
+            for extra, names, feature in (
+                (GDRCOPY, tables.DATA.extras.gdrcopy, config.gdrcopy),
+                (GDS, tables.DATA.extras.gds, config.gds),
+            )
+            if feature.enabled
+        ]
+        builds = kernel if wants and family != "azurelinux" else None
+        if config.driver.rdma.enabled and family == "ubuntu":
+            wants.append(Want(f"linux-modules-extra-{kernel}", (f"{kernel}/ib_core.ko",)))
+        if not wants:
+            return ()
+        return (
+            self._companion("extra-packages", "extra drivers' packages", after, wants, builds_for=builds),
+        )
+
+    def dcgm_steps(self, after: tuple[str, ...]) -> tuple[Monitors, ...]:
+        if not self._config.dcgm.enabled:
+            return ()
+        names, publisher = tables.DATA.extras, self._system.publisher_of_plugins
+        wants = {
+            DCGM: [Want(name, (DCGM.program,)) for name in names.dcgm],
+            EXPORTER: [Want(names.exporter[publisher], (EXPORTER.program,))],
+        }
+        rows: tuple[tuple[str, str, Service, Publisher, int, tuple[str, ...]], ...] = (
+            ("dcgm", "DCGM", DCGM, "nvidia", _HOST_ENGINE_PORT, after),
+            ("dcgm-exporter", "DCGM exporter", EXPORTER, publisher, self._config.dcgm.port, ("dcgm",)),
+        )
+        return tuple(
+            Monitors(
+                id=id,
+                summary=summary,
+                after=before,
+                milestone="none",
+                retry_seconds=self._retry,
+                service=service,
+                packages=self._companion(
+                    f"{id}-package", summary, "", wants[service], source, units=(service.unit,)
+                ),
+                port=port,
+            )
+            for id, summary, service, source, port, before in rows
         )
 
     def next_kernel_steps(self, after: str) -> tuple[HostStep, ...]:
         """An immutable OS brings its next kernel's extensions with it."""
-        if not self._system.family or self._driver.source == "sysext":
+        if not self._has_packages:
             return ()
         return (
             NextKernelReady(
@@ -111,7 +197,7 @@ class Software:
             ),
         )
 
-    def _manager(self, name: Literal["nvidia", "microsoft"]) -> Manager:
+    def _manager(self, name: Publisher) -> Manager:
         config = self._config
         return (Apt if self._system.manager == "apt" else Dnf)(
             repository=tables.repository(config, self._facts, name),
@@ -152,6 +238,7 @@ class Software:
                 userspace=tuple(map(fill, rule.userspace)),
                 unversioned=rule.unversioned,
                 fabric_manager=fill(rule.fabric_manager),
+                imex=fill(rule.imex),
                 precompiled=rule.precompiled,
                 origin="others" if rule.precompiled and self._system.manager == "apt" else "own",
             )
@@ -183,6 +270,7 @@ class Software:
             versions=self._versions(lenient=per_kernel),
             installs_driver=driver.source == "packages",
             fabric_manager=self._fabric,
+            imex=config.imex.enabled or config.dra_driver.compute_domains.enabled,
             wants=tuple(wants),
             later=self._later(),
             secure_boot=bool(self._facts.secure_boot),
@@ -197,7 +285,7 @@ class Software:
             wants.append(Want(str(runfile.file), (str(runfile.file),)))
         for step in self.allocator_steps(""):
             named = (
-                step.named if isinstance(step, AllocatorImage) else self._manager("microsoft").uses_repository
+                step.named if isinstance(step, PluginImage) else self._manager("microsoft").uses_repository
             )
             if plugin and not named:
                 wants.append(Want(plugin.package, (plugin.program,)))

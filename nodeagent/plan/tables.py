@@ -24,6 +24,8 @@ from nodeagent.config.schema import (
 from nodeagent.facts import Facts, Module
 from nodeagent.host.packages.repository import Repository
 
+Publisher = Literal["nvidia", "microsoft"]
+
 
 class SystemRule(Section, frozen=True):
     title: str
@@ -38,8 +40,21 @@ class SystemRule(Section, frozen=True):
     repositories: Repositories = Repositories()
 
     @property
+    def publisher_of_plugins(self) -> Publisher:
+        return "microsoft" if self.allocator_packages else "nvidia"
+
+    @property
     def manager(self) -> Literal["apt", "dnf"]:
         return "apt" if self.family in ("ubuntu", "debian") else "dnf"
+
+
+class Extras(Section, frozen=True):
+    """Package names, by family."""
+
+    gds: dict[str, str]
+    gdrcopy: dict[str, str]
+    dcgm: tuple[str, ...]
+    exporter: dict[str, str]  # By repository.
 
 
 class _Data(Section, frozen=True):
@@ -49,6 +64,7 @@ class _Data(Section, frozen=True):
     systems: dict[str, SystemRule]
     packages: tuple[PackageRule, ...]
     toolkit: str
+    extras: Extras
     apt: Repositories
     dnf: Repositories
     sysext: Sysexts
@@ -92,6 +108,7 @@ class Gpu:
     fabric_manager: bool
     external_fabric: bool
     module_options: str
+    mig_profiles: tuple[str, ...] | None
 
 
 def gpu(config: Config, device: int, subsystem: int = 0) -> Gpu:
@@ -108,6 +125,7 @@ def gpu(config: Config, device: int, subsystem: int = 0) -> Gpu:
         fabric_manager=bool(rule.fabric_manager),
         external_fabric=bool(rule.external_fabric),
         module_options=rule.module_options or "",
+        mig_profiles=rule.mig_profiles,
     )
 
 
@@ -138,7 +156,7 @@ def packages(config: Config, facts: Facts, branch: int) -> list[PackageRule]:
     return [rule for kind in kinds for rule in [r for r in rules if (r.precompiled, r.arch) == kind][:1]]
 
 
-def repository(config: Config, facts: Facts, name: Literal["nvidia", "microsoft"]) -> Repository:
+def repository(config: Config, facts: Facts, name: Publisher) -> Repository:
     rule = system(facts)
     named, default = (getattr(sources, rule.manager) for sources in (config.sources, DATA))
     source = first_set([getattr(repositories, name) for repositories in (named, rule.repositories, default)])

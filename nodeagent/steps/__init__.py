@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from nodeagent.engine.step import Step
+from nodeagent.errors import Failure
 from nodeagent.host.nvml import Nvml
 
 # The event of a PCI device or a module that came or went. Every other event is the name of a unit.
@@ -11,10 +12,17 @@ HARDWARE = "hardware"
 
 @dataclass(frozen=True)
 class Host:
-    """What the steps of one daemon share. The rest of `nodeagent.host` keeps no state."""
+    """What the steps of one daemon share."""
 
     nvml: Nvml = field(default_factory=Nvml)
     rejected: dict[object, str] = field(default_factory=dict)  # Changes that were tried and taken back.
+    given_up: dict[object, Failure] = field(default_factory=dict)  # Likewise, but only until `start`.
+    # What each DRA driver had published: on what occasion, for how long that is trusted, and its devices.
+    slices: dict[str, tuple[object, float, set[str]]] = field(default_factory=dict)
+
+    def start_over(self) -> None:
+        self.given_up.clear()
+        self.slices.clear()
 
 
 HostStep = Step[Host]

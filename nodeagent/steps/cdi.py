@@ -6,8 +6,8 @@ from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
+from nodeagent.gpus import Survey
 from nodeagent.host import devices, files, programs, systemd
-from nodeagent.host.nvml import Survey
 from nodeagent.steps import HARDWARE, Host, HostStep
 
 # The file that the toolkit's own refresh unit writes. It outranks a stale copy in /etc/cdi.
@@ -26,6 +26,7 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], devices.Number
             node.get("hostPath") or node["path"]: node for e in edits for node in e.get("deviceNodes") or []
         }
         mounts = [str(mount["hostPath"]) for edit in edits for mount in edit.get("mounts") or []]
+        sliced = {name for device in spec["devices"] if (name := str(device.get("name"))).startswith("MIG-")}
     except (yaml.YAMLError, LookupError, TypeError, AttributeError):
         return "is not a CDI specification"
     if not any(path.endswith(f".so.{survey.version}") for path in mounts):
@@ -33,6 +34,8 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], devices.Number
     for gpu in survey.gpus:
         if not gpu.mig and f"/dev/nvidia{gpu.minor}" not in nodes:
             return f"lacks the GPU {gpu.address}"
+    if sliced != {name for gpu in survey.gpus if gpu.mig for name in gpu.devices}:
+        return "is of another MIG layout"
     for path in (*nodes, *mounts):
         if not (actual := numbers(path)):
             return f"names {path}, which does not exist"

@@ -34,9 +34,9 @@ class CudaStarts(HostStep):
         code, words = host.nvml.cuda(self.nvml_seconds)
         if code:
             # Where NVML has no fabric state, this error is the only sign that training is still under way.
-            training = self.has_fabric and code == _SYSTEM_NOT_READY
-            training = training and not any(
-                gpu.fabric_state for gpu in host.nvml.survey(self.nvml_seconds).gpus
-            )
+            gpus = host.nvml.survey(self.nvml_seconds).gpus
+            training = self.has_fabric and code == _SYSTEM_NOT_READY and not any(g.fabric_state for g in gpus)
+            if not any(gpu.devices for gpu in gpus):
+                words += "; the GPUs are in MIG mode with no instance, so set mig.profile, if only to none"
             raise Failure(self.cause, words, transient=training)
         state.update(cuda_passed=occasion)

@@ -1,62 +1,108 @@
 """One allocator to a node: two would each hand out every GPU."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import files, grpc, kubelet, processes, state, systemd
+from nodeagent.host import grpc, kubeapi, kubelet, processes, state, systemd
+from nodeagent.host.kubeconfig import Unreachable
+from nodeagent.host.kubelet import Kubelet
 from nodeagent.steps import Host, HostStep
-from nodeagent.steps.plugins import DRA_DRIVER, PLUGINS, Plugin
+from nodeagent.steps.plugins import ALLOCATORS, PLUGINS, Plugin
 
 
-def registration_socket(root: Path) -> Path:
-    return root / "plugins_registry" / f"{kubelet.DRA_DRIVER_NAME}-reg.sock"
+def is_up(running: Kubelet, plugin: Plugin) -> bool:
+    unit = systemd.unit(running.machine.unit(plugin.unit))
+    return unit.running or unit.crashed
+
+
+def grantees(running: Kubelet, plugin: Plugin) -> list[str]:
+    return running.pods_with_gpus(devices=not plugin.driver, claims=plugin.driver)
+
+
+def refusal(running: Kubelet, plugin: Plugin, fate: str = "stays") -> Waiting | None:
+    if not (pods := grantees(running, plugin)):
+        return None
+    why = f"the {plugin.title} {fate}, because it has granted devices to {', '.join(pods[:8])}"
+    return held(Failure(Cause.GPUS_BUSY, why, severity="degraded"))
+
+
+def predecessor(running: Kubelet, plugin: Plugin) -> Plugin | None:
+    """The allocator that served last, if `plugin` is to take its place and has not yet worked."""
+    last = state.load().allocator if plugin in ALLOCATORS else None
+    others = (each for each in ALLOCATORS if each.unit == last and each is not plugin)
+    return next((each for each in others if systemd.drop_in(running.machine.unit(each.unit)).exists()), None)
+
+
+def withdraw(running: Kubelet, plugin: Plugin, settings: KubeletSettings) -> None:
+    systemd.stop(running.machine.unit(plugin.unit), Cause.UNIT_START_FAILED)
+    # The scheduler would go on using its slice until kubelet removes that, half a minute later.
+    with suppress(Unreachable, Failure):
+        if plugin.driver:
+            kubeapi.unpublish(running.kubeconfig(settings), running.node_name(settings), plugin.driver)
+
+
+def _foreigner(sockets: Iterable[Path]) -> str | None:
+    for socket in sockets:
+        pid = grpc.listener(socket)
+        if pid is not None and processes.unit_of(pid) not in [plugin.unit for plugin in PLUGINS]:
+            return f"{processes.describe(pid)} serves {socket}"
+    return None
+
+
+def refuse_foreign(sockets: Iterable[Path]) -> None:
+    if why := _foreigner(sockets):
+        raise Failure(Cause.FOREIGN_ALLOCATOR, why)
+
+
+def _sockets(running: Kubelet, plugin: Plugin) -> list[Path]:
+    return [running.dra_sockets(plugin.driver)[0]] if plugin.driver else running.nvidia_sockets()
 
 
 @dataclass(frozen=True, kw_only=True)
 class OneAllocator(HostStep):
+    """The switch between the agent's own two is the new one's job, so that it can put the old one back."""
+
     keep: Plugin | None
+    kubelet: KubeletSettings
     cause = Cause.FOREIGN_ALLOCATOR
-    watches = tuple(plugin.unit for plugin in PLUGINS)
+    watches = tuple(plugin.unit for plugin in ALLOCATORS)
     interval = 10
 
-    def _unwanted(self) -> list[Plugin]:
-        """With no allocator of its own, the agent withdraws only what it started."""
-        others = [
-            p for p in PLUGINS if p is not self.keep and (self.keep or systemd.drop_in(p.unit).exists())
-        ]
-        return [plugin for plugin in others if (unit := systemd.unit(plugin.unit)).running or unit.crashed]
+    def _unwanted(self, running: Kubelet) -> list[Plugin]:
+        """The agent withdraws only what it started: where it is to run none, or would double a stranger."""
+        ours = [each for each in ALLOCATORS if systemd.drop_in(running.machine.unit(each.unit)).exists()]
+        # kubelet keeps only the later of two of one kind, and the one that left would take the socket.
+        strangers = {each for each in ALLOCATORS if _foreigner(_sockets(running, each))}
+        return [each for each in ours if (not self.keep or strangers - {each}) and is_up(running, each)]
 
-    def _enabled(self) -> list[Plugin]:
+    def _enabled(self, running: Kubelet) -> list[str]:
         """At boot even the chosen one must wait for the driver and for kubelet, so the agent starts it."""
-        return [plugin for plugin in PLUGINS if self.keep and systemd.is_enabled(plugin.unit)]
-
-    def _refuse_foreign(self) -> None:
-        names = files.listing(kubelet.DEVICE_PLUGINS) or []
-        sockets = [kubelet.DEVICE_PLUGINS / name for name in names if name.lower().startswith("nvidia")]
-        if running := kubelet.find():
-            sockets.append(registration_socket(running.root))
-        for socket in sockets:
-            if (pid := grpc.listener(socket)) is not None and processes.unit_of(pid) not in self.watches:
-                raise Failure(self.cause, f"{processes.describe(pid)} serves {socket}")
+        units = [running.machine.unit(plugin.unit) for plugin in ALLOCATORS]
+        return [unit for unit in units if self.keep and systemd.is_enabled(unit)]
 
     def check(self, host: Host) -> Verdict:
-        if self.keep:
-            self._refuse_foreign()
-        if unwanted := self._unwanted():
-            return Drifted(f"{unwanted[0].unit} must stop")
-        if enabled := self._enabled():
-            return Drifted(f"{enabled[0].unit} must not start by itself")
+        if not (running := kubelet.find()):
+            return Waiting("waiting for kubelet")
+        unwanted = self._unwanted(running)
+        if idle := [plugin for plugin in unwanted if not grantees(running, plugin)]:
+            return Drifted(f"{idle[0].unit} must stop")
+        if self.keep and (why := _foreigner(s for each in ALLOCATORS for s in _sockets(running, each))):
+            return held(Failure(self.cause, why))
+        if unwanted and (busy := refusal(running, unwanted[0])):
+            return busy
+        if enabled := self._enabled(running):
+            return Drifted(f"{enabled[0]} must not start by itself")
         return Fine(f"only the {self.keep.title} may run" if self.keep else "the agent runs none")
 
     def apply(self, host: Host) -> None:
-        for plugin in self._unwanted():
-            dra = plugin is DRA_DRIVER
-            if pods := kubelet.require().pods_with_gpus(devices=not dra, claims=dra):
-                why = f"the {plugin.title} stays, because it has granted GPUs to {', '.join(pods[:8])}"
-                raise Failure(Cause.GPUS_BUSY, why)
-            systemd.stop(plugin.unit, self.cause)
-            state.settle(plugin.unit)
-        for plugin in self._enabled():
-            systemd.set_enabled(plugin.unit, False)
+        running = kubelet.require()
+        for plugin in self._unwanted(running):
+            if not grantees(running, plugin):
+                withdraw(running, plugin, self.kubelet)
+        for unit in self._enabled(running):
+            systemd.set_enabled(unit, False)

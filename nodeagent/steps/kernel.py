@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
-from nodeagent.errors import Cause, Failure
+from nodeagent.errors import Cause, Failure, Severity
 from nodeagent.host import devices, disk, files, inventory, jobs, kernel, programs, state, systemd
 from nodeagent.steps import HARDWARE, Host, HostStep
 
@@ -63,6 +63,7 @@ class ModulesLoaded(HostStep):
     modules: tuple[str, ...]
     at_boot: bool  # So that the driver's own units find it, also once the agent is removed.
     options: str = ""
+    severity: Severity = "error"
     cause = Cause.DRIVER_LOAD_FAILED
     watches = (HARDWARE,)
 
@@ -88,7 +89,11 @@ class ModulesLoaded(HostStep):
                 # Each try repeats its lines, and the reason comes first among them.
                 newest = list(dict.fromkeys(reversed(kernel.messages("NVRM"))))[:8]
                 said = " ".join(reversed(newest))[:600]
-                raise Failure(self.cause, result.why + (f"; the kernel says: {said}" if said else ""))
+                raise Failure(
+                    self.cause,
+                    result.why + (f"; the kernel says: {said}" if said else ""),
+                    severity=self.severity,
+                )
         if self.at_boot:
             files.write(_BOOT_FILE, self._boot_list())
 

@@ -4,23 +4,26 @@ from dataclasses import dataclass
 
 from nodeagent.engine.step import Fine, Verdict, Waiting
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import kubelet, systemd
+from nodeagent.host import kubelet, machines, systemd
 from nodeagent.steps import Host, HostStep
 
 
 @dataclass(frozen=True, kw_only=True)
 class KubeletListens(HostStep):
     patience: float
+    in_machine: bool
     cause = Cause.KUBELET_DOWN
-    watches = (kubelet.UNIT,)
+    watches = (kubelet.UNIT, *machines.UNITS)
     interval = 10
 
     def check(self, host: Host) -> Verdict:
         if running := kubelet.find():
-            return Fine(f"kubelet (pid {running.pid}) accepts connections")
-        unit = systemd.unit(kubelet.UNIT)
+            where = f" in {running.machine.name}" * bool(running.machine.name)
+            return Fine(f"kubelet (pid {running.pid}{where}) accepts connections")
+        units = map(systemd.unit, machines.UNITS if self.in_machine else [kubelet.UNIT])
+        unit = max(units, key=lambda unit: (unit.running, unit.state == "failed"))
         if unit.state == "failed":
-            raise Failure(self.cause, systemd.obituary(kubelet.UNIT))
+            raise Failure(self.cause, systemd.obituary(unit.name))
         if not unit.running:
             # For as long as it takes: it may be installed later.
             return Waiting("waiting for kubelet", poll=2, seen={"advertised": 0})

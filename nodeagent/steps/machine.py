@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from nodeagent import paths
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
 from nodeagent.errors import Cause, Failure
+from nodeagent.facts import switched_on
 from nodeagent.host import files, imds, inventory, state
 from nodeagent.steps import HARDWARE, Host, HostStep
 
@@ -33,7 +34,7 @@ class SizeKnown(HostStep):
             raise
         files.write(paths.TAGS, json.dumps(instance.tags), 0o600)
         machine = inventory.machine(gpus=inventory.pci()[0])
-        state.update(size=state.Size(instance.size, inventory.boot_id(), machine))
+        state.update(size=state.Size(instance.size, inventory.boot_id(), machine, switched_on(instance.tags)))
 
 
 def shortfall(count: int, expected: int | None, promised_by: str) -> str | None:

@@ -28,6 +28,7 @@ class DriverPackages(HostStep):
     versions: Versions
     installs_driver: bool  # Otherwise the driver is adopted, or comes from a runfile.
     fabric_manager: bool
+    imex: bool = field(compare=False)  # It narrows the choice of a new driver; another step adds it later.
     wants: tuple[Want, ...]
     later: tuple[Want, ...]  # Other steps' packages, so that all that the cache lacks is told at once.
     secure_boot: bool
@@ -133,6 +134,7 @@ class DriverPackages(HostStep):
         tried: list[tuple[Recipe, Offers, list[str]]] = []
         for recipe in recipes:
             names = recipe.names(self.kernel) * driver + [recipe.fabric_manager] * fabric_manager
+            names += [recipe.imex] * (driver and self.imex)
             offers = recipe.offers(self.manager, names, self.kernel)
             wants = [*self.wants, *[headers(self.manager, self.kernel)] * (driver and not recipe.precompiled)]
             newest = [want.package for want in wants if want.is_missing(installed)]

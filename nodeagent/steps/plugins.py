@@ -1,6 +1,22 @@
-"""The two allocators, as their packages install them."""
+"""NVIDIA's kubelet plugins, as their packages install them."""
 
 from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent import paths
+
+TEMPLATES = paths.PROGRAMS.parent / "templates"
+_UNIT = """\
+# Written by nodeagent, which took the program from {origin}
+[Unit]
+Description=NVIDIA {title} for Kubernetes
+
+[Service]
+ExecStart={program}
+
+[Install]
+WantedBy=multi-user.target
+"""
 
 
 @dataclass(frozen=True)
@@ -8,12 +24,31 @@ class Plugin:
     title: str
     package: str
     program: str
+    driver: str | None = None  # Its name in DRA.
+    templates: tuple[str, ...] = ()  # What it reads from /templates of its image.
 
     @property
     def unit(self) -> str:
         return f"{self.package}.service"
 
+    @property
+    def taken(self) -> dict[str, Path]:
+        """Its files in the image, and where the agent keeps them."""
+        found = {f"/usr/bin/{self.program}": paths.PROGRAMS / self.program}
+        return found | {f"/templates/{name}": TEMPLATES / name for name in self.templates}
+
+    def unit_text(self, origin: str) -> str:
+        return _UNIT.format(origin=origin, title=self.title, program=paths.PROGRAMS / self.program)
+
 
 DEVICE_PLUGIN = Plugin("device plugin", "nvidia-device-plugin", "nvidia-device-plugin")
-DRA_DRIVER = Plugin("DRA driver", "dra-driver-nvidia-gpu", "gpu-kubelet-plugin")
-PLUGINS = (DEVICE_PLUGIN, DRA_DRIVER)
+DRA_DRIVER = Plugin("DRA driver", "dra-driver-nvidia-gpu", "gpu-kubelet-plugin", "gpu.nvidia.com")
+COMPUTE_DOMAINS = Plugin(
+    "compute-domain plugin",
+    "dra-driver-nvidia-compute-domain",
+    "compute-domain-kubelet-plugin",
+    "compute-domain.nvidia.com",
+    ("compute-domain-daemon-config.tmpl.cfg",),
+)
+ALLOCATORS = (DEVICE_PLUGIN, DRA_DRIVER)
+PLUGINS = (*ALLOCATORS, COMPUTE_DOMAINS)

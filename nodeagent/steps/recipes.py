@@ -15,6 +15,7 @@ class Recipe:
     userspace: tuple[str, ...]
     unversioned: tuple[str, ...]
     fabric_manager: str
+    imex: str
     precompiled: bool
     origin: Origin
 

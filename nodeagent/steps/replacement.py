@@ -9,12 +9,13 @@ from nodeagent.facts import Driver
 from nodeagent.host import driverfiles, inventory, kernel, kubelet, processes, state, systemd
 from nodeagent.host.packages.contract import Manager
 from nodeagent.log import note
+from nodeagent.steps.dcgm import DCGM, EXPORTER
 from nodeagent.steps.fabric import FABRIC_MANAGER
 from nodeagent.steps.kernel import GRIDD
 from nodeagent.steps.persistence import PERSISTENCED
 from nodeagent.steps.plugins import PLUGINS
 
-_OWN_UNITS = (*(plugin.unit for plugin in PLUGINS), GRIDD, PERSISTENCED)
+_OWN_UNITS = (*(each.unit for each in PLUGINS), EXPORTER.unit, DCGM.unit, GRIDD, PERSISTENCED)
 _UNLOAD_ORDER = (
     "nvidia_drm",
     "nvidia_modeset",

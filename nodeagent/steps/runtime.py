@@ -21,11 +21,6 @@ def _fits(runtimes: Runtimes, needs: Needs) -> bool:
     return runtimes.cdi if needs == "cdi" else runtimes.is_nvidia(runtimes.default)
 
 
-def _done(runtimes: Runtimes, needs: Needs) -> bool:
-    """A default that somebody chose, such as Kata, is not the agent's to change."""
-    return _fits(runtimes, needs) or (needs == "default" and not runtimes.default_is_runc)
-
-
 def _silent_cri(socket: str) -> Waiting:
     then = Failure(Cause.CONTAINERD_FAILED, f"containerd's CRI plugin does not answer on {socket}")
     return Waiting("waiting for containerd", patience=_CRI_SECONDS, then=then, poll=0.2)
@@ -34,9 +29,17 @@ def _silent_cri(socket: str) -> Waiting:
 @dataclass(frozen=True, kw_only=True)
 class ContainerdRuntime(HostStep):
     needs: Needs
+    also_cdi: bool  # Compute domains need it, whatever the allocator does.
     cause = Cause.CONTAINERD_FAILED
     watches = (UNIT, kubelet.UNIT)
     backoff = 30  # Each try restarts containerd twice.
+
+    def _has_default(self, runtimes: Runtimes) -> bool:
+        """A default that somebody chose, such as Kata, is not the agent's to change."""
+        return self.needs == "cdi" or _fits(runtimes, "default") or not runtimes.default_is_runc
+
+    def _done(self, runtimes: Runtimes) -> bool:
+        return self._has_default(runtimes) and (runtimes.cdi or not (self.needs == "cdi" or self.also_cdi))
 
     def check(self, host: Host) -> Verdict:
         if not (version := containerd.version()):
@@ -45,11 +48,15 @@ class ContainerdRuntime(HostStep):
         configuration = containerd.configuration()
         if not configuration.serves_cri:
             return Fine("containerd's CRI plugin is disabled, so there is nothing to configure", seen=seen)
-        if not _done(configuration.runtimes(), self.needs):
-            return Drifted("CDI is off" if self.needs == "cdi" else "NVIDIA's runtime is not the default")
+        if not self._done(configuration.runtimes()):
+            return Drifted(
+                "CDI is off"
+                if self._has_default(configuration.runtimes())
+                else "NVIDIA's runtime is not the default"
+            )
         unit = systemd.unit(UNIT)
         live = containerd.live(configuration.socket) if unit.active else None
-        if live and not _done(live, self.needs):
+        if live and not self._done(live):
             if containerd.started_after(configuration):
                 why = (
                     f"containerd does not follow {configuration.files[0].path}; its default is {live.default}"
@@ -72,9 +79,11 @@ class ContainerdRuntime(HostStep):
         if why := containerd.objection(main):
             fate = "which are put back" if containerd.undo_edit() else "so they are left alone"
             raise Failure(self.cause, f"containerd refuses its files, {fate}: {why}")
-        if not _done(configuration.runtimes(), self.needs):
+        if not self._done(configuration.runtimes()):
             binary = programs.find("nvidia-container-runtime") or "/usr/bin/nvidia-container-runtime"
-            containerd.edit(*configuration.with_nvidia(binary, as_default=self.needs == "default"))
+            containerd.edit(
+                *configuration.with_nvidia(binary, as_default=not self._has_default(configuration.runtimes()))
+            )
             if why := containerd.objection(main):
                 containerd.undo_edit()
                 containerd.close_edit()
@@ -83,7 +92,7 @@ class ContainerdRuntime(HostStep):
                 )
         live = containerd.live(configuration.socket)
         # One that is down is started only if an interrupted restart of this step's left it so.
-        if (state.owes(UNIT) or systemd.unit(UNIT).running) and not (live and _done(live, self.needs)):
+        if (state.owes(UNIT) or systemd.unit(UNIT).running) and not (live and self._done(live)):
             self._restart(configuration.socket)
         state.settle(UNIT)
         containerd.close_edit()
@@ -139,18 +148,21 @@ class InjectionFits(HostStep):
     watches = (UNIT,)
 
     def check(self, host: Host) -> Verdict:
-        version = containerd.version()
-        configuration = containerd.configuration() if version else None
-        if not (version and configuration and configuration.serves_cri):
-            if not self.managed:
-                return Fine("the runtime is not containerd, and is left to its owner")
+        seen = {}
+        if (running := kubelet.find()) and running.machine.name:
+            socket = str(running.machine.seen("/run/containerd/containerd.sock"))
+        elif (version := containerd.version()) and (configuration := containerd.configuration()).serves_cri:
+            socket, seen["containerd"] = configuration.socket, version
+        elif self.managed:
             why = "kubelet does not use containerd; configure its runtime, and set toolkit.enabled to false"
             raise Failure(self.cause, why)
-        if not (live := containerd.live(configuration.socket)):
-            return _silent_cri(configuration.socket)
+        else:
+            return Fine("the runtime is not containerd, and is left to its owner")
+        if not (live := containerd.live(socket)):
+            return _silent_cri(socket)
         if _fits(live, self.needs):
             how = "CDI" if self.needs == "cdi" else f"the default runtime, {live.default}"
-            return Fine(f"pods get their GPUs through {how}", seen={"containerd": version})
+            return Fine(f"pods get their GPUs through {how}", seen=seen)
         if self.needs == "cdi":
             raise Failure(
                 self.cause,

@@ -211,9 +211,9 @@ def test_a_program_comes_from_the_topmost_layer_that_has_it_and_a_pinned_digest_
     )
     reference = f"{server.host}/r/gpu:v1@{manifest['digest']}"
 
-    images.extract(reference, "/usr/bin/x", tmp_path / "x", server.access())
+    images.extract(reference, {"/usr/bin/x": tmp_path / "x"}, server.access())
 
     assert (tmp_path / "x").read_bytes() == b"new"
     server.put(f"/v2/r/gpu/manifests/{manifest['digest']}", {"layers": []})
     with pytest.raises(Failure, match="does not have the digest"):
-        images.extract(reference, "/usr/bin/x", tmp_path / "x", server.access())
+        images.extract(reference, {"/usr/bin/x": tmp_path / "x"}, server.access())

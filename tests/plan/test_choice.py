@@ -99,7 +99,6 @@ def test_the_hardware_decides(facts, flavor, version, fabric):
         (machine(A10, subsystem=0x14BF, secure_boot=True), {}, 46, "no signed grid module"),
         (machine(H100, system=System("acl", "ACL", "")), {}, 232, "VERSION_ID"),
         (machine(H100), {"source": "runfile"}, 224, "from the source runfile"),
-        (machine(T4), {"rdma": {"enabled": True}}, 78, "does not support driver.rdma.enabled"),
     ],
 )
 def test_what_cannot_work_is_refused_while_planning(facts, driver, code, why):
@@ -247,9 +246,12 @@ SETTINGS = st.fixed_dictionaries(
             [{"flavor": "open"}, {"flavor": "grid"}, {"version": 595}, {"version": 535}]
         ),
         "toolkit": st.just({"enabled": False}),
-        "draDriver": st.just({"gpus": {"enabled": True}}),
+        "draDriver": st.sampled_from([{key: {"enabled": True}} for key in ("gpus", "computeDomains")]),
         "devicePlugin": st.just({"enabled": False}),
         "expectedGpus": st.integers(0, 8),
+        "mig": st.sampled_from([{"profile": "MIG1g"}, {"layout": ["3g.40gb", "2g.20gb"]}]),
+        **{key: st.just({"enabled": True}) for key in ("gds", "gdrcopy", "dcgm", "imex", "aks")},
+        "kubelet": st.just({"flexNode": True}),
     },
 )
 MACHINES = st.builds(

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nodeagent.host.nvml import Gpu, Survey
+from nodeagent.gpus import Gpu, Survey
 from nodeagent.steps.cdi import staleness
 from nodeagent.steps.recipes import Versions
 
@@ -47,6 +47,7 @@ SPEC = json.dumps(
         ("65.06", "95.05", "has no library of driver 580.65.06"),
         ("nvidia0", "nvidia1", "lacks the GPU 0001:00:00.0"),
         ("/usr/lib", "/gone", "names /gone/libcuda.so.580.65.06, which does not exist"),
+        ('[{"c', '[{"name": "MIG-1", "c', "is of another MIG layout"),
         (SPEC, "", "is not a CDI specification"),
     ],
     ids=lambda value: str(value)[:12],

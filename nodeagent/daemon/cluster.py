@@ -1,0 +1,119 @@
+"""Tells the cluster, from a thread of its own, so that an API server that is down holds nothing up."""
+
+import random
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from nodeagent import layouts
+from nodeagent.config.schema import Cluster
+from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.daemon import node
+from nodeagent.daemon.labels import Board, labels
+from nodeagent.engine.retry import pause_after
+from nodeagent.errors import Cause, Failure
+from nodeagent.gpus import Survey
+from nodeagent.host import kubelet, pci_details
+from nodeagent.host.kubeconfig import Unreachable
+from nodeagent.log import log_failure
+from nodeagent.plan.planner import Plan
+from nodeagent.status import Status
+
+_AKS_LABEL = "kubernetes.azure.com/dcgm-exporter"
+_LOOK_SECONDS = 5  # For a kubelet that has come or restarted, which costs the cluster nothing.
+_VERIFY_SECONDS = 900  # For a Node that was made anew or edited.
+_PASSING_SECONDS = 5  # "In progress" is told only if it lasts.
+_BURST, _REFILL_SECONDS = 10, 30
+_WARN_AFTER_FAILURES = 5
+
+
+def labels_of(plan: Plan, survey: Survey | None) -> dict[str, str] | None:
+    config = plan.config
+    found = {_AKS_LABEL: "enabled"} if plan.managed_by_aks else {}
+    if not config.cluster.labels:
+        return found
+    if not survey:
+        return None
+    addresses = [gpu.address for gpu in plan.facts.gpus or () if not gpu.reserved]
+    board = Board(
+        pci_details.product_name(),
+        frozenset(map(pci_details.pci_class, addresses)),
+        next(filter(None, map(pci_details.vgpu_host, addresses[:1])), None),
+    )
+    strategy = layouts.strategy(config.mig, survey)
+    return found | labels(survey, board, strategy, config.device_plugin.time_slicing)
+
+
+class Reporter:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.warning: str | None = None
+        self._wake = wake
+        self._changed = threading.Event()
+        self._sending = threading.Lock()
+        self._news: tuple[KubeletSettings, node.News] | None = None
+        self._since = 0.0
+        self._sent: object = None
+        self._reason: str | None = None
+        self._failures = 0
+        self._not_before = self._verify_at = self._rested_at = 0.0
+        threading.Thread(target=self._run, name="cluster", daemon=True).start()
+
+    def tell(self, settings: KubeletSettings, news: node.News | None) -> None:
+        if (latest := (settings, news) if news else None) != self._news:
+            self._news, self._since = latest, time.monotonic()
+            self._changed.set()
+
+    def take_leave(self, status: Status) -> None:
+        """A condition that nobody keeps up must not go on saying True. It waits only briefly."""
+        if self._news:
+            truth, reason, message = node.condition_of(status)
+            self.tell(self._news[0], replace(self._news[1], status=truth, reason=reason, message=message))
+            self._not_before = self._rested_at = 0
+            (last := threading.Thread(target=self._look, daemon=True)).start()
+            last.join(2)
+
+    def _run(self) -> None:
+        while True:
+            self._changed.wait(self._look())
+            self._changed.clear()
+
+    def _look(self) -> float:
+        """Returns the seconds until the next look."""
+        with self._sending:
+            now, latest = time.monotonic(), self._news
+            if not latest or not (running := kubelet.find()):
+                return _LOOK_SECONDS
+            settings, news = latest
+            silent = news.settings == Cluster(False, False, False) and not news.labels
+            if self._sent == (running, latest) and (silent or now < self._verify_at):
+                return _LOOK_SECONDS
+            patience = _PASSING_SECONDS if news.reason == "InProgress" else 0
+            # A node that flaps gets a burst, and then one update for each refill.
+            due = max(self._not_before, self._since + patience, self._rested_at - _BURST * _REFILL_SECONDS)
+            if now < due:
+                return min(due - now, _LOOK_SECONDS)
+            try:
+                node.update(running.kubeconfig(settings), running.node_name(settings), news, self._reason)
+            except Exception as error:
+                self._fail(error, silent)
+                return 0
+            self._sent, self._reason, self._failures = (running, latest), news.reason, 0
+            self._verify_at = now + _VERIFY_SECONDS * random.uniform(0.75, 1.25)
+            self._rested_at = max(self._rested_at, now) + _REFILL_SECONDS
+            self._warn(None)
+            return _LOOK_SECONDS
+
+    def _fail(self, error: Exception, silent: bool) -> None:
+        self._failures += 1
+        self._not_before = time.monotonic() + pause_after(self._failures, 1) * random.uniform(0.5, 1)
+        if not silent and (self._failures >= _WARN_AFTER_FAILURES or not isinstance(error, Unreachable)):
+            why = str(error) if isinstance(error, Unreachable) else Failure.of(error).message
+            self._warn(Failure(Cause.REPORT_FAILED, why, severity="warning"))
+
+    def _warn(self, failure: Failure | None) -> None:
+        if failure and not self.warning:
+            log_failure(failure, step="cluster")
+        if (warning := f"E{failure.cause.code} {failure.message}" if failure else None) != self.warning:
+            self.warning = warning
+            self._wake()

@@ -1,0 +1,63 @@
+"""What NVML says about the GPUs, as frozen data."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+
+class Profile(Struct, frozen=True):
+    """A kind of MIG instance."""
+
+    name: str
+    id: int = 0
+    most: int = 7
+    places: tuple[tuple[int, int], ...] = ()  # (start, size), in eighths of the memory.
+
+
+class Slice(Struct, frozen=True):
+    profile: str
+    uuid: str | None = None  # None for a GPU instance with no compute instance, which nothing can use.
+    attributes: dict[str, int] = {}
+
+    @property
+    def label(self) -> str:
+        """The profile as it stands in a resource's name."""
+        return self.profile.replace("+", ".")
+
+
+class Gpu(Struct, frozen=True):
+    address: str
+    minor: int
+    persistent: bool
+    mig: bool | None  # None where it has no such mode.
+    fabric_state: int  # 0 not supported, 1 not started, 2 in progress, 3 completed
+    fabric_status: int
+    licensed: bool = True
+    uuid: str = ""
+    name: str = ""
+    memory_mib: int = 0
+    capability: tuple[int, int] = (0, 0)
+    clique: str | None = None
+    processes: tuple[int, ...] = ()
+    mig_pending: bool | None = None
+    profiles: tuple[Profile, ...] = ()  # Ampere tells them only in MIG mode.
+    slices: tuple[Slice, ...] = ()
+
+    @property
+    def devices(self) -> set[str]:
+        """The UUIDs under which an allocator hands it out."""
+        return {each.uuid for each in self.slices if each.uuid} if self.mig else {self.uuid}
+
+
+class Survey(Struct, frozen=True):
+    version: str
+    gpus: tuple[Gpu, ...]
+    cuda: int = 0  # 13000 is 13.0.
+
+    @property
+    def uuids(self) -> set[str]:
+        return {name for gpu in self.gpus for name in (gpu.uuid, *gpu.devices)}
+
+    def whole(self, listed: Collection[str]) -> int:
+        """How many GPUs are on offer in full, however they are sliced."""
+        return sum(bool(gpu.devices) and gpu.devices.issubset(listed) for gpu in self.gpus)

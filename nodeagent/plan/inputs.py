@@ -1,0 +1,63 @@
+"""What AKS's tags and AKS Flex Node make of the configuration, and which MIG settings cannot work."""
+
+import re
+
+from msgspec.structs import replace
+
+from nodeagent import layouts
+from nodeagent.config.schema import Config, Toolkit
+from nodeagent.errors import Cause, Failure
+from nodeagent.facts import MANAGED_TAG, SKIP_TAG, Facts
+from nodeagent.gpus import Profile
+from nodeagent.plan.hardware import Hardware
+
+_MOST_SLICES = 8
+
+
+def hands_off(config: Config, facts: Facts) -> str | None:
+    """Why the agent is to leave this machine's GPUs alone."""
+    if SKIP_TAG in facts.switched_on:
+        return f"the tag {SKIP_TAG} is true"
+    return None if config.aks.gpu_node else "GPU_NODE is false"
+
+
+def effective(config: Config, facts: Facts) -> Config:
+    if config.aks.enabled and MANAGED_TAG in facts.switched_on:
+        if config.dra_driver.gpus.enabled:
+            why = (
+                f"the tag {MANAGED_TAG} asks for the device plugin, and the configuration for the DRA driver"
+            )
+            raise Failure(Cause.BOTH_ALLOCATORS, why)
+        config = replace(
+            config,
+            device_plugin=replace(config.device_plugin, enabled=True),
+            dcgm=replace(config.dcgm, enabled=True),
+        )
+    if facts.flex_node or config.kubelet.flex_node:
+        # The machine has its own toolkit and containerd, and the host's is not kubelet's.
+        config = replace(config, toolkit=Toolkit(False), kubelet=replace(config.kubelet, flex_node=True))
+    return config
+
+
+def is_managed_by_aks(config: Config) -> bool:
+    return config.aks.enabled and bool(config.device_plugin.enabled or config.dra_driver.gpus.enabled)
+
+
+def refuse_impossible_mig(config: Config, hardware: Hardware) -> None:
+    """As far as the tables tell. The step checks the rest against NVML, before it changes anything."""
+    mig, count = config.mig, max(hardware.count or 0, hardware.expected or 0)
+    if count and (beyond := [index for rule in mig.gpus for index in rule.indices if index >= count]):
+        raise Failure(Cause.IMPOSSIBLE_MIG, f"mig.gpus names GPU {beyond[0]}, and there are {count}")
+    if len(hardware.kinds) != 1:
+        return
+    [kind] = hardware.kinds
+    for names in filter(None, map(layouts.names_of, mig.rules)):
+        if kind.mig_profiles == () or kind.virtual:
+            raise Failure(Cause.IMPOSSIBLE_MIG, f"{'a vGPU' if kind.virtual else kind.name} has no MIG")
+        if sum(int(re.findall("[0-9]", name)[0]) for name in names) >= _MOST_SLICES:
+            raise Failure(Cause.IMPOSSIBLE_MIG, f"{' + '.join(names)} are more than a GPU's 7 slices")
+        if kind.mig_profiles:
+            profiles = [Profile(name) for name in kind.mig_profiles]
+            needed = sum(layouts.gigabytes(layouts.resolve(name, profiles)) for name in names)
+            if needed > (memory := max(map(layouts.gigabytes, profiles))):
+                raise Failure(Cause.IMPOSSIBLE_MIG, f"{' + '.join(names)} need {needed} GB of {memory}")

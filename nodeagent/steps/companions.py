@@ -1,0 +1,75 @@
+"""Packages that go with the driver, each set in a transaction of its own so that it fails by itself."""
+
+from dataclasses import dataclass
+
+from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import disk, driverfiles, systemd
+from nodeagent.host.packages.contract import Manager, Origin, Request, upstream
+from nodeagent.steps import Host, HostStep
+from nodeagent.steps.transactions import Want, build_module, headers, unavailable, vetted
+
+
+@dataclass(frozen=True, kw_only=True)
+class Installed(HostStep):
+    manager: Manager | None  # None where the OS has no such packages, and they must be there already.
+    wants: tuple[Want, ...]
+    origin: Origin = "any"
+    # Set for one package that must have the driver's full version: the other names that it may have.
+    locked: tuple[str, ...] | None = None
+    builds_for: str | None = None
+    units: tuple[str, ...] = ()  # Their packages enable them, and at boot they would start before the driver.
+    cause = Cause.PACKAGE_INSTALL_FAILED
+
+    def missing(self) -> list[str]:
+        installed = self.manager.installed() if self.manager else {}
+        driver = driverfiles.find_driver().library if self.locked is not None else None
+
+        def is_behind(name: str) -> bool:
+            return bool(driver and name in installed and upstream(installed[name].version) != driver)
+
+        return [want.package for want in self.wants if want.is_missing(installed) or is_behind(want.package)]
+
+    def check(self, host: Host) -> Verdict:
+        if not (missing := self.missing()):
+            return Fine(f"{', '.join(want.package for want in self.wants)} installed")
+        if not self.manager:
+            raise Failure(Cause.NO_DRIVER_FOR_OS, f"this OS has no package for {', '.join(missing)}")
+        return Drifted(f"installing {', '.join(missing)}")
+
+    def apply(self, host: Host) -> None:
+        manager = self.manager
+        assert manager
+        with manager.session():
+            disk.require(disk.COMPANIONS)
+            index = manager.update()
+            offers = {name: manager.offered(name, self.origin) for name in self.missing()}
+            if self.builds_for:
+                tools = (Want("dkms", ("dkms",)), headers(manager, self.builds_for))
+                offers |= {
+                    w.package: manager.offered(w.package) for w in tools if w.is_missing(manager.installed())
+                }
+            offers |= {name: found for name in self.locked or () if (found := manager.offered(name))}
+            absent = [name for name, versions in offers.items() if not versions]
+            if absent and not (self.locked and any(offers.values())):
+                raise unavailable(manager, index, self.cause, absent)
+            request = self._request(offers)
+            vetted(manager, request, may_change=request.exact)
+            manager.carry_out(request)
+            if self.builds_for and self.missing():
+                build_module(manager, self.builds_for)
+        for unit in self.units:
+            systemd.set_enabled(unit, False)
+
+    def _request(self, offers: dict[str, list[str]]) -> Request:
+        if self.locked is None:
+            exact = {name: versions[0] for name, versions in offers.items() if self.origin != "any"}
+            return Request(
+                exact=exact, newest=[n for n in offers if n not in exact], builds_for=self.builds_for
+            )
+        driver = driverfiles.find_driver().library
+        for name, versions in offers.items():
+            if fitting := [version for version in versions if upstream(version) == driver]:
+                return Request(exact={name: fitting[0]}, driver=driver)
+        has = [f"{name} has {', '.join(map(upstream, each[:5])) or 'none'}" for name, each in offers.items()]
+        raise Failure(Cause.NO_MATCHING_VERSION, f"driver {driver} is installed, but {'; '.join(has)}")

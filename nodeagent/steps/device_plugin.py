@@ -1,0 +1,84 @@
+"""The device plugin, and how it shares the GPUs."""
+
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nodeagent import layouts, paths
+from nodeagent.config.schema import DevicePlugin, Mig, TimeSlicing
+from nodeagent.errors import Cause
+from nodeagent.gpus import Survey
+from nodeagent.host import kubelet, state, systemd
+from nodeagent.host.kubelet import Kubelet
+from nodeagent.log import log
+from nodeagent.steps import Host
+from nodeagent.steps.plugins import ALLOCATORS, DEVICE_PLUGIN
+from nodeagent.steps.serving import Serves
+
+_SHARING = paths.STATE.parent / "device-plugin.json"
+_REREGISTRATION_SECONDS = 2
+
+
+def sharing(mig: Mig | None, slicing: TimeSlicing, survey: Survey) -> dict[str, Any]:
+    """The plugin's configuration, less its version. `mig` is None where MIG is not the agent's business."""
+    strategy = layouts.strategy(mig, survey) if mig else "none"
+    document: dict[str, Any] = {"flags": {"migStrategy": strategy}} if strategy != "none" else {}
+    if slicing.replicas > 1:
+        kinds = {f"mig-{each.label}" for gpu in survey.gpus for each in gpu.slices if strategy == "mixed"}
+        resources = [
+            {"name": f"nvidia.com/{n}", "replicas": slicing.replicas} for n in ("gpu", *sorted(kinds))
+        ]
+        document["sharing"] = {
+            "timeSlicing": {
+                "renameByDefault": slicing.rename_by_default,
+                "failRequestsGreaterThanOne": slicing.fail_requests_greater_than_one,
+                "resources": resources,
+            }
+        }
+    return document
+
+
+@dataclass(frozen=True, kw_only=True)
+class DevicePluginServes(Serves):
+    options: DevicePlugin
+    mig: Mig | None
+    variables: tuple[str, ...]
+    plugin = DEVICE_PLUGIN
+    cause = Cause.DEVICE_PLUGIN_FAILED
+    watches = (*(each.unit for each in ALLOCATORS), kubelet.UNIT)
+    interval = 5
+
+    def _sharing(self, host: Host) -> str | None:
+        document = sharing(self.mig, self.options.time_slicing, host.nvml.knowing(set(), self.nvml_seconds))
+        return json.dumps({"version": "v1"} | document, indent=2) + "\n" if document else None
+
+    def own_files(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
+        return {running.machine.file(_SHARING): self._sharing(host)}
+
+    def settings(self, host: Host, running: Kubelet) -> str:
+        # Variables, so that a site's own flags stay and win.
+        # With device specs, the GPU is in the container's cgroup rules, and survives a daemon-reload.
+        words = ["DRIVER_ROOT_CTR_PATH=/", "PASS_DEVICE_SPECS=true"]
+        words += [f"DEVICE_LIST_STRATEGY={self.options.device_list_strategy}", *self.variables]
+        return f"Environment={' '.join(words + [f'CONFIG_FILE={_SHARING}'] * bool(self._sharing(host)))}"
+
+    def listed(self, host: Host, running: Kubelet) -> set[str] | None:
+        return running.allocatable() or (set() if running.reported_all_unhealthy() else None)
+
+    def is_registered(self, host: Host, unit: str) -> bool:
+        return self.registers_within(
+            host, _REREGISTRATION_SECONDS, unit
+        )  # As it does when kubelet comes back.
+
+    def start(self, host: Host, running: Kubelet) -> None:
+        after_boot = state.load().allocator == self.plugin.unit and not systemd.started_at(self.unit(running))
+        opened = (running.device_plugins / "kubelet.sock").stat().st_mtime
+        super().start(host, running)
+        if after_boot:
+            log.info(
+                f"registered {time.time() - opened:.1f} s after kubelet opened its socket. "
+                "GPU pods that kubelet admitted sooner end in UnexpectedAdmissionError; "
+                "only a drain before the reboot rules that out"
+            )

@@ -1,0 +1,181 @@
+"""The two DRA plugins: for GPUs, and for compute domains."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent import paths
+from nodeagent.config.schema import ComputeDomains
+from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.step import Fine, Verdict, held
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import devices, files, grpc, kubeapi, kubelet, programs, systemd
+from nodeagent.host.kubeconfig import Kubeconfig, Unreachable
+from nodeagent.host.kubelet import Kubelet
+from nodeagent.log import log
+from nodeagent.steps import Host, HostStep, exclusive
+from nodeagent.steps.plugins import ALLOCATORS, COMPUTE_DOMAINS, DRA_DRIVER, TEMPLATES, Plugin
+from nodeagent.steps.serving import Serves, api_is_down
+
+_SLICE_REMOVAL_SECONDS = 60
+_TRUST_SECONDS = 300
+
+
+def published(host: Host, running: Kubelet, plugin: Plugin, settings: KubeletSettings) -> set[str] | None:
+    """Its devices. The API server is asked again only after a restart of kubelet or the plugin, or rarely."""
+    assert plugin.driver
+    # A slice outlives its plugin, so the sockets must be live too.
+    pids = [grpc.listener(socket) for socket in running.dra_sockets(plugin.driver)]
+    if None in pids:
+        return None
+    now, occasion = time.monotonic(), (running, pids, settings)
+    settled = systemd.started_at(running.machine.unit(kubelet.UNIT)) < now - _SLICE_REMOVAL_SECONDS
+    asked_on, until, found = host.slices.get(plugin.driver, (None, 0, set()))
+    if asked_on != occasion or now > until or not found:
+        found = kubeapi.published( running.kubeconfig(settings), running.node_name(settings), plugin.driver
+        )
+        # A plugin that has just started may yet replace the slice that its predecessor left.
+        steady = settled and asked_on == occasion
+        host.slices[plugin.driver] = occasion, now + _TRUST_SECONDS * steady, found
+    return found or None
+
+
+def predates_boot_ids(text: str) -> bool:
+    """Whether a checkpoint has prepared claims, and nothing by which its plugin could tell their boot."""
+    try:
+        document = json.loads(text)
+        body = document.get("v2") or document["v1"]
+        states = [
+            claim.get("checkpointState", "PrepareCompleted") for claim in body["preparedClaims"].values()
+        ]
+        return "PrepareCompleted" in states and not body.get("nodeBootID")
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DraPlugin(Serves):
+    interval = 30
+
+    def command(self, running: Kubelet, kubeconfig: str, *flags: str) -> str:
+        found = None if running.machine.name else programs.find(self.plugin.program)
+        words = systemd.command_line(
+            found or str(paths.PROGRAMS / self.plugin.program),
+            "--container-driver-root=/",
+            f"--kubeconfig={kubeconfig}",
+            f"--node-name={running.node_name(self.kubelet)}",
+            *flags,
+            "--cdi-root=/var/run/cdi",
+            f"--kubelet-registrar-directory-path={running.root}/plugins_registry",
+            f"--kubelet-plugins-directory-path={running.root}/plugins",
+        )
+        return f"ExecStart=\nExecStart={words}"
+
+    def listed(self, host: Host, running: Kubelet) -> set[str] | None:
+        # A kubelet that starts is about to delete the slice, and an older plugin takes a minute to notice.
+        started = systemd.started_at(running.machine.unit(kubelet.UNIT))
+        if systemd.started_at(self.unit(running)) < started > time.monotonic() - _SLICE_REMOVAL_SECONDS:
+            return None
+        return published(host, running, self.plugin, self.kubelet)
+
+    def _checkpoint(self, running: Kubelet) -> Path:
+        return running.dra_sockets(str(self.plugin.driver))[1].with_name("checkpoint.json")
+
+    def circumstances(self, running: Kubelet) -> tuple[object, ...]:
+        path = self._checkpoint(running)
+        return *super().circumstances(running), path.exists() and path.stat().st_ctime_ns
+
+    def start(self, host: Host, running: Kubelet) -> None:
+        running.dra_sockets(str(self.plugin.driver))[0].parent.mkdir(exist_ok=True)
+        self._set_stale_checkpoint_aside(running)
+        try:
+            super().start(host, running)
+        except Failure:
+            said = systemd.output(self.unit(running)).splitlines()
+            if lines := [line.strip() for line in said if "checkpoint is corrupted" in line]:
+                why = f"{self._checkpoint(running)}: {lines[-1][-300:]}; the plugin is stopped"
+                raise Failure(Cause.DRA_CHECKPOINT_CORRUPT, why) from None
+            raise
+
+    def _set_stale_checkpoint_aside(self, running: Kubelet) -> None:
+        """The plugin would take its claims for prepared, although the reboot undid that."""
+        path = self._checkpoint(running)
+        booted = systemd.get(running.machine.unit("sysinit.target"), "ActiveEnterTimestamp", "t") / 1e6
+        if not predates_boot_ids(files.read(path) or "") or path.stat().st_mtime >= booted:
+            return
+        # No claim can be in use before the plugin's first run in this boot.
+        if systemd.started_at(self.unit(running)) and (pods := exclusive.grantees(running, self.plugin)):
+            log.warning(f"{path} is from before this boot, and stays because of {', '.join(pods[:8])}")
+            return
+        systemd.stop(self.unit(running), self.cause)
+        os.replace(path, backup := path.with_name("checkpoint.json.stale"))
+        log.warning(f"{path} had prepared claims from before this boot, and is now {backup.name}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraDriverServes(_DraPlugin):
+    plugin = DRA_DRIVER
+    cause = Cause.DRA_DRIVER_FAILED
+    watches = (*(each.unit for each in ALLOCATORS), kubelet.UNIT)
+
+    def settings(self, host: Host, running: Kubelet) -> str:
+        return self.command(running, running.kubeconfig(self.kubelet).path, "--image-name=")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeDomainsServe(_DraPlugin):
+    options: ComputeDomains
+    plugin = COMPUTE_DOMAINS
+    cause = Cause.COMPUTE_DOMAINS_FAILED
+    watches = (COMPUTE_DOMAINS.unit, kubelet.UNIT)
+
+    def settings(self, host: Host, running: Kubelet) -> str:
+        command = self.command(running, self.options.kubeconfig, f"--namespace={self.options.namespace}")
+        return f"{command}\nBindReadOnlyPaths=-{TEMPLATES}:/templates"
+
+    def needs(self) -> dict[Path, str]:
+        return super().needs() | {Path(self.options.kubeconfig): self.options.kubeconfig}
+
+    def check(self, host: Host) -> Verdict:
+        if not devices.major_of(devices.IMEX_CHANNELS):
+            why = f"/proc/devices has no {devices.IMEX_CHANNELS}, so the compute-domain plugin is not started"
+            raise Failure(Cause.NO_IMEX_CHANNELS, why, severity="warning")
+        if not os.path.isfile(path := self.options.kubeconfig):
+            why = f"there is no {path}, and kubelet's credential may not read ComputeDomains"
+            return held(Failure(Cause.DRA_CREDENTIAL_FAILED, why))
+        if running := kubelet.find():
+            exclusive.refuse_foreign([running.dra_sockets(str(self.plugin.driver))[0]])
+        return super().check(host)
+
+    def start(self, host: Host, running: Kubelet) -> None:
+        # Without this right or this kind, the plugin would wait in silence.
+        path = "/apis/resource.nvidia.com/v1beta1/computedomains"
+        try:
+            if kubeapi.request(Kubeconfig(self.options.kubeconfig), "GET", path, limit="1") is None:
+                raise Failure(
+                    self.cause, "the cluster has no ComputeDomain kind; install NVIDIA's controller"
+                )
+        except Unreachable as error:
+            raise Failure(Cause.DRA_CREDENTIAL_FAILED, str(error), transient=True) from None
+        super().start(host, running)
+
+    def judge(self, host: Host, listed: set[str]) -> Verdict:
+        return Fine(f"it publishes {', '.join(sorted(listed)[:4])}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraServed(HostStep):
+    kubelet: KubeletSettings
+    cause = Cause.DRA_NOT_SERVED
+    interval = 3600
+
+    def check(self, host: Host) -> Verdict:
+        try:
+            version = kubeapi.resource_version(kubelet.require().kubeconfig(self.kubelet))
+        except Unreachable as error:
+            return api_is_down(error)
+        if not version:
+            raise Failure(self.cause, "the API server has no version of resource.k8s.io with ResourceSlices")
+        return Fine(f"the cluster serves resource.k8s.io/{version}")
