@@ -11,6 +11,11 @@ from .host import why_not
 from .layers import LabError
 
 
+def tag(text: str) -> tuple[str, str]:
+    name, value = text.split("=", 1)
+    return name, value
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="tests/lab/node", description=__doc__)
     commands = top.add_subparsers(dest="command", required=True)
@@ -33,6 +38,10 @@ def parser() -> argparse.ArgumentParser:
     up.add_argument("--secure-boot", action="store_true", help="the kernel rejects modules that DKMS built")
     up.add_argument("--agent", choices=["deb", "checkout", "none"], default="deb", help="how it is installed")
     up.add_argument("--python", action="store_true", help="keep the guest's Python, pip, git and compiler")
+    up.add_argument("--real-programs", metavar="DIR", help="programs to run in place of their stand-ins")
+    up.add_argument(
+        "--tag", dest="tags", type=tag, action="append", default=[], metavar="NAME=VALUE", help="a VM tag"
+    )
     for option, effect in {
         "azure": "bare metal, with no IMDS",
         "kubernetes": "only containerd runs",
@@ -54,7 +63,7 @@ def dispatch(command: str, argv: list[str] | None = None, **options) -> None:
             image.layers()
             image.built("deb")
         case "up":
-            Node(**options).up()
+            Node(**options | {"tags": dict(options["tags"])}).up()
         case "exec":
             line = Node(**options).guest.command(f"TERM={os.environ.get('TERM', 'dumb')}", *argv or ["bash"])
             os.execvp(line[0], line)

@@ -7,7 +7,7 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -46,6 +46,8 @@ class Node:
     secure_boot: bool = False
     agent: str = "deb"  # Or "checkout", which needs no build, or "none".
     python: bool = False
+    real_programs: Path | str | None = None  # None takes NODEAGENT_LAB_REAL_PROGRAMS, and "" takes none.
+    tags: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.os not in SYSTEMS:
@@ -68,11 +70,15 @@ class Node:
             raise LabError(reason)
         files, layers = self._files(), image.layers(self.python or self.agent == "checkout", self.os in DNF)
         deb = image.built("deb") if self.agent == "deb" else None
+        programs = self._real_programs()
         if self.guest.running():
             raise LabError(f"{self.name} is already up; `tests/lab/node down {self.name}` removes it")
         try:
             self.guest.create(layers, files, self._units())
             self.guest.start()
+            for program in programs:
+                copy = shlex.quote(self.put(program))
+                self.run(f"chmod 755 {copy} && mkdir -p /usr/lib/lab/real && mv {copy} /usr/lib/lab/real")
             if self.os in DNF:
                 self.run(f"/usr/lib/lab/use-dnf {DNF[self.os]}")
             if self.precompiled:
@@ -207,7 +213,18 @@ class Node:
             "/usr/lib/os-release": (LAB / "os-release" / self.os).read_text(),
             "/etc/lab/node": "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in settings.items()),
         }
+        if self.tags:
+            files["/etc/lab/tags"] = "".join(f"{name}={value}\n" for name, value in self.tags.items())
         return files | {f"/etc/lab/{feature}": "" for feature, wanted in features.items() if wanted}
+
+    def _real_programs(self) -> list[Path]:
+        default = os.environ.get("NODEAGENT_LAB_REAL_PROGRAMS")
+        directory = default if self.real_programs is None else self.real_programs
+        if not directory:
+            return []
+        if not os.path.isdir(directory):
+            raise LabError(f"the real programs are not in {directory}: it is not a directory")
+        return [path for path in Path(directory).iterdir() if path.is_file()]
 
     def _units(self) -> list[str]:
         if not self.kubernetes:
