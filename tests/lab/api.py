@@ -46,6 +46,7 @@ class Node:
     secure_boot: bool = False
     agent: str = "deb"  # Or "checkout", which needs no build, or "none".
     python: bool = False
+    flex: bool = False
     real_programs: Path | str | None = None  # None takes NODEAGENT_LAB_REAL_PROGRAMS, and "" takes none.
     tags: dict[str, str] = field(default_factory=dict)
 
@@ -54,6 +55,8 @@ class Node:
             raise LabError(f"os is one of {', '.join(SYSTEMS)}, not {self.os!r}")
         if self.preinstalled not in (None, *PREINSTALLED):
             raise LabError(f"preinstalled is one of {', '.join(PREINSTALLED)}, not {self.preinstalled!r}")
+        if self.flex:
+            self.kubelet = False
         self.guest = Guest(self.name)
         self.hostname = self.guest.hostname
 
@@ -68,7 +71,8 @@ class Node:
     def up(self) -> None:
         if reason := why_not():
             raise LabError(reason)
-        files, layers = self._files(), image.layers(self.python or self.agent == "checkout", self.os in DNF)
+        files = self._files()
+        layers = image.layers(self.python or self.agent == "checkout", self.os in DNF, self.flex)
         deb = image.built("deb") if self.agent == "deb" else None
         programs = self._real_programs()
         if self.guest.running():

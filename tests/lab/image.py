@@ -34,7 +34,7 @@ def over(lower: Path, name: str, *inputs: Path | str, tools: tuple[Path, ...] = 
 
 
 @cache
-def layers(python: bool = False, dnf: bool = False) -> list[Path]:
+def layers(python: bool = False, dnf: bool = False, flex: bool = False) -> list[Path]:
     """Build what is missing, and return the layers with the topmost first."""
     with locked("tools"):
         host.install_tools()
@@ -43,11 +43,13 @@ def layers(python: bool = False, dnf: bool = False) -> list[Path]:
     top = [over(debian, "agent", CHECKOUT / "requirements/runtime.txt")] if python else []
     if dnf:
         top.append(tools)
+    cluster = over(debian, "cluster", LAB / "cluster")
     return [
         *(top or [over(debian, "stock")]),
+        *([over(debian, "flex", LAB / "flex", tools=(cluster,))] if flex else []),
         over(debian, "machine", LAB / "machine", LAB / "standins", os.uname().release),
         over(debian, "archive", LAB / "packages", os.uname().release, tools=(from_conda("oras"), tools)),
-        over(debian, "cluster", LAB / "cluster"),
+        cluster,
         from_conda("kubernetes"),
         debian,
     ]
