@@ -4,6 +4,7 @@ install -m 644 -t /usr/lib/systemd/system units/*.service
 install -D -m 644 units/containerd.conf /usr/lib/systemd/system/containerd.service.d/lab.conf
 install -D -t /usr/lib/lab bin/*
 install -D -m 644 -t /usr/share/lab pods/*
+install -D -m 644 -t /etc/kubernetes etc/audit-policy.yaml
 install -D -m 644 etc/containerd.toml /etc/containerd/config.toml
 install -D -m 644 etc/loopback.conflist /etc/cni/net.d/10-loopback.conflist
 install -D -m 644 etc/kubelet.yaml /var/lib/kubelet/config.yaml

@@ -11,7 +11,7 @@ spec:
       image: localhost/busybox:lab
       imagePullPolicy: Never
       # The image has no nvidia-smi: only the NVIDIA runtime or CDI can have put it there.
-      command: [sh, -c, nvidia-smi -L && ls /dev/nvidia*]
+      command: [sh, -c, nvidia-smi -L && env | sed -n /^NVIDIA_GD/p && ls /dev/nvidia*]
       resources:
         limits:
           nvidia.com/gpu: 1
