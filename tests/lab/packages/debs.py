@@ -48,6 +48,8 @@ def publish_nvidia() -> None:
                 build("fabric-manager", pool, **values)
         build("toolkit", pool, version="1.20.0-1")
         build("nvlsm", pool)
+        build("dcgm", pool)
+        build("nvidia-fs", pool, driver=CURRENT)
         sign(pool, "nvidia")
         for release in releases:
             (ARCHIVE / "nvidia" / f"{system}{release}").symlink_to(system)

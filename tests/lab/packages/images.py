@@ -20,9 +20,10 @@ SYSEXTS = [
     ("broken", "azurelinux", "3.0.20260809", CURRENT),
 ]
 IMAGES = {
-    "nvidia/k8s-device-plugin": "nvidia-device-plugin",
-    "dra/dra-driver-nvidia-gpu": "gpu-kubelet-plugin",
+    "nvidia/k8s-device-plugin": ["nvidia-device-plugin"],
+    "dra/dra-driver-nvidia-gpu": ["gpu-kubelet-plugin", "compute-domain-kubelet-plugin"],
 }
+TEMPLATE = "templates/compute-domain-daemon-config.tmpl.cfg"
 
 
 def push_sysexts(repository: str, system: str, version: str, driver: str) -> None:
@@ -38,11 +39,13 @@ def push_sysexts(repository: str, system: str, version: str, driver: str) -> Non
         )
 
 
-def tar(path: str, content: bytes) -> bytes:
-    member, out = tarfile.TarInfo(path), io.BytesIO()
-    member.size, member.mode = len(content), 0o755
+def tar(files: dict[str, bytes]) -> bytes:
+    out = io.BytesIO()
     with tarfile.open(fileobj=out, mode="w") as archive:
-        archive.addfile(member, io.BytesIO(content))
+        for path, content in files.items():
+            member = tarfile.TarInfo(path)
+            member.size, member.mode = len(content), 0o644 if path == TEMPLATE else 0o755
+            archive.addfile(member, io.BytesIO(content))
     return out.getvalue()
 
 
@@ -60,18 +63,18 @@ def document(layout: Path, kind: str, **fields: object) -> dict:
     return store(layout, f"{kind}.v1+json", json.dumps(header | fields).encode())
 
 
-def push_image(repository: str, program: str) -> None:
-    """Only the amd64 image's upper copy of the program works, so that a wrong choice shows."""
+def push_image(repository: str, programs: list[str]) -> None:
+    """Only the amd64 image's upper copy of a program works, so that a wrong choice shows."""
     layout = scratch()
     (layout / "blobs/sha256").mkdir(parents=True)
     wrong = b"#!/bin/sh\necho 'taken from the wrong layer or platform' >&2\nexit 1\n"
+    paths = [f"usr/bin/{program}" for program in programs]
+    lower = dict.fromkeys(paths, wrong)
+    if "compute-domain-kubelet-plugin" in programs:
+        lower[TEMPLATE] = b"# Stands for the IMEX daemon's configuration.\n"
     manifests = []
     for architecture, content in {"arm64": wrong, "amd64": (HERE / "files/launcher").read_bytes()}.items():
-        tars = [
-            tar(f"usr/bin/{program}", wrong),
-            tar(f"usr/bin/{program}", content),
-            tar("LICENSE", b"MIT\n"),
-        ]
+        tars = [tar(lower), tar(dict.fromkeys(paths, content)), tar({"LICENSE": b"MIT\n"})]
         platform = {"architecture": architecture, "os": "linux"}
         settings = platform | {"rootfs": {"type": "layers", "diff_ids": list(map(digest, tars))}}
         config = store(layout, "config.v1+json", json.dumps(settings).encode())
@@ -87,5 +90,5 @@ def push_image(repository: str, program: str) -> None:
 def publish() -> None:
     for row in SYSEXTS:
         push_sysexts(*row)
-    for repository, program in IMAGES.items():
-        push_image(repository, program)
+    for repository, programs in IMAGES.items():
+        push_image(repository, programs)

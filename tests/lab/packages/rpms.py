@@ -63,6 +63,9 @@ def publish() -> None:
     build("driver-rhel", rhel, driver=CURRENT)
     build("fabric-manager", rhel, name="nvidia-fabricmanager", driver=CURRENT)
     build("toolkit", rhel, version="1.20.0")
+    build("nvidia-fs", rhel, driver=CURRENT)
+    for pool in (azure, rhel):
+        build("dcgm", pool)
     build("plugins", repository("microsoft", "azurelinux3"))
 
     for distro in ("azurelinux3", "rhel9"):

@@ -23,6 +23,7 @@ systemctl mask console-getty.service apt-daily.timer apt-daily-upgrade.timer dpk
 rm -f /etc/apt/apt.conf.d/70debconf
 
 mkdir -p /var/lib/lab/faults /var/lib/lab/delays /var/lib/lab/bound /var/log/lab /var/log/journal
+mkdir -p /var/lib/lab/mig/pending /var/lib/lab/mig/current
 install -m 666 /dev/null /var/log/lab/calls
 modules=/lib/modules/$(uname -r)
 mkdir -p "$modules"

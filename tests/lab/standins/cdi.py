@@ -2,9 +2,10 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
-from .nvml import Gpu
+from .nvml import Device, Mig
 
 LIBRARIES = "/usr/lib/x86_64-linux-gnu"
 AKS_LIBRARIES = "/usr/bin/lib64"
@@ -21,11 +22,19 @@ def control_nodes() -> list[dict]:
     return [node(f"/dev/{name}") for name in CONTROL_NODES if os.path.exists(f"/dev/{name}")]
 
 
-def gpu_node(gpu: Gpu) -> dict:
-    path = f"/dev/nvidia{gpu.minor}"
-    if not os.path.exists(path):
-        raise FileNotFoundError(f"failed to locate device node {path}")
-    return node(path)
+def device_nodes(devices: list[Device]) -> list[dict]:
+    """As upstream, it only warns of a MIG device's missing capability node."""
+    paths = []
+    for device in devices:
+        paths.append(f"/dev/nvidia{device.minor}")
+        if not os.path.exists(paths[-1]):
+            raise FileNotFoundError(f"failed to locate device node {paths[-1]}")
+        for path in device.caps if isinstance(device, Mig) else []:
+            if os.path.exists(path):
+                paths.append(path)
+            else:
+                print(f"Could not locate {path}", file=sys.stderr)
+    return [node(path) for path in dict.fromkeys(paths)]
 
 
 def mounts(version: str) -> list[dict]:
@@ -41,13 +50,13 @@ def mounts(version: str) -> list[dict]:
     ]
 
 
-def spec(kind: str, version: str, devices: dict[str, list[Gpu]]) -> dict:
+def spec(kind: str, version: str, devices: dict[str, list[Device]]) -> dict:
     return {
         "cdiVersion": "0.5.0",
         "kind": kind,
         "devices": [
-            {"name": name, "containerEdits": {"deviceNodes": [gpu_node(gpu) for gpu in gpus]}}
-            for name, gpus in devices.items()
+            {"name": name, "containerEdits": {"deviceNodes": device_nodes(members)}}
+            for name, members in devices.items()
         ],
         "containerEdits": {
             "env": ["NVIDIA_VISIBLE_DEVICES=void"],

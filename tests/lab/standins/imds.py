@@ -4,13 +4,20 @@ import json
 import os
 import time
 from functools import cache
+from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 from . import web
 from .controls import FAULTS, called, delay, fault, setting
 
+TAGS = Path("/etc/lab/tags")
+
 
 def compute() -> dict[str, object]:
+    lines = TAGS.read_text().splitlines() if TAGS.exists() else []
+    tags = {"team": "ml", "token": "LAB-SECRET-tag"} | dict(
+        line.split("=", 1) for line in lines if "=" in line
+    )
     return {
         "azEnvironment": "AzurePublicCloud",
         "location": "westus3",
@@ -24,8 +31,8 @@ def compute() -> dict[str, object]:
         "subscriptionId": "LAB-SECRET-subscription",
         "userData": "LAB-SECRET-user-data",
         "publicKeys": [{"keyData": "ssh-ed25519 LAB-SECRET-key", "path": "/root/.ssh/authorized_keys"}],
-        "tags": "team:ml;token:LAB-SECRET-tag",
-        "tagsList": [{"name": "team", "value": "ml"}, {"name": "token", "value": "LAB-SECRET-tag"}],
+        "tags": ";".join(f"{name}:{value}" for name, value in tags.items()),
+        "tagsList": [{"name": name, "value": value} for name, value in tags.items()],
     }
 
 

@@ -14,7 +14,9 @@ def generate() -> None:
     if fault("cdi") is not None:
         sys.exit("failed to generate CDI spec: failed to create discoverer for common entities")
     version, gpus = nvml.discover()
-    devices = {str(gpu.index): [gpu] for gpu in gpus} | {gpu.uuid: [gpu] for gpu in gpus} | {"all": gpus}
+    usable = nvml.usable(gpus)
+    devices = {str(each.index): [each] for each in usable} | {each.uuid: [each] for each in usable}
+    devices["all"] = usable
     try:
         document = cdi.spec("nvidia.com/gpu", version, devices)
     except FileNotFoundError as error:

@@ -5,48 +5,80 @@ import signal
 import sys
 import threading
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import cdi, flags, nvml, rpc
+import grpc
+
+from . import cdi, flags, nvml, plugin_config, rpc
 from .controls import delay, fault
 from .rpc import field, fields
 
-SOCKET = Path("/var/lib/kubelet/device-plugins/nvidia-gpu.sock")
+SOCKETS = Path("/var/lib/kubelet/device-plugins")
 CDI_KIND = "k8s.device-plugin.nvidia.com/gpu"
 CDI_SPEC = Path("/var/run/cdi/k8s.device-plugin.nvidia.com-gpu.json")
 REGISTER_SECONDS = 5
 RETRY_SECONDS = 30
-FLAGS = {
-    "mig-strategy": "none",
-    "fail-on-init-error": True,
-    "pass-device-specs": False,
-    "device-list-strategy": "envvar",
-    "device-id-strategy": "uuid",
-    "nvidia-driver-root": "/",
-    "container-driver-root": "/driver-root",
-    "nvidia-cdi-hook-path": "/usr/bin/nvidia-ctk",
-    "gds-enabled": False,
-    "gdrcopy-enabled": False,
-    "mofed-enabled": False,
-    "kubelet-socket": str(SOCKET.with_name("kubelet.sock")),
-    "config-file": "",
-    "mps-root": "",
-    "imex-channel-ids": "",
-}
+
+
+class Resource:
+    def __init__(self, name: str, devices: dict[str, nvml.Device], options: Namespace) -> None:
+        self.name, self.devices, self.options = name, devices, options
+        self.socket = SOCKETS / f"nvidia-{name.partition('/')[2]}.sock"
+        methods = {
+            "GetDevicePluginOptions": lambda *_: b"",
+            "ListAndWatch": self.list_and_watch,
+            "Allocate": self.allocate,
+        }
+        self.server = rpc.serve(self.socket, "v1beta1.DevicePlugin", methods)
+
+    def register(self, kubelet: Path) -> bool:
+        request = field(1, "v1beta1") + field(2, self.socket.name) + field(3, self.name)
+        return rpc.call(kubelet, "/v1beta1.Registration/Register", request, REGISTER_SECONDS)
+
+    def stop(self) -> None:
+        self.server.stop(0).wait()
+        self.socket.unlink(missing_ok=True)
+
+    def list_and_watch(self, _request: bytes, context) -> Iterator[bytes]:
+        ended = threading.Event()
+        context.add_callback(ended.set)
+        yield field(1, *(field(1, name) + field(2, "Healthy") for name in self.devices))
+        ended.wait()
+
+    def allocate(self, request: bytes, context) -> bytes:
+        wanted = [[name.decode() for name in fields(container)[1]] for container in fields(request)[1]]
+        for names in wanted:
+            if (
+                len(names) > 1
+                and "::" in names[0]
+                and self.options.time_slicing.get("failRequestsGreaterThanOne")
+            ):
+                reason = f"maximum request size for shared resources is 1; found {len(names)}"
+                context.abort(grpc.StatusCode.UNKNOWN, f"invalid request: {reason}")
+        return field(1, *(self.grant([self.devices[name] for name in names]) for names in wanted))
+
+    def grant(self, devices: list[nvml.Device]) -> bytes:
+        uuids = dict.fromkeys(device.uuid for device in devices)
+        switches = {"NVIDIA_GDS": self.options.gds_enabled, "NVIDIA_GDRCOPY": self.options.gdrcopy_enabled}
+        response = field(1, *(field(1, name) + field(2, "enabled") for name, on in switches.items() if on))
+        if self.options.device_list_strategy == "cdi-cri":
+            response += field(5, *(field(1, f"{CDI_KIND}={uuid}") for uuid in uuids))
+        else:
+            response += field(1, field(1, "NVIDIA_VISIBLE_DEVICES") + field(2, ",".join(uuids)))
+        if self.options.pass_device_specs:
+            paths = [node["path"] for node in cdi.control_nodes()]
+            paths += dict.fromkeys(f"/dev/nvidia{device.minor}" for device in devices)
+            paths += dict.fromkeys(cap for mig in devices if isinstance(mig, nvml.Mig) for cap in mig.caps)
+            response += field(3, *(field(1, path) + field(2, path) + field(3, "rw") for path in paths))
+        return response
 
 
 class Plugin:
     def __init__(self) -> None:
-        self.options = flags.parse(FLAGS)
-        if self.options.device_list_strategy not in ("envvar", "cdi-cri"):
-            sys.exit("the lab's device plugin has only the envvar and cdi-cri strategies")
-        if self.options.mig_strategy not in ("none", "single", "mixed"):
-            sys.exit(f"unknown MIG strategy: {self.options.mig_strategy}")
-        self.uses_cdi = self.options.device_list_strategy == "cdi-cri"
-        self.kubelet = Path(self.options.kubelet_socket)
-        self.server = None
-        self.gpus: dict[str, nvml.Gpu] = {}
+        self.kubelet = Path(plugin_config.load().kubelet_socket)
+        self.resources: list[Resource] = []
         self.start_at = 0.0
 
     def run(self) -> None:
@@ -70,60 +102,34 @@ class Plugin:
 
     def start(self) -> bool:
         self.stop()
+        options = plugin_config.load()
         version, gpus = nvml.discover()
-        self.gpus = {gpu.uuid: gpu for gpu in gpus}
-        if not gpus:
+        resources = plugin_config.resources(options, gpus)
+        if not resources:
             print("No devices found. Waiting indefinitely.", flush=True)
             return True
-        if self.uses_cdi:
-            self.write_spec(version)
-        methods = {
-            "GetDevicePluginOptions": lambda *_: b"",
-            "ListAndWatch": self.list_and_watch,
-            "Allocate": self.allocate,
-        }
-        self.server = rpc.serve(SOCKET, "v1beta1.DevicePlugin", methods)
-        request = field(1, "v1beta1") + field(2, SOCKET.name) + field(3, "nvidia.com/gpu")
-        if rpc.call(self.kubelet, "/v1beta1.Registration/Register", request, REGISTER_SECONDS):
-            print("Registered device plugin for 'nvidia.com/gpu' with Kubelet", flush=True)
-            return True
-        print(f"Could not register device plugin; retrying in {RETRY_SECONDS}s", flush=True)
-        self.stop()
-        return False
+        if options.device_list_strategy == "cdi-cri":
+            flags.require_driver_root(options.container_driver_root)
+            write_spec(version, gpus)
+        for name, devices in resources.items():
+            self.resources.append(Resource(name, devices, options))
+            if not self.resources[-1].register(self.kubelet):
+                print(f"Could not register device plugin; retrying in {RETRY_SECONDS}s", flush=True)
+                self.stop()
+                return False
+            print(f"Registered device plugin for '{name}' with Kubelet", flush=True)
+        return True
 
     def stop(self) -> None:
-        if self.server:
-            self.server.stop(0).wait()
-            self.server = None
-            SOCKET.unlink(missing_ok=True)
+        while self.resources:
+            self.resources.pop().stop()
 
-    def write_spec(self, version: str) -> None:
-        flags.require_driver_root(self.options.container_driver_root)
-        try:
-            cdi.save(CDI_SPEC, cdi.spec(CDI_KIND, version, {uuid: [gpu] for uuid, gpu in self.gpus.items()}))
-        except FileNotFoundError as error:
-            print(f"Failed to create CDI spec: {error}", flush=True)
 
-    def list_and_watch(self, _request: bytes, context) -> Iterator[bytes]:
-        ended = threading.Event()
-        context.add_callback(ended.set)
-        yield field(1, *(field(1, uuid) + field(2, "Healthy") for uuid in self.gpus))
-        ended.wait()
-
-    def allocate(self, request: bytes, _context) -> bytes:
-        wanted = [[uuid.decode() for uuid in fields(container)[1]] for container in fields(request)[1]]
-        return field(1, *map(self.grant, wanted))
-
-    def grant(self, uuids: list[str]) -> bytes:
-        if self.uses_cdi:
-            response = field(5, *(field(1, f"{CDI_KIND}={uuid}") for uuid in uuids))
-        else:
-            response = field(1, field(1, "NVIDIA_VISIBLE_DEVICES") + field(2, ",".join(uuids)))
-        if self.options.pass_device_specs:
-            paths = [node["path"] for node in cdi.control_nodes()]
-            paths += [f"/dev/nvidia{self.gpus[uuid].minor}" for uuid in uuids]
-            response += field(3, *(field(1, path) + field(2, path) + field(3, "rw") for path in paths))
-        return response
+def write_spec(version: str, gpus: list[nvml.Gpu]) -> None:
+    try:
+        cdi.save(CDI_SPEC, cdi.spec(CDI_KIND, version, {each.uuid: [each] for each in nvml.usable(gpus)}))
+    except FileNotFoundError as error:
+        print(f"Failed to create CDI spec: {error}", flush=True)
 
 
 def main() -> None:
@@ -131,8 +137,8 @@ def main() -> None:
     delay("plugin")
     if fault("plugin") is not None:
         sys.exit("error starting plugins: the lab injected this failure")
-    if not SOCKET.parent.is_dir():
-        sys.exit(f"failed to create FS watcher for {SOCKET.parent}: no such file or directory")
+    if not SOCKETS.is_dir():
+        sys.exit(f"failed to create FS watcher for {SOCKETS}: no such file or directory")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         plugin.run()

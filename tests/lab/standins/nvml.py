@@ -2,7 +2,19 @@
 
 import ctypes
 import sys
+from pathlib import Path
 from typing import NamedTuple
+
+
+class Mig(NamedTuple):
+    index: str
+    minor: int
+    uuid: str
+    profile: str
+    memory: int
+    profile_id: int
+    start: int
+    caps: list[str]
 
 
 class Gpu(NamedTuple):
@@ -11,6 +23,22 @@ class Gpu(NamedTuple):
     uuid: str
     name: str
     memory: int
+    fabric_state: int
+    mig_mode: bool
+    migs: list[Mig]
+
+
+Device = Gpu | Mig
+
+
+def usable(gpus: list[Gpu]) -> list[Device]:
+    """A GPU in MIG mode counts only through its MIG devices."""
+    return [device for gpu in gpus for device in (gpu.migs if gpu.mig_mode else [gpu])]
+
+
+def cap_node(minor: int, instance: str) -> str:
+    access = Path(f"/proc/driver/nvidia/capabilities/gpu{minor}/mig/{instance}/access")
+    return f"/dev/nvidia-caps/nvidia-cap{access.read_text().split()[1]}"
 
 
 def discover() -> tuple[str, list[Gpu]]:
@@ -33,14 +61,41 @@ def discover() -> tuple[str, list[Gpu]]:
         function(*arguments, out)
         return out[0]
 
+    def words(function, *arguments) -> list[int]:
+        out = (ctypes.c_uint32 * 8)()
+        function(*arguments, out)
+        return list(out)
+
+    def mig(index: str, parent: ctypes.c_void_p, handle: ctypes.c_void_p) -> Mig:
+        minor = number(library.nvmlDeviceGetMinorNumber, parent)
+        gi = number(library.nvmlDeviceGetGpuInstanceId, handle)
+        ci = number(library.nvmlDeviceGetComputeInstanceId, handle)
+        instance = ctypes.c_void_p(number(library.nvmlDeviceGetGpuInstanceById, parent, gi))
+        profile_id, start = words(library.nvmlGpuInstanceGetInfo, instance)[3:5]
+        return Mig(
+            index,
+            minor,
+            text(library.nvmlDeviceGetUUID, handle),
+            text(library.nvmlDeviceGetName, handle).split()[-1],
+            number(library.nvmlDeviceGetMemoryInfo, handle),
+            profile_id,
+            start,
+            [cap_node(minor, f"gi{gi}"), cap_node(minor, f"gi{gi}/ci{ci}")],
+        )
+
     def gpu(index: int) -> Gpu:
         handle = ctypes.c_void_p(number(library.nvmlDeviceGetHandleByIndex_v2, index))
+        slots = number(library.nvmlDeviceGetMaxMigDeviceCount, handle)
+        migs = [number(library.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in range(slots)]
         return Gpu(
             index,
             number(library.nvmlDeviceGetMinorNumber, handle),
             text(library.nvmlDeviceGetUUID, handle),
             text(library.nvmlDeviceGetName, handle),
             number(library.nvmlDeviceGetMemoryInfo, handle),
+            words(library.nvmlDeviceGetGpuFabricInfo, handle)[6] & 0xFF,
+            slots > 0,
+            [mig(f"{index}:{n}", handle, ctypes.c_void_p(found)) for n, found in enumerate(migs) if found],
         )
 
     count = number(library.nvmlDeviceGetCount_v2)

@@ -14,7 +14,8 @@ def main(path: Path) -> None:
     if wanted <= {"", "void"}:
         return
     version, gpus = nvml.discover()
-    given = [cdi.gpu_node(gpu) for gpu in gpus if wanted & {"all", gpu.uuid, str(gpu.index)}]
+    known = gpus + [mig for gpu in gpus for mig in gpu.migs]
+    given = cdi.device_nodes([each for each in known if wanted & {"all", each.uuid, str(each.index)}])
     devices = config["linux"].setdefault("devices", [])
     present = {device["path"] for device in devices}
     devices += [node | {"type": "c"} for node in given + cdi.control_nodes() if node["path"] not in present]

@@ -10,3 +10,12 @@ called() { { echo "${0##*/}${*:+ $*}" >> /var/log/lab/calls; } 2>/dev/null || tr
 fault() { [ -e "$FAULTS/$1" ]; }
 delay() { [ ! -e "$DELAYS/$1" ] || sleep "$(cat "$DELAYS/$1")"; }
 die() { printf '%s\n' "$@" >&2; exit 1; }
+
+# A guest cannot mknod. The mount is made in PID 1's namespace so that it outlives a sandboxed caller.
+as_init() { nsenter --target 1 --mount sh -c "$1" 2>/dev/null || sh -c "$1"; }
+make_node() {
+    [ ! -c "/dev/$1" ] || return 0
+    ! fault device-nodes || return 1
+    set -- "/dev/$1"
+    as_init "[ -c $1 ] || { mkdir -p ${1%/*} && touch $1 && mount --bind /dev/null $1; }"
+}

@@ -9,7 +9,7 @@
 Summary: Stand-in for the package of this name
 License: MIT
 AutoReqProv: no
-%global module %(cd %{tree} && ls usr/src 2>/dev/null | tr - /)
+%global module %(cd %{tree} && ls usr/src 2>/dev/null | sed 's|-[0-9]|/&|; s|/-|/|')
 %global kernels %(cd %{tree} && ls usr/lib/modules 2>/dev/null)
 
 %description
@@ -28,6 +28,7 @@ for kernel in %{kernels}; do depmod "$kernel" 2>/dev/null; done
 [ -z "%{module}" ] || dkms install "%{module}"
 [ %{name} != kernel-devel ] || [ ! -x /usr/sbin/dkms ] || dkms autoinstall
 ldconfig
+[ %{name} != nvidia-imex ] || systemctl enable nvidia-imex.service || true
 systemctl daemon-reload || true
 
 %preun

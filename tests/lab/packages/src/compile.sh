@@ -4,7 +4,8 @@ set -eu
 src=$(dirname "$0") version=$1
 cc="gcc -Wall -Werror -D_GNU_SOURCE -DVERSION=\"$version\""
 mkdir libraries
-$cc -shared -fPIC -Wl,-soname,libnvidia-ml.so.1 -o "libraries/libnvidia-ml.so.$version" "$src/nvml.c"
+$cc -shared -fPIC -Wl,-soname,libnvidia-ml.so.1 -o "libraries/libnvidia-ml.so.$version" \
+    "$src/nvml.c" "$src/mig.c" "$src/mig_devices.c"
 $cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o "libraries/libcuda.so.$version" "$src/cuda.c"
 ldconfig -n libraries
 $cc -o nvidia-smi "$src/smi.c" "libraries/libnvidia-ml.so.$version"
@@ -14,12 +15,19 @@ modules() { # FLAVOUR LICENSE NAME...
     shift 2
     mkdir "$flavour"
     for module; do
-        $cc -DNAME="\"$(echo "$module" | tr - _)\"" -DLICENSE="\"$license\"" -DFLAVOUR="\"$flavour\"" \
-            -DKERNEL="\"$(uname -r)\"" -c -o "$flavour/$module.ko" "$src/module.c"
+        gcc -DVERSION="\"$version\"" -DNAME="\"$(echo "$module" | tr - _)\"" -DLICENSE="\"$license\"" \
+            -DFLAVOUR="\"$flavour\"" -DKERNEL="\"$(uname -r)\"" -c -o "$flavour/$module.ko" "$src/module.c"
     done
 }
+names="nvidia nvidia-uvm nvidia-modeset nvidia-drm nvidia-peermem"
 for prefix in "" grid-; do
-    modules ${prefix}open "Dual MIT/GPL" nvidia nvidia-uvm nvidia-modeset
-    modules ${prefix}proprietary NVIDIA nvidia nvidia-uvm nvidia-modeset
+    modules ${prefix}open "Dual MIT/GPL" $names
+    modules ${prefix}proprietary NVIDIA $names
 done
-modules infiniband "Dual BSD/GPL" ib_umad mlx5_ib
+cp -r open open-no-drm
+rm open-no-drm/nvidia-drm.ko
+modules infiniband "Dual BSD/GPL" ib_core ib_uverbs ib_umad mlx5_ib
+version=2.28.4
+modules nvidia-fs "GPL v2" nvidia-fs
+version=2.5
+modules gdrdrv "Dual MIT/GPL" gdrdrv

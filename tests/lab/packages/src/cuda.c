@@ -1,5 +1,6 @@
 /* libcuda.so.1, as far as cuInit. */
 #include "driver.h"
+#include <glob.h>
 
 static const struct { int code; const char *name, *text; } errors[] = {
     {0, "CUDA_SUCCESS", "no error"},
@@ -11,11 +12,22 @@ static const struct { int code; const char *name, *text; } errors[] = {
     {999, "CUDA_ERROR_UNKNOWN", "unknown error"},
 };
 
+/* A GPU in MIG mode is of use only through a compute instance. */
+static int any_device(void) {
+    glob_t instances;
+    int found = !glob("/proc/driver/nvidia/capabilities/gpu*/mig/gi*/ci*", 0, NULL, &instances);
+    globfree(&instances);
+    FILE *table = fopen(DRIVER "gpus", "re");
+    for (unsigned domain; table && fscanf(table, "%u%*[^\n]", &domain) == 1;) found |= !marked(MIG_MODE, domain);
+    if (table) fclose(table);
+    return found;
+}
+
 int cuInit(unsigned flags) {
     char buffer[64];
     called("cuInit");
     if (exists(FAULTS "cuinit")) return injected(FAULTS "cuinit");
-    if (!*word(DRIVER "gpus", buffer)) return 100;
+    if (!any_device()) return 100;
     if (strcmp(word(DRIVER "version", buffer), VERSION)) return 803;
     if (!exists("/sys/module/nvidia_uvm")) return 999;
     if (exists(DRIVER "switches") && !fabric_trained()) return 802;

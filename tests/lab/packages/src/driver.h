@@ -1,6 +1,7 @@
 /* What both libraries read: the state that the stand-in kernel keeps, and the lab's faults. */
 #include <errno.h>
 #include <fcntl.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,10 +11,18 @@
 #include <unistd.h>
 
 #define DRIVER "/run/lab/driver/"
+#define MIG_MODE DRIVER "mig-mode/"
 #define FAULTS "/var/lib/lab/faults/"
 #define DELAYS "/var/lib/lab/delays/"
 
 static inline int exists(const char *path) { return access(path, F_OK) == 0; }
+
+/* Whether the directory has a file for the GPU in this PCI domain. */
+static inline int marked(const char *directory, unsigned domain) {
+    char path[64];
+    snprintf(path, sizeof path, "%s%u", directory, domain);
+    return exists(path);
+}
 
 /* The file's first word, which is empty if it has none. */
 static inline char *word(const char *path, char buffer[64]) {
@@ -41,10 +50,18 @@ static inline int fabric_trained(void) {
     return !exists(FAULTS "fabric-stuck") && age >= atof(word(DELAYS "fabric", seconds));
 }
 
+static inline void log_call(const char *format, ...) {
+    FILE *log = fopen("/var/log/lab/calls", "ae");
+    va_list values;
+    if (!log) return;
+    va_start(values, format);
+    vfprintf(log, format, values);
+    va_end(values);
+    fputc('\n', log);
+    fclose(log);
+}
+
 static inline void called(const char *function) {
     const char *program = getenv("LAB_PROGRAM");
-    FILE *log = fopen("/var/log/lab/calls", "ae");
-    if (!log) return;
-    fprintf(log, "%s %s\n", function, program ? program : program_invocation_short_name);
-    fclose(log);
+    log_call("%s %s", function, program ? program : program_invocation_short_name);
 }

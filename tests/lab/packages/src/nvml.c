@@ -1,23 +1,19 @@
 /* libnvidia-ml.so.1, for the real pynvml. Structures follow NVML's published layouts. */
-#include "driver.h"
+#include "gpu.h"
 
-enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL,
-       NOT_LOADED = 9, MISMATCH = 18 };
-
-typedef struct { unsigned domain, minor, id, mib; int major_cc, minor_cc; char uuid[48], name[96]; } Gpu;
 typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } PciInfo;
 typedef struct { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; } Fabric;
 typedef struct { unsigned version; Fabric fabric; unsigned health; } FabricV;
 typedef struct { unsigned year; unsigned short month, day, hour, min, sec; unsigned char status; } Expiry;
 typedef struct { unsigned code, state; char info[128], product[128]; unsigned enabled; Expiry expiry; } Feature;
 typedef struct { int supported; unsigned count; Feature features[3]; } Features;
+typedef struct { unsigned pid; unsigned long long bytes; unsigned instance, compute; } Process;
 
-static Gpu gpus[32];
-static unsigned count, sessions;
+Gpu gpus[32];
+unsigned count, sessions;
 static int in_use = -1;
 
-#define NEEDS_INIT if (!sessions) return UNINITIALIZED
-#define NEEDS_GPU NEEDS_INIT; if (gpu < gpus || gpu >= gpus + count) return INVALID_ARGUMENT
+#define NEEDS_DEVICE Gpu device; int code = describe(handle, &device); if (code) return code
 
 static int copy(char *out, unsigned size, const char *text) {
     return (unsigned)snprintf(out, size, "%s", text) < size ? OK : TOO_SMALL;
@@ -41,8 +37,7 @@ static int persistent(Gpu *gpu) {
 }
 
 static void discover(void) {
-    /* A pod has no /etc/lab, and sees only the GPUs whose nodes it was given. */
-    int in_pod = !exists("/etc/lab");
+    /* A pod sees only the GPUs whose nodes it was given. */
     FILE *table = fopen(DRIVER "gpus", "re");
     char node[32];
     count = 0;
@@ -50,7 +45,7 @@ static void discover(void) {
     for (Gpu g; count < 32 && fscanf(table, "%u %u %47s %x %u %d.%d %95[^\n]", &g.domain, &g.minor, g.uuid,
                                      &g.id, &g.mib, &g.major_cc, &g.minor_cc, g.name) == 8;) {
         snprintf(node, sizeof node, "/dev/nvidia%u", g.minor);
-        if (!in_pod || exists(node)) gpus[count++] = g;
+        if (!in_pod() || exists(node)) gpus[count++] = g;
     }
     fclose(table);
 }
@@ -63,6 +58,7 @@ int nvmlInitWithFlags(unsigned flags) {
     if (!exists(DRIVER "gpus")) return NOT_LOADED;
     if (strcmp(word(DRIVER "version", buffer), VERSION)) return MISMATCH;
     discover();
+    mig_attach();
     if (count && !persistent(gpus)) usleep(1e6 * atof(word(DELAYS "nvml", buffer)));
     if (!sessions++) flock(in_use = open(DRIVER "version", O_RDONLY | O_CLOEXEC), LOCK_SH);
     return OK;
@@ -82,8 +78,10 @@ const char *nvmlErrorString(int code) {
     case 10: return "Timeout";
     case 14: return "Corrupted infoROM";
     case 15: return "GPU is lost";
-    case 16: return "GPU requires reset";
+    case RESET_REQUIRED: return "GPU requires reset";
     case MISMATCH: return "Driver/library version mismatch";
+    case IN_USE: return "In use by another client";
+    case NO_RESOURCES: return "Insufficient resources";
     default: return "Unknown Error";
     }
 }
@@ -104,11 +102,11 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, Gpu **out) {
     NEEDS_INIT;
     for (unsigned i = 0; i < count; i++)
         if (!strcmp(gpus[i].uuid, uuid)) return nvmlDeviceGetHandleByIndex_v2(i, out);
-    return NOT_FOUND;
+    return (*out = mig_by_uuid(uuid)) ? OK : NOT_FOUND;
 }
 
-int nvmlDeviceGetName(Gpu *gpu, char *out, unsigned size) { NEEDS_GPU; return copy(out, size, gpu->name); }
-int nvmlDeviceGetUUID(Gpu *gpu, char *out, unsigned size) { NEEDS_GPU; return copy(out, size, gpu->uuid); }
+int nvmlDeviceGetName(void *handle, char *out, unsigned size) { NEEDS_DEVICE; return copy(out, size, device.name); }
+int nvmlDeviceGetUUID(void *handle, char *out, unsigned size) { NEEDS_DEVICE; return copy(out, size, device.uuid); }
 int nvmlDeviceGetIndex(Gpu *gpu, unsigned *out) { NEEDS_GPU; *out = gpu - gpus; return OK; }
 int nvmlDeviceGetMinorNumber(Gpu *gpu, unsigned *out) { NEEDS_GPU; *out = gpu->minor; return OK; }
 int nvmlDeviceGetPersistenceMode(Gpu *gpu, int *out) { NEEDS_GPU; *out = persistent(gpu); return OK; }
@@ -130,9 +128,9 @@ int nvmlDeviceGetPciInfo_v3(Gpu *gpu, PciInfo *out) {
     return OK;
 }
 
-int nvmlDeviceGetMemoryInfo(Gpu *gpu, unsigned long long total_free_used[3]) {
-    NEEDS_GPU;
-    total_free_used[0] = total_free_used[1] = (unsigned long long)gpu->mib << 20;
+int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long total_free_used[3]) {
+    NEEDS_DEVICE;
+    total_free_used[0] = total_free_used[1] = (unsigned long long)device.mib << 20;
     total_free_used[2] = 0;
     return OK;
 }
@@ -143,10 +141,11 @@ int nvmlDeviceGetCudaComputeCapability(Gpu *gpu, int *major, int *minor) {
     return OK;
 }
 
-int nvmlDeviceGetMigMode(Gpu *gpu, unsigned *current, unsigned *pending) {
-    NEEDS_GPU;
-    if (gpu->major_cc < 8 || (gpu->major_cc == 8 && gpu->minor_cc)) return NOT_SUPPORTED;
-    *current = *pending = 0;
+int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *size, Process *out) {
+    NEEDS_DEVICE;
+    unsigned room = *size;
+    if ((*size = has_process(&device)) > room) return TOO_SMALL;
+    if (*size) *out = (Process){1, 1 << 30, -1, -1};
     return OK;
 }
 
@@ -154,6 +153,8 @@ int nvmlDeviceGetGpuFabricInfo(Gpu *gpu, Fabric *out) {
     NEEDS_GPU;
     if (gpu->major_cc < 9 || !exists(DRIVER "switches")) return NOT_SUPPORTED;
     *out = (Fabric){.state = fabric_trained() ? 3 : 2};
+    if (out->state == 3 && exists(DRIVER "rack"))
+        *out = (Fabric){{0x1a, 0xb0, [6] = 0x40, [8] = 0x80, [14] = 0xfa, 0xb1}, .clique = 7, .state = 3};
     return OK;
 }
 
@@ -169,10 +170,6 @@ int nvmlDeviceGetGridLicensableFeatures_v4(Gpu *gpu, Features *out) {
 }
 
 /* The rest is called only by NVIDIA's own plugins and nvidia-ctk, which die on a missing symbol. */
-int nvmlDeviceGetMaxMigDeviceCount(Gpu *gpu, unsigned *out) { NEEDS_GPU; *out = 0; return OK; }
-int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *gpu) { NEEDS_GPU; return NOT_FOUND; }
-int nvmlDeviceGetGpuInstanceProfileInfo(Gpu *gpu) { NEEDS_GPU; return NOT_SUPPORTED; }
-int nvmlDeviceIsMigDeviceHandle(Gpu *gpu, unsigned *out) { NEEDS_GPU; *out = 0; return OK; }
 int nvmlDeviceGetBrand(Gpu *gpu, int *out) { NEEDS_GPU; *out = 14; return OK; }
 int nvmlDeviceGetSupportedEventTypes(Gpu *gpu, unsigned long long *out) { NEEDS_GPU; *out = 0xb; return OK; }
 int nvmlDeviceRegisterEvents(Gpu *gpu) { NEEDS_GPU; return OK; }

@@ -3,14 +3,24 @@
 
 int nvmlInit_v2(void), nvmlDeviceGetCount_v2(unsigned *), nvmlDeviceGetHandleByIndex_v2(unsigned, void **);
 int nvmlDeviceGetName(void *, char *, unsigned), nvmlDeviceGetUUID(void *, char *, unsigned);
+int nvmlDeviceGetMigDeviceHandleByIndex(void *, unsigned, void **);
 const char *nvmlErrorString(int);
+
+static void list_mig_devices(void *gpu) {
+    char name[96], uuid[96];
+    void *device;
+    for (unsigned i = 0; !nvmlDeviceGetMigDeviceHandleByIndex(gpu, i, &device); i++) {
+        nvmlDeviceGetName(device, name, sizeof name);
+        nvmlDeviceGetUUID(device, uuid, sizeof uuid);
+        printf("  MIG %-11s Device %2u: (UUID: %s)\n", strrchr(name, ' ') + 1, i, uuid);
+    }
+}
 
 int main(int argc, char **argv) {
     char name[96], uuid[96], command[64];
     unsigned count;
     void *gpu;
-    FILE *log = fopen("/var/log/lab/calls", "ae");
-    if (log) fprintf(log, "nvidia-smi%s%s\n", argc > 1 ? " " : "", argc > 1 ? argv[1] : ""), fclose(log);
+    log_call("nvidia-smi%s%s", argc > 1 ? " " : "", argc > 1 ? argv[1] : "");
 
     if (argc > 2 || (argc == 2 && strcmp(argv[1], "-L") && strcmp(argv[1], "--list-gpus"))) {
         puts("The lab's nvidia-smi takes only -L.");
@@ -35,5 +45,6 @@ int main(int argc, char **argv) {
         snprintf(command, sizeof command, "nvidia-modprobe -c 255 -c %u 2>/dev/null", i);
         if (exists("/etc/lab") && !geteuid()) (void)!system(command);
         printf("GPU %u: %s (UUID: %s)\n", i, name, uuid);
+        list_mig_devices(gpu);
     }
 }

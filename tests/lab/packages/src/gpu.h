@@ -1,0 +1,23 @@
+/* What nvml.c and mig.c share. Structures follow NVML's published layouts. */
+#include "driver.h"
+
+enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL,
+       NOT_LOADED = 9, RESET_REQUIRED = 16, MISMATCH = 18, IN_USE, NO_RESOURCES = 23 };
+
+typedef struct { unsigned domain, minor, id, mib; int major_cc, minor_cc; char uuid[48], name[96]; } Gpu;
+
+#define NEEDS_INIT if (!sessions) return UNINITIALIZED
+#define NEEDS_GPU NEEDS_INIT; if (gpu < gpus || gpu >= gpus + count) return INVALID_ARGUMENT
+
+static inline int in_pod(void) { return !exists("/etc/lab"); }
+static inline int has_process(Gpu *gpu) { return gpu->minor == 0 && exists(FAULTS "gpu-process"); }
+
+#pragma GCC visibility push(hidden)
+extern Gpu gpus[32];
+extern unsigned count, sessions;
+
+void mig_attach(void);
+/* A MIG device's handle is passed wherever a GPU's is. This turns either kind into a description. */
+int describe(void *handle, Gpu *out);
+void *mig_by_uuid(const char *uuid);
+#pragma GCC visibility pop
