@@ -34,8 +34,7 @@ def published(host: Host, running: Kubelet, plugin: Plugin, settings: KubeletSet
     settled = systemd.started_at(running.machine.unit(kubelet.UNIT)) < now - _SLICE_REMOVAL_SECONDS
     asked_on, until, found = host.slices.get(plugin.driver, (None, 0, set()))
     if asked_on != occasion or now > until or not found:
-        found = kubeapi.published( running.kubeconfig(settings), running.node_name(settings), plugin.driver
-        )
+        found = kubeapi.published(running.kubeconfig(settings), running.node_name(settings), plugin.driver)
         # A plugin that has just started may yet replace the slice that its predecessor left.
         steady = settled and asked_on == occasion
         host.slices[plugin.driver] = occasion, now + _TRUST_SECONDS * steady, found

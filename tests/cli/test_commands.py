@@ -93,3 +93,12 @@ def test_status_imports_no_library():
     assert not [
         name for name in ("pystemd", "requests", "structlog", "msgspec", "dataclasses") if name in imports
     ]
+
+
+def test_plan_takes_the_cse_variables_under_a_named_configuration(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("ENABLE_MANAGED_GPU_DRA", "true")
+    (tmp_path / "c.json").write_text('{"dcgm": {"enabled": false}}')
+
+    code, plan = run("plan", *H100, "--os=ubuntu-24.04", "--from-cse-env", "--config", tmp_path / "c.json")
+
+    assert (code, plan["allocator"], plan["features"]) == (0, "dra", [])

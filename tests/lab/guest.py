@@ -66,7 +66,11 @@ class Guest:
     def reboot(self) -> None:
         before = self.init()
         subprocess.run(self.command("systemctl", "reboot"), stdin=subprocess.DEVNULL, capture_output=True)
-        self._await("reboot", lambda: self.init() != before and self._booted())
+        self.await_boot(after=before)
+
+    def await_boot(self, after: int | None) -> None:
+        """Wait until a PID 1 other than that one has booted."""
+        self._await("reboot", lambda: self.init() != after and self._booted())
 
     def kill(self) -> None:
         """End every process in the guest's cgroup. Its mounts go with them."""

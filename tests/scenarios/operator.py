@@ -13,6 +13,8 @@ A10 = "Standard_NV36ads_A10_v5"
 V100 = "Standard_NC24s_v3"
 DRA = {"draDriver": {"gpus": {"enabled": True}}}
 PLUGIN_UNIT, DRA_UNIT = "nvidia-device-plugin", "dra-driver-nvidia-gpu"
+NC_H100 = "Standard_NC80adis_H100_v5"  # Two GPUs, and no fabric.
+GB200 = "Standard_ND128isr_NDR_GB200_v6"
 
 
 class Operated(Node):
@@ -58,6 +60,33 @@ class Operated(Node):
             "installed "
         )[2]
 
-    def has_allocatable(self, count):
-        query = r"{.items[0].status.allocatable.nvidia\.com/gpu}"
+    def hold(self, kind="gpu"):
+        """Leaves the pod `long` running with a GPU, from the device plugin or through a claim."""
+        edits = 's/@NAME@/long/; s/command: .*/command: [sleep, "600"]/'
+        self.run(f"sed '{edits}' /usr/share/lab/{kind}.yaml | kubectl apply -f -")
+        self.until("kubectl get pod long | grep Running")
+
+    def release(self):
+        self.run("kubectl delete pod long --grace-period=1")
+
+    def pod(self, kind):
+        return self.run(f"lab pod {kind}").stdout
+
+    def object(self):
+        return json.loads(self.out(f"kubectl get node {self.hostname} -o json"))
+
+    def has_label(self, key, value):
+        self.until(f"kubectl get nodes -o name -l '{key}={value}' | grep .")
+        return self.object()["metadata"]["labels"]
+
+    def has_condition(self, reason):
+        query = '{.items[0].status.conditions[?(@.type=="GPUReady")].reason}'
+        self.until(f"kubectl get nodes -o 'jsonpath={query}' | grep -x {reason}")
+        return next(each for each in self.object()["status"]["conditions"] if each["type"] == "GPUReady")
+
+    def step(self, name):
+        return next(step for step in self.status()["steps"] if step["id"] == name)
+
+    def has_allocatable(self, count, resource="gpu"):
+        query = "{.items[0].status.allocatable." + f"nvidia.com/{resource}".replace(".", r"\.") + "}"
         return self.until(f"""[ "$(kubectl get nodes -o 'jsonpath={query}')" = {count} ]""")

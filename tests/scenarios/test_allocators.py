@@ -1,12 +1,9 @@
 """kubelet and the two allocators."""
 
 import json
+import re
 
 from tests.scenarios.operator import DRA, DRA_UNIT, PLUGIN_UNIT, T4
-
-SLEEP = 's/@NAME@/long/; s/command: .*/command: [sleep, "600"]/'
-LONG_POD = f"sed '{SLEEP}' /usr/share/lab/{{}}.yaml | kubectl apply -f -"
-RUNNING = "kubectl get pod long | grep Running"
 
 
 def test_the_plugin_follows_a_kubelet_that_starts_long_after_the_agent(boot):
@@ -102,19 +99,17 @@ def test_both_allocators_are_refused_before_anything_changes(boot):
 def test_a_switch_waits_for_the_pods_and_then_leaves_exactly_one_allocator(boot):
     node = boot(T4)
     node.start()
-    node.run(LONG_POD.format("gpu"))
-    node.until(RUNNING)
+    node.hold()
 
     assert "default/long" in node.refused({"devicePlugin": {"enabled": False}}, code=18)
     assert "default/long" in node.refused(DRA, code=18)
     assert [node.show(unit, "ActiveState") for unit in (PLUGIN_UNIT, DRA_UNIT)] == ["active", "inactive"]
-    node.run("kubectl delete pod long --grace-period=1")
+    node.release()
 
     node.becomes("ready")
     assert [node.show(unit, "ActiveState") for unit in (PLUGIN_UNIT, DRA_UNIT)] == ["inactive", "active"]
     assert node.out(f"systemctl is-enabled {PLUGIN_UNIT} {DRA_UNIT}").split() == ["disabled", "disabled"]
-    node.run(LONG_POD.format("claim"))
-    node.until(RUNNING)
+    node.hold("claim")
     assert "default/long" in node.refused({}, code=18)
 
 
@@ -123,8 +118,7 @@ def test_the_other_allocator_is_stopped_if_it_is_started_on_a_busy_node_and_site
     site = "[Service]\nExecStart=\nExecStart=/usr/bin/nvidia-device-plugin --mig-strategy single\n"
     node.write(f"/etc/systemd/system/{PLUGIN_UNIT}.service.d/10-site.conf", site)
     node.start()
-    node.run(LONG_POD.format("gpu"))
-    node.until(RUNNING)
+    node.hold()
 
     node.run(f"systemd-run -q -u {DRA_UNIT} sleep 600")
 
@@ -145,3 +139,49 @@ def test_somebody_elses_plugin_is_never_doubled_and_can_be_left_to_serve(boot):
 
     assert node.show(DRA_UNIT, "ActiveState") == "inactive"
     assert json.loads(node.out("kubectl get resourceslices -o json"))["items"] == []
+
+
+def test_the_old_allocator_comes_back_when_the_new_one_cannot_work_and_is_not_disturbed_again(boot):
+    node = boot(T4)
+    node.start()
+    node.fault("dra")
+
+    assert "the device plugin is back" in node.refused(DRA, code=129)
+
+    plugin = node.pids(PLUGIN_UNIT)
+    assert "T4" in node.run_gpu_pod()
+    node.run("sleep 6")
+    assert (node.status()["state"], node.pids(PLUGIN_UNIT)) == ("degraded", plugin)
+    assert node.show(DRA_UNIT, "ActiveState") == "inactive"
+    node.lift("dra")
+    assert node.start()["allocator"] == "dra"
+    node.start({})
+    assert json.loads(node.out("kubectl get resourceslices -o json"))["items"] == []
+
+
+def test_the_agents_plugin_makes_way_for_a_stranger_of_the_other_kind_that_comes_later(boot):
+    node = boot(T4)
+    node.start()
+    node.start(DRA)
+
+    node.run("systemd-run -q -u daemonset nvidia-device-plugin")
+
+    assert node.becomes("failed")["error"]["code"] == 104
+    assert node.show(DRA_UNIT, "ActiveState") == "inactive"
+    node.run("systemctl stop daemonset")
+    assert node.becomes("ready")
+
+
+def test_after_an_undrained_reboot_the_gap_before_the_plugin_is_measured_and_a_drain_advised(boot):
+    node = boot(T4)
+    node.start()
+    node.hold()
+    node.delay("plugin", 2)
+
+    node.reboot()
+
+    node.becomes("ready")
+    [gap] = re.findall(
+        r"registered ([0-9.]+) s after kubelet.*only a drain", node.journal("-bu nodeagent -o cat")
+    )
+    assert float(gap) >= 2

@@ -11,8 +11,6 @@ install -D -t /usr/lib/lab/flex lib/*
 install -D -m 644 -t /usr/share/lab/flex etc/*
 install -m 644 -t /usr/lib/systemd/system units/*
 systemctl enable machines.target
-# aks-flex-node reads the linker's cache. NVIDIA's debs refresh it, and their stand-ins do not.
-echo post-invoke=ldconfig > /etc/dpkg/dpkg.cfg.d/ldconfig
 
 # Every file costs time when a machine is built, so the image has little more than what boots.
 image=/srv/machine-image

@@ -1,0 +1,103 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nodeagent.config.schema import Cluster, TimeSlicing
+from nodeagent.daemon import node
+from nodeagent.daemon.labels import Board, labels
+from nodeagent.host.pci_details import parse_vgpu_host
+from tests.gpus import h200s
+
+BOARD = Board("Virtual Machine", frozenset({"0x030200"}), None)
+ONE = "1g.18gb"
+
+
+def labelled(survey, strategy="none", board=BOARD, **slicing):
+    found = labels(survey, board, strategy, TimeSlicing(**slicing))
+    return {key.removeprefix("nvidia.com/"): value for key, value in found.items()}
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"),
+    [
+        (
+            labelled(h200s([], [])),
+            "gpu.product=NVIDIA-H200 gpu.count=2 gpu.replicas=1 gpu.sharing-strategy=none gpu.memory=143771 "
+            "gpu.family=hopper gpu.compute.major=9 gpu.machine=Virtual-Machine gpu.mode=compute "
+            "mig.capable=true "
+            "cuda.driver-version.revision=04 cuda.driver.minor=159 cuda.runtime-version.full=13.0",
+        ),
+        (labelled(h200s([]), replicas=4), "gpu.product=NVIDIA-H200-SHARED gpu.sharing-strategy=time-slicing"),
+        (labelled(h200s([]), replicas=4, rename_by_default=True), "gpu.product=NVIDIA-H200 gpu.replicas=4"),
+        (
+            labelled(h200s([ONE] * 7, [ONE] * 7), "single"),
+            "gpu.product=NVIDIA-H200-MIG-1g.18gb gpu.count=14 gpu.memory=16384 mig.strategy=single",
+        ),
+        (
+            labelled(h200s([ONE, ONE], []), "mixed"),
+            "gpu.count=2 gpu.replicas=1 mig-1g.18gb.count=2 mig-1g.18gb.product=NVIDIA-H200-MIG-1g.18gb",
+        ),
+        (labelled(h200s([], capability=(8, 9), mig=None)), "gpu.family=ada-lovelace mig.capable=false"),
+        (labelled(h200s([], capability=(11, 0), clique="a.7")), "gpu.family=undefined gpu.clique=a.7"),
+    ],
+)
+def test_labels_have_gpu_feature_discoverys_formats(found, expected):
+    assert dict(pair.split("=") for pair in expected.split()).items() <= found.items()
+
+
+@given(st.text(), st.text())
+def test_any_name_makes_a_valid_label(name, product):
+    for value in labelled(h200s([], name=name), board=Board(product, frozenset(), (name, product))).values():
+        assert re.fullmatch(r"([A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?)?", value, re.A)
+
+
+def test_a_vgpus_host_is_read_from_the_pci_capability_chain():
+    space = bytearray(256)
+    space[0x06], space[0x34] = 0x10, 0x60
+    space[0x60:0x62] = 0x05, 0x80
+    assert parse_vgpu_host(bytes(space)) is None
+    space[0x80:0x9E] = b"\x09\x00\x1eVF" + b"\x01\x03x" + b"\x00\x16" + b"580.65.05\0" + b"r580_00\0\0\0"
+
+    assert parse_vgpu_host(bytes(space)) == ("580.65.05", "r580_00")
+
+
+@given(st.binary(min_size=64, max_size=256))
+def test_any_configuration_space_is_a_vgpu_or_not(space):
+    assert parse_vgpu_host(space) is None or b"VF" in space
+
+
+def test_only_the_agents_own_labels_are_removed_and_those_of_a_running_gfd_are_left():
+    metadata = {
+        "labels": dict.fromkeys(["nvidia.com/old", "nvidia.com/site", "nvidia.com/gpu.count"], "1"),
+        "annotations": {
+            "nodeagent/labels": "nvidia.com/old,nvidia.com/gpu.count",
+            "nfd.node.kubernetes.io/feature-labels": "nvidia.com/gpu.count,nvidia.com/gfd.timestamp",
+        },
+    }
+
+    patch = node.label_patch(metadata, {"nvidia.com/gpu.count": "8", "nvidia.com/new": "x"})["metadata"]
+
+    assert patch["labels"] == {"nvidia.com/old": None, "nvidia.com/new": "x"}
+
+
+READY = {"type": "GPUReady", "status": "True", "reason": "GpusAdvertised", "message": "m"}
+
+
+@pytest.mark.parametrize(
+    ("there", "settings", "sent"),
+    [
+        ([READY], Cluster(), []),
+        ([], Cluster(), ["PATCH", "POST"]),
+        ([READY | {"message": "other"}], Cluster(), ["PATCH"]),
+        ([], Cluster(events=False), ["PATCH"]),
+        ([READY], Cluster(condition=False), ["PATCH"]),
+    ],
+)
+def test_only_what_differs_on_the_node_is_sent(web, kubeconfig, there, settings, sent):
+    web.answers = [(200, {"metadata": {}, "status": {"conditions": there}}), (200, {}), (201, {})]
+
+    node.update(kubeconfig(), "n1", node.News(settings, {}, "True", "GpusAdvertised", "m"), None)
+
+    assert [method for method, _, _ in web.changes] == sent

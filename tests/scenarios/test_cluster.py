@@ -1,0 +1,88 @@
+"""What the node tells the cluster, and AKS's own inputs."""
+
+import json
+
+from tests.scenarios.operator import PLUGIN_UNIT, T4
+
+EVENTS = "/var/log/azure/Microsoft.Azure.Extensions.CustomScript/events"
+MARKER = "/opt/azure/containers/managed-gpu-experience.enabled"
+
+
+def requests(node):
+    entries = map(json.loads, node.read("/var/log/lab/audit.json").splitlines())
+    return [entry["verb"] for entry in entries if entry["userAgent"].startswith("nodeagent/")]
+
+
+def reasons(node):
+    events = json.loads(node.out("kubectl get events --field-selector source=nodeagent -o json"))["items"]
+    return sorted((event["type"], event["reason"]) for event in events)
+
+
+def test_labels_the_condition_and_events_follow_the_state_and_a_quiet_node_is_silent(boot):
+    node = boot(T4)
+    node.start()
+
+    assert node.has_condition("GpusAdvertised")["status"] == "True"
+    labels = node.has_label("nvidia.com/gpu.product", "Tesla-T4")
+    assert (labels["nvidia.com/gpu.family"], labels["nvidia.com/gpu.memory"]) == ("turing", "15360")
+    node.until(f"kubectl describe node {node.hostname} | grep 'GpusAdvertised .* nodeagent'")
+    sent = requests(node)
+    node.start()
+    node.run("sleep 11")
+    assert (requests(node), sent[-1]) == (sent, "create")
+
+    node.fault("plugin")
+    node.run(f"systemctl stop {PLUGIN_UNIT}")
+    assert node.has_condition("DevicePluginFailed")["message"].startswith("E86 device-plugin-failed: ")
+    node.run("systemctl stop nodeagent")
+    assert node.has_condition("AgentStopped")["status"] == "Unknown"
+    assert reasons(node) == [("Normal", "GpusAdvertised"), ("Warning", "DevicePluginFailed")]
+
+
+def test_an_api_server_that_is_down_holds_nothing_up_and_hears_later(boot):
+    node = boot(T4)
+    node.run("systemctl stop kube-apiserver")
+
+    assert node.start()["state"] == "ready"
+
+    node.run("systemctl start kube-apiserver")
+    assert node.has_condition("GpusAdvertised")
+
+
+def test_beside_the_gpu_operator_only_the_hosts_part_is_supplied(boot):
+    node = boot(T4)
+    off = {"enabled": False}
+
+    node.start({"devicePlugin": off, "toolkit": off, "cluster": {"labels": False}})
+
+    assert node.calls("containerd") == ["containerd"]
+    assert node.version_of("nvidia-container-toolkit") + node.version_of(PLUGIN_UNIT) == ""
+    assert "T4" in node.run("chroot / /usr/bin/nvidia-smi -L").stdout
+    node.has_condition("InProgress")
+    assert [key for key in node.object()["metadata"]["labels"] if "nvidia" in key] == []
+
+
+def test_the_cse_variables_and_the_managed_tag_give_what_agentbaker_gives(boot):
+    node = boot(T4, tags={"EnableManagedGPUExperience": "True", "NeverSkipGpuDriverInstall": "true"})
+
+    node.run("GPU_NODE=true ENABLE_MANAGED_GPU=false nodeagent start --from-cse-env")
+
+    assert node.becomes("ready")["allocator"] == "device-plugin"
+    node.has_label("kubernetes.azure.com/dcgm-exporter", "enabled")
+    node.until(f"test -e {MARKER} && grep -r start.nvidia-dcgm-exporter {EVENTS}")
+    events = [json.loads(line) for line in node.out(f"cat {EVENTS}/*.json").splitlines()]
+    assert "AKS.CSE.start.nvidia-device-plugin" in [event["TaskName"] for event in events]
+    assert all(len(e["Timestamp"]) == 23 and e["Timestamp"] <= e["OperationId"] for e in events)
+
+    node.fault("imds", "down")
+    node.reboot()
+    assert node.becomes("ready")["allocator"] == "device-plugin"
+
+
+def test_the_skip_tag_leaves_the_machine_alone(boot):
+    node = boot(T4, kubernetes=False, tags={"SkipGpuDriverInstall": "true"})
+
+    assert "the tag SkipGpuDriverInstall is true" in node.run("nodeagent start").stdout
+
+    assert (node.status()["state"], node.calls("archive")) == ("no-gpu", [])
+    assert node.out("ls /etc/modprobe.d/nodeagent*") == ""

@@ -1,0 +1,127 @@
+"""Claims, checkpoints, compute domains and IMEX."""
+
+import json
+
+from tests.scenarios.operator import DRA, DRA_UNIT, GB200, PLUGIN_UNIT, T4
+
+CHECKPOINT = "/var/lib/kubelet/plugins/gpu.nvidia.com/checkpoint.json"
+DOMAINS = {"draDriver": {"computeDomains": {"enabled": True}}}
+DOMAINS_UNIT = "dra-driver-nvidia-compute-domain"
+HOST_IMEX = {"imex": {"enabled": True, "nodes": ["192.0.2.10", "192.0.2.11"]}}
+CRD = {
+    "apiVersion": "apiextensions.k8s.io/v1",
+    "kind": "CustomResourceDefinition",
+    "metadata": {"name": "computedomains.resource.nvidia.com"},
+    "spec": {
+        "group": "resource.nvidia.com",
+        "scope": "Namespaced",
+        "names": {"kind": "ComputeDomain", "plural": "computedomains"},
+        "versions": [
+            {
+                "name": "v1beta1",
+                "served": True,
+                "storage": True,
+                "schema": {"openAPIV3Schema": {"type": "object"}},
+            }
+        ],
+    },
+}
+# As on the allocators page.
+CREDENTIAL = """
+k='kubectl --kubeconfig=/etc/nodeagent/compute-domains.kubeconfig config'
+$k set-cluster c --server=https://127.0.0.1:6443
+$k set-cluster c --certificate-authority=/etc/kubernetes/pki/ca.crt --embed-certs
+$k set-credentials u --token="$(kubectl -n dra-driver-nvidia-gpu create token nodeagent-compute-domains)"
+$k set-context c --cluster=c --user=u && $k use-context c
+"""
+
+
+def drivers(node):
+    slices = json.loads(node.out("kubectl get resourceslices -o json"))["items"]
+    return sorted(each["spec"]["driver"] for each in slices)
+
+
+def test_the_manifests_are_accepted_and_two_containers_share_one_claim(boot):
+    node = boot(T4)
+    node.start(DRA)
+
+    applied = node.run("nodeagent manifests | kubectl apply -f -").stdout
+
+    assert applied.count("deviceclass") == 4
+    assert "unchanged" in node.run("nodeagent manifests -o json | kubectl apply -f -").stdout
+    [first, second] = [line for line in node.pod("shared-claim").splitlines() if "UUID" in line]
+    assert first == second
+
+
+def test_a_checkpoint_from_before_the_boot_is_set_aside_so_that_its_pod_starts(boot):
+    node = boot(T4)
+    node.start(DRA)
+    node.hold("claim")
+    node.run("systemctl restart kubelet")
+    node.start()
+    assert node.out(f"ls {CHECKPOINT}.*") == ""
+
+    node.reboot()
+
+    node.becomes("ready")
+    assert "PrepareCompleted" in node.read(f"{CHECKPOINT}.stale")
+    assert "prepared claims from before this boot" in node.journal()
+
+
+def test_a_corrupt_checkpoint_is_quoted_and_ends_the_crash_loop(boot):
+    node = boot(T4)
+    node.start(DRA)
+    node.write(CHECKPOINT, '{"checksum": 1, "v1": {}}')
+
+    node.run(f"systemctl stop {DRA_UNIT}")
+
+    error = node.becomes("failed")["error"]
+    assert (error["name"], "checkpoint is corrupted" in error["message"]) == ("dra-checkpoint-corrupt", True)
+    starts = node.calls("gpu-kubelet-plugin")
+    node.run("sleep 7")
+    assert node.calls("gpu-kubelet-plugin") == starts
+    node.run(f"mv {CHECKPOINT} /root")
+    assert node.becomes("ready")
+
+
+def test_compute_domains_publish_beside_the_device_plugin_and_take_imex_from_the_host(boot):
+    node = boot(GB200)
+    node.start(HOST_IMEX)
+    assert node.read("/etc/nvidia-imex/nodes_config.cfg") == "192.0.2.10\n192.0.2.11\n"
+    assert node.version_of("nvidia-imex") == node.version_of("nvidia-persistenced")
+    node.run("test -e /dev/nvidia-caps-imex-channels/channel0")
+    node.hold()
+
+    node.write("/root/config.json", json.dumps(DOMAINS))
+    node.run("nodeagent start --config /root/config.json", check=False)
+    assert (node.step("imex")["error"]["code"], node.show("nvidia-imex", "ActiveState")) == (18, "active")
+    node.release()
+    node.until("systemctl is-enabled nvidia-imex | grep masked")
+    assert "compute-domains.kubeconfig" in node.refused(code=129)
+    node.run(f"nodeagent manifests | kubectl apply -f - && {CREDENTIAL}")
+    assert "no ComputeDomain kind" in node.refused(code=129)
+    assert "GB200" in node.run_gpu_pod()
+    node.run(
+        "kubectl apply -f - && kubectl wait --for=condition=Established crd --all", input=json.dumps(CRD)
+    )
+
+    assert node.start()["allocator"] == "device-plugin"
+    assert drivers(node) == ["compute-domain.nvidia.com"]
+    assert node.show("nvidia-imex", "ActiveState") == "inactive"
+    node.has_label("nvidia.com/gpu.clique", "1ab00000-0000-4000-8000-00000000fab1.7")
+    pids = node.pids(PLUGIN_UNIT, DOMAINS_UNIT)
+    node.run(f"test -s /proc/{pids.pop(DOMAINS_UNIT)}/root/templates/compute-domain-daemon-config.tmpl.cfg")
+
+    node.start({})
+    node.until(f"! systemctl is-active {DOMAINS_UNIT} && ! systemctl is-enabled nvidia-imex | grep masked")
+    assert (drivers(node), node.pids(PLUGIN_UNIT)) == ([], pids)
+
+
+def test_the_compute_domain_plugin_is_not_started_on_a_host_with_no_channels(boot):
+    node = boot(T4)
+    node.fault("no-imex-channels")
+
+    status = node.start(DOMAINS)
+
+    assert (status["state"], status["warnings"][0][:4]) == ("ready", "E114")
+    assert node.calls("compute-domain-kubelet-plugin") == []

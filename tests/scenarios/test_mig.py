@@ -1,0 +1,108 @@
+"""MIG and time-slicing."""
+
+from tests.scenarios.operator import DRA, NC_H100, PLUGIN_UNIT, T4
+
+NC_A100 = "Standard_NC24ads_A100_v4"
+SINGLE = {"mig": {"profile": "MIG3g"}}
+MIXED = {"mig": {"gpus": [{"indices": [0], "layout": ["1g.12gb", "2g.24gb", "3g.47gb"]}]}}
+
+
+def test_slices_are_served_left_alone_when_right_and_restored_after_a_reboot(boot):
+    node = boot(NC_H100)
+
+    assert node.start(SINGLE)["gpus"]["advertised"] == 2
+    node.has_allocatable(4)
+    assert node.run_gpu_pod().count("MIG 3g.47gb") == 1
+    assert node.has_label("nvidia.com/gpu.count", 4)["nvidia.com/gpu.product"].endswith("-MIG-3g.47gb")
+    changes, plugin = node.calls("mig "), node.pids(PLUGIN_UNIT)
+    node.run("systemctl restart nodeagent")
+    node.start()
+    assert (node.calls("mig "), node.pids(PLUGIN_UNIT)) == (changes, plugin)
+
+    node.reboot()
+
+    node.becomes("ready")
+    assert node.read("/var/run/cdi/nvidia.yaml").count("name: MIG-") == 4
+    assert "MIG 3g.47gb" in node.run_gpu_pod()
+
+
+def test_a_layout_changes_only_on_idle_gpus_and_an_impossible_one_destroys_nothing(boot):
+    node = boot(NC_H100)
+    node.start(SINGLE)
+    node.hold()
+
+    assert "pod default/long" in node.refused({"mig": {"profile": "MIG1g"}}, code=18)
+    assert "do not fit" in node.refused({"mig": {"layout": ["3g", "3g", "1g"]}}, code=109)
+    node.release()
+    node.fault("gpu-process")
+    assert "pid 1 " in node.refused(MIXED, code=18)
+    assert (node.calls("mig destroy"), node.status()["state"]) == ([], "degraded")
+    assert "MIG 3g.47gb" in node.run_gpu_pod()
+    node.lift("gpu-process")
+
+    node.start()
+    node.has_allocatable(1, "mig-2g.24gb")
+    assert "MIG 2g.24gb" in node.pod("nvidia.com/mig-2g.24gb")
+    assert "MIG 1g" not in (whole := node.run_gpu_pod())
+    assert "H100" in whole
+    node.has_label("nvidia.com/mig-1g.12gb.count", 1)
+
+    node.start({})
+    node.has_allocatable(2)
+    assert "MIG" not in node.out("nvidia-smi -L") + node.read("/var/run/cdi/nvidia.yaml")
+    node.until("! kubectl get nodes --show-labels | grep mig-1g")
+
+
+def test_a_pending_mode_asks_for_a_reboot_and_the_work_resumes_after_it(boot):
+    node = boot(NC_A100)
+
+    assert "pending" in node.refused({"mig": {"profile": "1g.10gb"}}, code=17)
+    assert (node.status()["state"], node.calls(PLUGIN_UNIT)) == ("reboot-required", [])
+    assert node.has_condition("RebootRequired")["message"].startswith("E17")
+    assert node.show("nodeagent-reboot", "ActiveState") == "inactive"
+
+    for _ in ("the mode changes", "the mode stays, and the instances are lost"):
+        node.reboot()
+        node.becomes("ready")
+        assert node.out("nvidia-smi -L").count("MIG 1g.10gb") == 7
+    assert "MIG 1g.10gb" in node.run_gpu_pod()
+
+
+def test_automatic_reboots_end_at_their_limit(boot):
+    node = boot(NC_A100, kubernetes=False)
+    node.fault("mig-stuck")
+    first = node.guest.init()
+
+    node.refused(SINGLE | {"reboot": {"automatic": True, "delaySeconds": 2, "limit": 1}}, code=17)
+
+    node.guest.await_boot(after=first)
+    assert "also after 1 reboots" in node.becomes("failed")["error"]["message"]
+    assert node.show("nodeagent-reboot", "ActiveState") == "inactive"
+
+
+def test_a_failure_to_create_is_not_hidden_and_a_claim_gets_a_slice(boot):
+    node = boot(NC_H100)
+    node.fault("mig-create")
+
+    assert "creating an instance on 0001:00:00.0" in node.refused(MIXED | DRA, code=110)
+    node.lift("mig-create")
+
+    assert node.start()["gpus"]["advertised"] == 2
+    node.run("nodeagent manifests | kubectl apply -f -")
+    assert "  MIG " in node.pod("mig-claim")
+
+
+def test_time_slices_are_served_and_never_change_under_a_pod(boot):
+    node = boot(T4)
+    node.start()
+    node.hold()
+    slicing = {"devicePlugin": {"timeSlicing": {"replicas": 4}}}
+
+    assert "keeps sharing" in node.refused(slicing, code=18)
+    node.release()
+
+    assert node.becomes("ready")["gpus"]["advertised"] == 1
+    node.has_allocatable(4)
+    node.hold()
+    assert "T4" in node.run_gpu_pod()
+    assert node.has_label("nvidia.com/gpu.replicas", 4)["nvidia.com/gpu.product"] == "Tesla-T4-SHARED"
