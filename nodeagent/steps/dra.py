@@ -132,7 +132,9 @@ class ComputeDomainsServe(_DraPlugin):
 
     def settings(self, host: Host, running: Kubelet) -> str:
         command = self.command(running, self.options.kubeconfig, f"--namespace={self.options.namespace}")
-        return f"{command}\nBindReadOnlyPaths=-{TEMPLATES}:/templates"
+        # So that a renewed credential restarts the plugin, which reads the file once.
+        stamp = f"# The kubeconfig is from {os.stat(self.options.kubeconfig).st_mtime:.0f}."
+        return f"{stamp}\n{command}\nBindReadOnlyPaths=-{TEMPLATES}:/templates"
 
     def needs(self) -> dict[Path, str]:
         return super().needs() | {Path(self.options.kubeconfig): self.options.kubeconfig}

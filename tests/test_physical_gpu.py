@@ -1,0 +1,55 @@
+"""Read-only questions to a physical GPU, where the machine has one. nvidia-smi is the second opinion."""
+
+import os
+import subprocess
+
+import pytest
+
+from nodeagent import layouts
+from nodeagent.config.schema import MigRule
+from nodeagent.host import devices, driverfiles, inventory
+from nodeagent.host.nvml import Nvml
+
+pytestmark = pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="this machine has no NVIDIA GPU")
+
+
+@pytest.fixture(scope="module")
+def survey():
+    return Nvml().survey(60)
+
+
+def smi(*arguments):
+    return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True).stdout
+
+
+def test_the_survey_agrees_with_nvidia_smi(survey):
+    rows = smi(
+        "--query-gpu=uuid,name,memory.total,compute_cap,driver_version", "--format=csv,noheader,nounits"
+    )
+
+    assert rows.splitlines() == [
+        f"{gpu.uuid}, {gpu.name}, {gpu.memory_mib}, {'.'.join(map(str, gpu.capability))}, {survey.version}"
+        for gpu in survey.gpus
+    ]
+
+
+def test_sysfs_and_proc_agree_with_nvml(survey):
+    driver = driverfiles.find_driver()
+
+    assert {gpu.address for gpu in inventory.pci()[0]} >= {gpu.address for gpu in survey.gpus}
+    assert (driver.loaded.version, driver.library) == (survey.version, survey.version)
+    assert all(devices.numbers(path) in (None, numbers) for path, numbers in devices.expected().items())
+
+
+def test_cuda_starts():
+    assert Nvml().cuda(60)[0] == 0
+
+
+def test_each_mig_profile_fills_a_gpu_as_often_as_nvidia_smi_says(survey):
+    if not (profiles := survey.gpus[0].profiles):
+        pytest.skip("this GPU tells no MIG profiles")
+    rows = [line.split() for line in smi("mig", "-i", "0", "-lgip").splitlines() if " MIG " in line]
+
+    placed = {each.name: len(layouts.arrange(MigRule((), each.name), profiles)) for each in profiles}
+
+    assert placed == {row[3]: int(row[5].partition("/")[2]) for row in rows}
