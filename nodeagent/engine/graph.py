@@ -67,7 +67,9 @@ class Engine:
         for entry in self.progress.values():
             entry.due = entry.apply_at = entry.failures = 0
             if entry.state == "failed":
-                entry.state, entry.failure, entry.waiting_since = "pending", None, None
+                entry.waiting_since = None
+            if entry.state in ("failed", "degraded"):
+                entry.state, entry.failure = "pending", None
 
     def checked_since(self, moment: float) -> bool:
         return all(
@@ -84,7 +86,7 @@ class Engine:
             before = entry.state
             if not isinstance(news, str):
                 entry.checked = self._visiting.pop(entry.step.id)
-                outdated = isinstance(news, Failure) and entry.checked < self._started_over
+                outdated = isinstance(news, Failure | Waiting) and entry.checked < self._started_over
                 if self._is_current(entry) and not outdated:
                     self._conclude(entry, news)
             elif not entry.error:  # A failure stands until a new try has succeeded.

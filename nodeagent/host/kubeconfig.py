@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -69,7 +70,8 @@ class Kubeconfig:
 
     def _file(self, section: dict[str, Any], key: str, stack: ExitStack) -> str | None:
         if data := section.get(f"{key}-data"):
-            memory = stack.enter_context(os.fdopen(os.memfd_create(key), "wb", 0))  # Keys stay off the disk.
+            # Keys stay off the disk, and have no name. The bundled Python has no memfd_create.
+            memory = stack.enter_context(tempfile.TemporaryFile(buffering=0, dir="/dev/shm"))  # noqa: SIM115
             memory.write(base64.b64decode(data))
             return f"/proc/self/fd/{memory.fileno()}"
         if not section.get(key):

@@ -56,7 +56,7 @@ def test_embedded_keys_are_used_from_memory(kubeconfig):
     with ExitStack() as stack:
         _, options = kubeconfig(user).connection(stack)
         assert [Path(path).read_text() for path in options["cert"]] == ["certificate", "key"]
-        assert all("memfd" in str(Path(path).readlink()) for path in options["cert"])
+        assert all(Path(path).stat().st_nlink == 0 for path in options["cert"])
 
 
 def plugin(tmp_path, expiry=None, code=0):

@@ -178,7 +178,7 @@ def test_after_an_undrained_reboot_the_gap_before_the_plugin_is_measured_and_a_d
     node.hold()
     node.delay("plugin", 2)
 
-    node.reboot()
+    node.cut()
 
     node.becomes("ready")
     [gap] = re.findall(

@@ -61,7 +61,7 @@ def test_a_checkpoint_from_before_the_boot_is_set_aside_so_that_its_pod_starts(b
     node.start()
     assert node.out(f"ls {CHECKPOINT}.*") == ""
 
-    node.reboot()
+    node.cut()
 
     node.becomes("ready")
     assert "PrepareCompleted" in node.read(f"{CHECKPOINT}.stale")
