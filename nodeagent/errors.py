@@ -229,7 +229,8 @@ class Cause(Enum):
     MACHINE_OUTDATED = (
         246,
         "AKS Flex Node's machine does not fit the driver",
-        "Drain the node and rebuild the machine: `aks-flex-node reset`, then `aks-flex-node start`. "
+        "Drain the node and rebuild the machine: "
+        "`aks-flex-node reset`, `nodeagent start`, `aks-flex-node start`. "
         "Keep a copy of its configuration, which reset deletes.",
     )
     REPORT_FAILED = (

@@ -64,6 +64,10 @@ def _is_coming_back() -> bool:
     return unit.running or unit.has_job
 
 
+def _less(status: Status, without: str) -> Status:
+    return status | {"steps": [step for step in status["steps"] if step["id"] != without]}
+
+
 def follow(milestone: Milestone, seconds: float, since: float = 0, without: str = "") -> Status:
     """Returns once the milestone is reached or has failed. Verdicts older than `since` do not count."""
     deadline, story = time.monotonic() + seconds, _Story()
@@ -80,7 +84,7 @@ def follow(milestone: Milestone, seconds: float, since: float = 0, without: str 
                         return status
                     raise Failure(Cause.AGENT_NOT_RUNNING, f"{paths.SERVICE} is stopped")
             elif status["checkedSince"] >= since:
-                awaited = status | {"steps": [step for step in status["steps"] if step["id"] != without]}
+                awaited = _less(status, without)
                 story.tell(awaited, milestone)
                 if outcome(awaited, milestone):
                     return status
@@ -96,8 +100,8 @@ def follow(milestone: Milestone, seconds: float, since: float = 0, without: str 
         story.clear()
 
 
-def conclude(status: Status, milestone: Milestone, output: str, then: str = "") -> int:
-    if isinstance(error := outcome(status, milestone), dict):
+def conclude(status: Status, milestone: Milestone, output: str, then: str = "", without: str = "") -> int:
+    if isinstance(error := outcome(_less(status, without), milestone), dict):
         return render.failure(error, output == "json")
     if status["state"] == "no-gpu":
         left_alone = status["gpus"]["pci"] and status["story"]

@@ -11,6 +11,8 @@ from nodeagent.errors import Cause, Failure
 from nodeagent.host import configfiles, files, install, inventory, kubelet, locks, statusfile, systemd
 from nodeagent.plan import planner
 from nodeagent.status import Milestone
+from nodeagent.steps import Host
+from nodeagent.steps.companions import Installed
 
 
 def _hand_over(loaded: configfiles.Loaded) -> float:
@@ -49,7 +51,10 @@ def run(options: Namespace) -> int:
         raise Failure(Cause.NOT_ROOT, "start installs units and drivers")
     facts = inventory.gather()
     if (options.config or options.from_cse_env) and not planner.needs_size(loaded.config, facts):
-        planner.plan(loaded.config, facts)
+        for step in planner.plan(loaded.config, facts).steps:
+            # Where nothing can be installed, what the driver has not brought will never come.
+            if isinstance(step, Installed) and not step.manager and facts.driver.loaded:
+                step.check(Host())
 
     since = retried(lambda: _hand_over(loaded), 15)
     if options.wait == "none":
@@ -58,10 +63,11 @@ def run(options: Namespace) -> int:
 
     milestone: Milestone = options.wait or ("ready" if _kubelet_runs() else "driver")
     # Unless it is asked to, `start` does not wait for a plugin that is somebody else's to run.
-    status = follow(milestone, options.timeout, since, without="" if options.wait else "gpus-listed")
+    without = "" if options.wait else "gpus-listed"
+    status = follow(milestone, options.timeout, since, without)
     then = (
         "; the agent runs no plugin here"
         if status["allocator"] == "none"
         else "; the plugin will follow kubelet"
     )
-    return conclude(status, milestone, options.output, then)
+    return conclude(status, milestone, options.output, then, without)

@@ -51,6 +51,8 @@ def _contradiction(mig: Mig) -> str:
     indices = [index for rule in mig.gpus for index in rule.indices]
     if len(indices) > len(set(indices)):
         return f"mig.gpus names GPU {max(indices, key=indices.count)} twice"
+    if not all(rule.indices for rule in mig.gpus):
+        return "an entry of mig.gpus has no index"
     if mig.profile and mig.layout:
         return "mig takes a profile or a layout, and has both"
     if any(bool(rule.profile) == bool(rule.layout) for rule in mig.gpus):

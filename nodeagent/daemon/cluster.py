@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nodeagent import layouts
-from nodeagent.config.schema import Cluster
+from nodeagent.config.schema import Cluster, TimeSlicing
 from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.daemon import node
 from nodeagent.daemon.labels import Board, labels
@@ -15,7 +15,7 @@ from nodeagent.engine.retry import pause_after
 from nodeagent.errors import Cause, Failure
 from nodeagent.gpus import Survey
 from nodeagent.host import kubelet, pci_details
-from nodeagent.host.kubeconfig import Unreachable
+from nodeagent.host.kubeconfig import Kubeconfig, Unreachable
 from nodeagent.log import log_failure
 from nodeagent.plan.planner import Plan
 from nodeagent.status import Status
@@ -28,12 +28,12 @@ _BURST, _REFILL_SECONDS = 10, 30
 _WARN_AFTER_FAILURES = 5
 
 
-def labels_of(plan: Plan, survey: Survey | None) -> dict[str, str] | None:
+def labels_of(plan: Plan, survey: Survey | None, slicing: TimeSlicing | None) -> dict[str, str] | None:
     config = plan.config
     found = {_AKS_LABEL: "enabled"} if plan.managed_by_aks else {}
     if not config.cluster.labels:
         return found
-    if not survey:
+    if not survey or (slicing is None and config.device_plugin.time_slicing.replicas > 1):
         return None
     addresses = [gpu.address for gpu in plan.facts.gpus or () if not gpu.reserved]
     board = Board(
@@ -42,7 +42,7 @@ def labels_of(plan: Plan, survey: Survey | None) -> dict[str, str] | None:
         next(filter(None, map(pci_details.vgpu_host, addresses[:1])), None),
     )
     strategy = layouts.strategy(config.mig, survey)
-    return found | labels(survey, board, strategy, config.device_plugin.time_slicing)
+    return found | labels(survey, board, strategy, slicing or TimeSlicing())
 
 
 class Reporter:
@@ -52,6 +52,7 @@ class Reporter:
         self._changed = threading.Event()
         self._sending = threading.Lock()
         self._news: tuple[KubeletSettings, node.News] | None = None
+        self._identity: tuple[Kubeconfig, str] | None = None
         self._since = 0.0
         self._sent: object = None
         self._reason: str | None = None
@@ -82,9 +83,14 @@ class Reporter:
         """Returns the seconds until the next look."""
         with self._sending:
             now, latest = time.monotonic(), self._news
-            if not latest or not (running := kubelet.find()):
+            if not latest:
                 return _LOOK_SECONDS
             settings, news = latest
+            # The credential outlives kubelet, whose end the Node must hear of too.
+            if found := kubelet.find():
+                self._identity = found.kubeconfig(settings), found.node_name(settings)
+            if not (running := self._identity):
+                return _LOOK_SECONDS
             silent = news.settings == Cluster(False, False, False) and not news.labels
             if self._sent == (running, latest) and (silent or now < self._verify_at):
                 return _LOOK_SECONDS
@@ -94,7 +100,7 @@ class Reporter:
             if now < due:
                 return min(due - now, _LOOK_SECONDS)
             try:
-                node.update(running.kubeconfig(settings), running.node_name(settings), news, self._reason)
+                node.update(*running, news, self._reason)
             except Exception as error:
                 self._fail(error, silent)
                 return 0

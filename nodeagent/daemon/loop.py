@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 
 from pystemd.daemon import notify, watchdog_enabled
 
@@ -13,7 +14,7 @@ from nodeagent.daemon.report import report
 from nodeagent.daemon.telemetry import Telemetry
 from nodeagent.engine.graph import Engine
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import configfiles, inventory, locks, proxy, statusfile
+from nodeagent.host import configfiles, inventory, jobs, locks, proxy, statusfile, systemd
 from nodeagent.log import log, log_failure
 from nodeagent.plan import planner
 from nodeagent.status import PASSED, Status, blank, outcome, stopped
@@ -84,6 +85,8 @@ class Daemon:
             return
         log.info("checking everything again" if config == self._config else "the configuration has changed")
         self._config, self._bad_reload = config, []
+        with suppress(Failure):
+            systemd.stop(jobs.REBOOT, Cause.UNIT_START_FAILED)  # A step that still needs one asks again.
         self._host.start_over()
         self._engine.start_over()
 
@@ -130,11 +133,15 @@ class Daemon:
     def _tell_cluster(self, status: Status) -> None:
         plan, config, survey = self._plan, self._config, self._host.nvml.last
         if status["state"] == "no-gpu" or not (plan or self._refusal or status["error"]):
-            return self._reporter.tell(config.kubelet, None)
+            return self._reporter.tell(config.kubelet, node.NOTHING if status["gpus"]["pci"] else None)
+        slicing = self._host.served.get("time-slicing")
         works = any(step["id"] == "cuda" and step["state"] in PASSED for step in status["steps"])
         # A survey from before that may be of a layout that is about to go.
-        if (basis := (plan and plan.config, works and survey)) != self._labelled[0]:
-            self._labelled = basis, cluster.labels_of(plan, survey if works else None) if plan else None
+        if (basis := (plan and plan.config, works and survey, slicing)) != self._labelled[0]:
+            self._labelled = (
+                basis,
+                cluster.labels_of(plan, survey if works else None, slicing) if plan else None,
+            )
         self._reporter.tell(
             config.kubelet, node.News(config.cluster, self._labelled[1], *node.condition_of(status))
         )

@@ -25,6 +25,9 @@ class News:
     message: str
 
 
+NOTHING = News(Cluster(False, False, False), {}, "", "", "")  # Takes back all that was said.
+
+
 def condition_of(status: Status) -> tuple[str, str, str]:
     """Its message stays the same through a bring-up, so that the steps cost no request each."""
     ready, error = status["conditions"][0], status["error"]

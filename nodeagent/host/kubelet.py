@@ -79,6 +79,10 @@ class Kubelet:
         pods = filter(holds, grpc.fields(self._ask("List"), 1))
         return [f"{grpc.text(pod, 2)}/{grpc.text(pod, 1)}" for pod in pods]
 
+    def has_prepared_claims(self) -> bool:
+        """In this boot. After a reboot kubelet lists pods with their old claims, which nothing is using."""
+        return any((self.machine.view / "run/cdi").glob(f"k8s.{DRA_DRIVER_NAME}-claim*"))
+
     def reported_all_unhealthy(self) -> bool:
         """Whether a device plugin has registered, and has no healthy GPU left."""
         checkpoint = self.device_plugins / "kubelet_internal_checkpoint"

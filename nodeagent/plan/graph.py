@@ -135,7 +135,13 @@ def driver_steps(
         )
     if config.mig.has_layout or facts.mig_by_agent:
         steps = then(
-            MigLayout, "mig", "MIG layout", mig=config.mig, reboot=config.reboot, nvml_seconds=nvml_seconds
+            MigLayout,
+            "mig",
+            "MIG layout",
+            mig=config.mig,
+            reboot=config.reboot,
+            kubelet=config.kubelet,
+            nvml_seconds=nvml_seconds,
         )
     steps = then(
         CudaStarts,
@@ -209,7 +215,7 @@ def _variables(config: Config) -> tuple[str, ...]:
     """Those by which the device plugin gives pods the extra devices."""
     features = {"GDRCOPY_ENABLED=true": config.gdrcopy, "GDS_ENABLED=true": config.gds}
     chosen = [variable for variable, feature in features.items() if feature.enabled]
-    return (*chosen, *["IMEX_CHANNEL_IDS=0"] * config.imex.enabled)
+    return (*chosen, *["IMEX_CHANNEL_IDS=0"] * (config.imex.enabled and not config.kubelet.flex_node))
 
 
 def kubernetes_steps(
@@ -232,7 +238,7 @@ def kubernetes_steps(
     steps += software.allocator_steps(installed)
     before = [step.id for step in steps]
     # IMEX is no reason to withhold the GPUs.
-    inner = {"imex", *(name for step in driver for name in step.after)}
+    inner = {"imex", "imex-package", *(name for step in driver if step.id != "imex" for name in step.after)}
     leaves = [step.id for step in driver if step.id not in inner]
     flex = config.kubelet.flex_node
     kubelet = add(
@@ -253,10 +259,11 @@ def kubernetes_steps(
                 managed=config.toolkit.enabled,
             )
         )
-    if plugin is DRA_DRIVER or domains.enabled:
+    publishes = domains.enabled and not flex
+    if plugin is DRA_DRIVER or publishes:
         add(DraServed, "dra-api", "resource.k8s.io", kubelet, kubelet=config.kubelet)
         before += ["dra-api"] * (plugin is DRA_DRIVER)
-    if domains.enabled:
+    if publishes:
         steps.append(software.image_step("compute-domains-image", COMPUTE_DOMAINS, installed))
         after = ("compute-domains-image", "imex", "dra-api")
         add(ComputeDomainsServe, "compute-domains", "compute domains", *after, options=domains, **serving)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from nodeagent.config.schema import TimeSlicing
 from nodeagent.engine.step import Step
 from nodeagent.errors import Failure
 from nodeagent.host.nvml import Nvml
@@ -19,6 +20,7 @@ class Host:
     given_up: dict[object, Failure] = field(default_factory=dict)  # Likewise, but only until `start`.
     # What each DRA driver had published: on what occasion, for how long that is trusted, and its devices.
     slices: dict[str, tuple[object, float, set[str]]] = field(default_factory=dict)
+    served: dict[str, TimeSlicing] = field(default_factory=dict)  # Which may lag behind the configuration.
 
     def start_over(self) -> None:
         self.given_up.clear()

@@ -32,14 +32,20 @@ class Installed(HostStep):
 
     def check(self, host: Host) -> Verdict:
         if not (missing := self.missing()):
+            if enabled := list(filter(systemd.is_enabled, self.units)):
+                return Drifted(f"{enabled[0]} must not start by itself")
             return Fine(f"{', '.join(want.package for want in self.wants)} installed")
         if not self.manager:
             raise Failure(Cause.NO_DRIVER_FOR_OS, f"this OS has no package for {', '.join(missing)}")
         return Drifted(f"installing {', '.join(missing)}")
 
     def apply(self, host: Host) -> None:
-        manager = self.manager
-        assert manager
+        if self.manager and self.missing():
+            self._install(self.manager)
+        for unit in self.units:
+            systemd.set_enabled(unit, False)
+
+    def _install(self, manager: Manager) -> None:
         with manager.session():
             disk.require(disk.COMPANIONS)
             index = manager.update()
@@ -58,8 +64,6 @@ class Installed(HostStep):
             manager.carry_out(request)
             if self.builds_for and self.missing():
                 build_module(manager, self.builds_for)
-        for unit in self.units:
-            systemd.set_enabled(unit, False)
 
     def _request(self, offers: dict[str, list[str]]) -> Request:
         if self.locked is None:

@@ -2,18 +2,21 @@
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nodeagent import layouts, paths
 from nodeagent.config.schema import DevicePlugin, Mig, TimeSlicing
+from nodeagent.engine.step import Waiting
 from nodeagent.errors import Cause
 from nodeagent.gpus import Survey
-from nodeagent.host import kubelet, state, systemd
+from nodeagent.host import files, kubelet, state, systemd
 from nodeagent.host.kubelet import Kubelet
+from nodeagent.layouts import Strategy
 from nodeagent.log import log
-from nodeagent.steps import Host
+from nodeagent.steps import Host, exclusive
 from nodeagent.steps.plugins import ALLOCATORS, DEVICE_PLUGIN
 from nodeagent.steps.serving import Serves
 
@@ -21,9 +24,8 @@ _SHARING = paths.STATE.parent / "device-plugin.json"
 _REREGISTRATION_SECONDS = 2
 
 
-def sharing(mig: Mig | None, slicing: TimeSlicing, survey: Survey) -> dict[str, Any]:
-    """The plugin's configuration, less its version. `mig` is None where MIG is not the agent's business."""
-    strategy = layouts.strategy(mig, survey) if mig else "none"
+def sharing(strategy: Strategy, slicing: TimeSlicing, survey: Survey) -> dict[str, Any]:
+    """The plugin's configuration, less its version."""
     document: dict[str, Any] = {"flags": {"migStrategy": strategy}} if strategy != "none" else {}
     if slicing.replicas > 1:
         kinds = {f"mig-{each.label}" for gpu in survey.gpus for each in gpu.slices if strategy == "mixed"}
@@ -40,29 +42,61 @@ def sharing(mig: Mig | None, slicing: TimeSlicing, survey: Survey) -> dict[str, 
     return document
 
 
+def _in_force(running: Kubelet) -> tuple[Strategy, TimeSlicing]:
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        document = json.loads(files.read(running.machine.file(_SHARING)) or "{}")
+        slicing = TimeSlicing()
+        if shared := document.get("sharing", {}).get("timeSlicing"):
+            options = shared["renameByDefault"], shared["failRequestsGreaterThanOne"]
+            slicing = TimeSlicing(shared["resources"][0]["replicas"], *options)
+        return document.get("flags", {}).get("migStrategy", "none"), slicing
+    return "none", TimeSlicing()
+
+
 @dataclass(frozen=True, kw_only=True)
 class DevicePluginServes(Serves):
     options: DevicePlugin
-    mig: Mig | None
+    mig: Mig | None  # None where MIG is not the agent's business.
     variables: tuple[str, ...]
     plugin = DEVICE_PLUGIN
     cause = Cause.DEVICE_PLUGIN_FAILED
     watches = (*(each.unit for each in ALLOCATORS), kubelet.UNIT)
     interval = 5
 
-    def _sharing(self, host: Host) -> str | None:
-        document = sharing(self.mig, self.options.time_slicing, host.nvml.knowing(set(), self.nvml_seconds))
+    def _wanted(self, host: Host) -> tuple[Strategy, TimeSlicing]:
+        survey, slicing = host.nvml.knowing(set(), self.nvml_seconds), self.options.time_slicing
+        strategy = layouts.strategy(self.mig, survey) if self.mig else "none"
+        return strategy, slicing if slicing.replicas > 1 else TimeSlicing()
+
+    def _allowed(self, host: Host, running: Kubelet) -> tuple[Strategy, TimeSlicing]:
+        """Renamed or replicated, a device that a pod holds would be handed out again."""
+        (strategy, slicing), old = self._wanted(host), _in_force(running)
+        if (strategy, slicing) != old and exclusive.grantees(running, self.plugin):
+            there = layouts.strategy(Mig(), host.nvml.knowing(set(), self.nvml_seconds))
+            strategy, slicing = old[0] if there != "none" and old[0] in ("mixed", there) else strategy, old[1]
+        host.served["time-slicing"] = slicing
+        return strategy, slicing
+
+    def _sharing(self, host: Host, running: Kubelet) -> str | None:
+        document = sharing(*self._allowed(host, running), host.nvml.knowing(set(), self.nvml_seconds))
         return json.dumps({"version": "v1"} | document, indent=2) + "\n" if document else None
 
+    def postponed(self, host: Host, running: Kubelet) -> Waiting | None:
+        behind = _in_force(running) != self._wanted(host)
+        return (
+            exclusive.refusal(running, self.plugin, "keeps sharing the GPUs as it does") if behind else None
+        )
+
     def own_files(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
-        return {running.machine.file(_SHARING): self._sharing(host)}
+        return {running.machine.file(_SHARING): self._sharing(host, running)}
 
     def settings(self, host: Host, running: Kubelet) -> str:
         # Variables, so that a site's own flags stay and win.
         # With device specs, the GPU is in the container's cgroup rules, and survives a daemon-reload.
         words = ["DRIVER_ROOT_CTR_PATH=/", "PASS_DEVICE_SPECS=true"]
         words += [f"DEVICE_LIST_STRATEGY={self.options.device_list_strategy}", *self.variables]
-        return f"Environment={' '.join(words + [f'CONFIG_FILE={_SHARING}'] * bool(self._sharing(host)))}"
+        words += [f"CONFIG_FILE={_SHARING}"] if self._sharing(host, running) else []
+        return f"Environment={' '.join(words)}"
 
     def listed(self, host: Host, running: Kubelet) -> set[str] | None:
         return running.allocatable() or (set() if running.reported_all_unhealthy() else None)

@@ -104,8 +104,7 @@ class _DraPlugin(Serves):
         booted = systemd.get(running.machine.unit("sysinit.target"), "ActiveEnterTimestamp", "t") / 1e6
         if not predates_boot_ids(files.read(path) or "") or path.stat().st_mtime >= booted:
             return
-        # No claim can be in use before the plugin's first run in this boot.
-        if systemd.started_at(self.unit(running)) and (pods := exclusive.grantees(running, self.plugin)):
+        if running.has_prepared_claims() and (pods := exclusive.grantees(running, self.plugin)):
             log.warning(f"{path} is from before this boot, and stays because of {', '.join(pods[:8])}")
             return
         systemd.stop(self.unit(running), self.cause)
@@ -136,9 +135,6 @@ class ComputeDomainsServe(_DraPlugin):
         stamp = f"# The kubeconfig is from {os.stat(self.options.kubeconfig).st_mtime:.0f}."
         return f"{stamp}\n{command}\nBindReadOnlyPaths=-{TEMPLATES}:/templates"
 
-    def needs(self) -> dict[Path, str]:
-        return super().needs() | {Path(self.options.kubeconfig): self.options.kubeconfig}
-
     def check(self, host: Host) -> Verdict:
         if not devices.major_of(devices.IMEX_CHANNELS):
             why = f"/proc/devices has no {devices.IMEX_CHANNELS}, so the compute-domain plugin is not started"
@@ -148,19 +144,25 @@ class ComputeDomainsServe(_DraPlugin):
             return held(Failure(Cause.DRA_CREDENTIAL_FAILED, why))
         if running := kubelet.find():
             exclusive.refuse_foreign([running.dra_sockets(str(self.plugin.driver))[0]])
+        try:
+            self._try_credential(host)
+        except Unreachable as error:
+            return api_is_down(error)
+        except Failure as failure:
+            return held(failure, poll=30)
         return super().check(host)
 
-    def start(self, host: Host, running: Kubelet) -> None:
-        # Without this right or this kind, the plugin would wait in silence.
-        path = "/apis/resource.nvidia.com/v1beta1/computedomains"
-        try:
+    def _try_credential(self, host: Host) -> None:
+        """Without the right or the kind, the plugin would wait in silence. A token also expires."""
+        occasion, now = os.stat(self.options.kubeconfig).st_mtime_ns, time.monotonic()
+        tried_on, until, _ = host.slices.get(self.id, (None, 0, set()))
+        if tried_on != occasion or now > until:
+            path = "/apis/resource.nvidia.com/v1beta1/computedomains"
             if kubeapi.request(Kubeconfig(self.options.kubeconfig), "GET", path, limit="1") is None:
                 raise Failure(
                     self.cause, "the cluster has no ComputeDomain kind; install NVIDIA's controller"
                 )
-        except Unreachable as error:
-            raise Failure(Cause.DRA_CREDENTIAL_FAILED, str(error), transient=True) from None
-        super().start(host, running)
+            host.slices[self.id] = occasion, now + _TRUST_SECONDS, set()
 
     def judge(self, host: Host, listed: set[str]) -> Verdict:
         return Fine(f"it publishes {', '.join(sorted(listed)[:4])}")

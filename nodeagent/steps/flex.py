@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeagent import paths
 from nodeagent.engine.step import Fine, Verdict, Waiting, held
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import devices, driverfiles, files, kubelet, machines, programs
@@ -13,18 +14,12 @@ from nodeagent.steps import HARDWARE, Host, HostStep
 from nodeagent.steps.plugins import Plugin
 
 
-def needed_by(plugin: Plugin) -> dict[Path, str]:
-    needs = {path: str(path) for path in plugin.taken.values()}
-    program = next(iter(needs))
-    needs[program] = programs.find(plugin.program) or str(program)
-    if plugin.driver and (smi := programs.find("nvidia-smi")):
-        needs[Path("/opt/bin/nvidia-smi")] = smi  # A DRA plugin exits without one, and looks here first.
-    return needs
-
-
-def stale(machine: Machine, needs: dict[Path, str]) -> dict[Path, str]:
-    """The copies that the machine lacks, or has from before the host's file changed."""
-    copies = {machine.file(path): source for path, source in needs.items() if machine.name}
+def stale(machine: Machine, plugin: Plugin) -> dict[Path, str]:
+    """The copies of the host's programs that the machine lacks, or has from before they changed."""
+    needs = {paths.PROGRAMS / plugin.program: plugin.program}
+    if plugin.driver:
+        needs[Path("/opt/bin/nvidia-smi")] = "nvidia-smi"  # It exits without one, and looks here first.
+    copies = {machine.file(path): programs.find(name) or "" for path, name in needs.items() if machine.name}
     return {
         copy: source
         for copy, source in copies.items()
@@ -47,6 +42,11 @@ def _defect(machine: Machine, version: str | None) -> str | None:
             "the GPUs" if "/dev/nvidiactl" in absent else f"{len(absent)} device nodes, such as {absent[0]}"
         )
         return f"was built without {what}"
+    bound = re.findall(
+        r"^Bind=(/dev/nvidia\S*)", files.read(f"/etc/systemd/nspawn/{machine.name}.nspawn") or "", re.M
+    )
+    if gone := [path for path in bound if not os.path.exists(path)]:
+        return f"binds {gone[0]}, which is gone, so it would not start again"
     if not (library := driverfiles.find_driver(machine.view, None).library):
         return "has no NVIDIA libraries"
     # Its links lead into the host's directory, so they follow an upgrade. Its CDI file does not.

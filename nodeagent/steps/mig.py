@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from nodeagent import layouts
+from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.config.schema import Mig, Reboot
 from nodeagent.engine.step import Drifted, Fine, Verdict, held
 from nodeagent.errors import Cause, Failure, Severity
 from nodeagent.gpus import Gpu, Survey
 from nodeagent.host import devices, inventory, jobs, kubelet, machines, processes, state, systemd
 from nodeagent.log import note
-from nodeagent.steps import HARDWARE, Host, HostStep
+from nodeagent.steps import HARDWARE, Host, HostStep, exclusive
 from nodeagent.steps.dcgm import DCGM, EXPORTER
 from nodeagent.steps.plugins import ALLOCATORS, DRA_DRIVER
 
@@ -51,9 +52,7 @@ def _is_pending(gpu: Gpu, layout: Layout) -> bool:
 
 def _allocator_units() -> list[str]:
     """Those that run. They list the devices only as they start."""
-    places = (machines.HOST, *machines.running())
-    units = [machine.unit(plugin.unit) for machine in places for plugin in ALLOCATORS]
-    return [unit for unit in units if systemd.unit(unit).running]
+    return [plugin.unit for plugin in ALLOCATORS if systemd.unit(plugin.unit).running]
 
 
 def _users(gpus: list[Gpu]) -> list[str]:
@@ -61,8 +60,8 @@ def _users(gpus: list[Gpu]) -> list[str]:
     users = [processes.describe(pid) for gpu in gpus for pid in gpu.processes]
     if running := kubelet.find():
         held_now = {name for gpu in gpus for name in gpu.devices}
-        serving = systemd.unit(running.machine.unit(DRA_DRIVER.unit)).active
-        pods = running.pods_with_gpus(devices=held_now, claims=DRA_DRIVER.driver if serving else None)
+        claims = DRA_DRIVER.driver if running.has_prepared_claims() else None
+        pods = running.pods_with_gpus(devices=held_now, claims=claims)
         users += [f"pod {name}" for name in pods]
     return users
 
@@ -71,9 +70,10 @@ def _users(gpus: list[Gpu]) -> list[str]:
 class MigLayout(HostStep):
     mig: Mig
     reboot: Reboot
+    kubelet: KubeletSettings
     nvml_seconds: float
     cause = Cause.MIG_FAILED
-    watches = (HARDWARE,)
+    watches = (HARDWARE, *machines.UNITS)
     backoff = 15
 
     def _wrong(self, host: Host) -> list[tuple[Gpu, Layout]]:
@@ -92,6 +92,9 @@ class MigLayout(HostStep):
             severity: Severity = "error" if any(_is_pending(*pair) for pair in wrong) else "degraded"
             why = f"the MIG layout stays, because the GPUs are used by {', '.join(users[:8])}"
             return held(Failure(Cause.GPUS_BUSY, why, severity=severity), poll=10)
+        if wrong and (machine := next(iter(machines.running()), None)):
+            why = f"the MIG layout stays while {machine.name} runs, which has the device nodes of this one"
+            return held(Failure(Cause.MACHINE_OUTDATED, why, severity="degraded"), poll=10)
         if wrong:
             return Drifted(f"{len(wrong)} GPUs do not have their layout, {wrong[0][0].address} among them")
         if missing := [*devices.missing_nodes(), *devices.missing_links()]:
@@ -105,22 +108,27 @@ class MigLayout(HostStep):
         )
 
     def apply(self, host: Host) -> None:
+        serving = _allocator_units()
         # Twice, because a GPU may tell its profiles only once its mode has changed.
         for _ in range(2):
             if changes := {g.uuid: layout for g, layout in self._wrong(host) if not _is_pending(g, layout)}:
                 self._change(host, changes)
         if pending := [gpu.address for gpu, layout in self._wrong(host) if _is_pending(gpu, layout)]:
-            raise self._ask_for_reboot(pending)
+            busy = _users(list(host.nvml.survey(self.nvml_seconds).gpus))
+            for unit in serving if busy else ():  # Nothing has changed yet, and the node is at work.
+                systemd.start(unit, self.cause)
+            raise self._ask_for_reboot(pending, busy)
         if devices.missing_nodes():
             devices.make_nodes()
         devices.make_links()
         if not self._wrong(host):
-            systemd.stop(jobs.REBOOT, self.cause)
             sliced = any(gpu.mig for gpu in host.nvml.survey(self.nvml_seconds).gpus)
             state.update(mig=sliced, mig_reboots=())
 
     def _change(self, host: Host, changes: dict[str, Layout]) -> None:
         state.update(mig=True)
+        if (running := kubelet.find()) and systemd.drop_in(DRA_DRIVER.unit).exists():
+            exclusive.withdraw(running, DRA_DRIVER, self.kubelet)
         for unit in (*_allocator_units(), EXPORTER.unit, DCGM.unit):
             if systemd.drop_in(unit).exists():
                 systemd.stop(unit, self.cause)
@@ -139,7 +147,7 @@ class MigLayout(HostStep):
         for unit in _allocator_units():
             state.owe(unit)
 
-    def _ask_for_reboot(self, addresses: list[str]) -> Failure:
+    def _ask_for_reboot(self, addresses: list[str], busy: list[str]) -> Failure:
         why, boot = (
             f"the MIG mode of {len(addresses)} GPUs is pending, {addresses[0]} among them",
             inventory.boot_id(),
@@ -148,9 +156,9 @@ class MigLayout(HostStep):
         if len(earlier) >= self.reboot.limit:
             return Failure(self.cause, f"{why}, also after {len(earlier)} reboots; no more are asked for")
         state.update(mig_reboots=(*earlier, boot))
-        if self.reboot.automatic:
+        if self.reboot.automatic and not busy:
             jobs.schedule_reboot(self.reboot.delay_seconds)
             why += f"; the node reboots within {self.reboot.delay_seconds} s"
-        else:
-            systemd.stop(jobs.REBOOT, self.cause)
+        elif self.reboot.automatic:
+            why += f"; there is no automatic reboot while GPUs are used by {', '.join(busy[:8])}"
         return Failure(Cause.REBOOT_REQUIRED, why)

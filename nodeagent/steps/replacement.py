@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import Driver
-from nodeagent.host import driverfiles, inventory, kernel, kubelet, processes, state, systemd
+from nodeagent.host import driverfiles, inventory, kernel, kubelet, machines, processes, state, systemd
 from nodeagent.host.packages.contract import Manager
 from nodeagent.log import note
 from nodeagent.steps.dcgm import DCGM, EXPORTER
 from nodeagent.steps.fabric import FABRIC_MANAGER
+from nodeagent.steps.imex import IMEX
 from nodeagent.steps.kernel import GRIDD
 from nodeagent.steps.persistence import PERSISTENCED
 from nodeagent.steps.plugins import PLUGINS
@@ -57,11 +58,16 @@ def refuse_foreign(found: Driver, manager: Manager) -> None:
         raise Failure(Cause.GPU_CLAIMED, why)
 
 
+def _own_units() -> list[str]:
+    inside = [machine.unit(plugin.unit) for machine in machines.running() for plugin in PLUGINS]
+    return [*inside, *[IMEX] * systemd.drop_in(IMEX).exists(), *_OWN_UNITS]
+
+
 def refuse_if_busy() -> None:
     users = [
         processes.describe(pid)
         for pid in processes.holding("/dev/nvidia")
-        if processes.unit_of(pid) not in _OWN_UNITS
+        if processes.unit_of(pid) not in _own_units()
     ]
     if running := kubelet.find():
         users += [f"pod {name}" for name in running.pods_with_gpus()]
@@ -76,9 +82,9 @@ def refuse_if_busy() -> None:
 def unload() -> None:
     refuse_if_busy()
     note("stopping the driver's units and unloading it")
-    units = [unit for unit in _OWN_UNITS if systemd.unit(unit).active]
+    units = [unit for unit in _own_units() if systemd.unit(unit).active]
     modules = [module for module in _UNLOAD_ORDER if kernel.has_loaded(module)]
-    for unit in _OWN_UNITS:
+    for unit in _own_units():
         systemd.stop(unit, Cause.GPUS_BUSY)
     for module in modules:
         if not (result := kernel.unload(module)).ok:

@@ -35,10 +35,14 @@ def api_is_down(error: Unreachable) -> Waiting:
 
 def counted(host: Host, listed: set[str], wanted: int, cause: Cause, nvml_seconds: float) -> Verdict:
     survey = host.nvml.knowing(listed, nvml_seconds)
-    # Somebody else's plugin may have names of its own for them.
-    count = survey.whole(listed) if listed & survey.uuids else min(len(listed), wanted)
+    by_uuid = any(name.startswith(("GPU-", "MIG-")) for name in listed)
+    count = (
+        survey.whole(listed) if by_uuid else min(len(listed), wanted)
+    )  # A stranger may have its own names.
     message = f"kubelet lists {count} of {wanted} GPUs"
-    if slices := sum(each.uuid in listed for gpu in survey.gpus for each in gpu.slices):
+    if by_uuid and (gone := listed - survey.uuids):
+        message += f"; its plugin offers {len(gone)} devices that are gone, and needs a restart"
+    elif slices := sum(each.uuid in listed for gpu in survey.gpus for each in gpu.slices):
         message += f", with {slices} MIG slices"
     elif any(gpu.mig for gpu in survey.gpus):
         message += "; MIG is on, and it lists no slice"
@@ -66,12 +70,12 @@ class Serves(HostStep):
         """The devices that kubelet can grant through the plugin, or None if it is not registered."""
 
     def own_files(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
-        """Those that decide what it hands out, and so may change only while no pod holds any of it."""
+        """Beside the drop-in. None is a file that must not exist."""
         return {}
 
-    def needs(self) -> dict[Path, str]:
-        """The host's files that it needs in a machine, each under the path that it has there."""
-        return flex.needed_by(self.plugin)
+    def postponed(self, host: Host, running: Kubelet) -> Waiting | None:
+        """Why a part of its settings is not in force yet."""
+        return None
 
     def judge(self, host: Host, listed: set[str]) -> Verdict:
         return counted(host, listed, self.gpus, self.cause, self.nvml_seconds)
@@ -114,12 +118,7 @@ class Serves(HostStep):
         if rival := self._rival(running):
             return exclusive.refusal(running, rival) or Drifted(f"{rival.unit} must stop")
         outdated, active = self._outdated(host, running), systemd.unit(unit).active
-        reshared = active and outdated.keys() & self.own_files(host, running).keys()
-        if reshared and (
-            busy := exclusive.refusal(running, self.plugin, "keeps sharing the GPUs as it does")
-        ):
-            return busy
-        if state.owes(unit) or outdated or flex.stale(running.machine, self.needs()):
+        if state.owes(unit) or outdated or flex.stale(running.machine, self.plugin):
             return Drifted(f"{unit} needs its settings")
         try:
             listed = self.listed(host, running) if active else None
@@ -129,12 +128,12 @@ class Serves(HostStep):
             return Drifted(f"kubelet has no devices from the {self.plugin.title}")
         if self.plugin in ALLOCATORS and state.load().allocator != self.plugin.unit:
             return Drifted(f"noting that the {self.plugin.title} works")
-        return self.judge(host, listed)
+        return self.postponed(host, running) or self.judge(host, listed)
 
     def apply(self, host: Host) -> None:
         running = kubelet.require()
         unit, outdated = self.unit(running), self._outdated(host, running)
-        if (copies := flex.stale(running.machine, self.needs())) or outdated:
+        if (copies := flex.stale(running.machine, self.plugin)) or outdated:
             state.owe(unit)
             flex.copy(copies)
             for path, text in outdated.items():

@@ -99,6 +99,7 @@ def test_any_variables_give_a_valid_configuration_or_error_78(variables):
         ),
         ({"mig": {"profile": "1g", "layout": ["2g"]}}, "has both"),
         ({"mig": {"gpus": [{"indices": [0]}]}}, "either a profile or a layout"),
+        ({"mig": {"gpus": [{"indices": [], "profile": "1g"}]}}, "has no index"),
         ({"mig": {"gpus": [{"indices": [0, 0], "profile": "1g"}]}}, "GPU 0 twice"),
     ],
 )
@@ -121,6 +122,12 @@ def test_the_plugin_waits_for_the_extra_drivers_and_for_neither_dcgm_nor_compute
     assert {"extra-packages", "extra-drivers"} <= awaited
     assert not {"dcgm", "imex", "dra-api", "compute-domains"} & awaited
     assert {"imex", "fabric"} <= before(plan, "compute-domains")
+
+
+def test_the_plugin_waits_for_cuda_also_with_imex_and_no_toolkit():
+    awaited = before(planned(machine(H100, flex_node=True), {"imex": ON}), "device-plugin")
+
+    assert ("cuda" in awaited, "imex-package" in awaited) == (True, False)
 
 
 def test_under_flex_node_the_hosts_runtime_is_no_part_of_the_plan():

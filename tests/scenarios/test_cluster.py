@@ -77,6 +77,10 @@ def test_the_cse_variables_and_the_managed_tag_give_what_agentbaker_gives(boot):
     node.fault("imds", "down")
     node.reboot()
     assert node.becomes("ready")["allocator"] == "device-plugin"
+    node.has_condition("GpusAdvertised")
+
+    node.run("GPU_NODE=false nodeagent start --from-cse-env")
+    node.until("! kubectl get nodes -o json | grep -e GPUReady -e gpu.product")
 
 
 def test_the_skip_tag_leaves_the_machine_alone(boot):

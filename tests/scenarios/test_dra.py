@@ -112,6 +112,9 @@ def test_compute_domains_publish_beside_the_device_plugin_and_take_imex_from_the
     pids = node.pids(PLUGIN_UNIT, DOMAINS_UNIT)
     node.run(f"test -s /proc/{pids.pop(DOMAINS_UNIT)}/root/templates/compute-domain-daemon-config.tmpl.cfg")
 
+    node.run("kubectl delete clusterrolebinding nodeagent-compute-domains")
+    assert "HTTP 403" in node.refused(code=129)
+
     node.start({})
     node.until(f"! systemctl is-active {DOMAINS_UNIT} && ! systemctl is-enabled nvidia-imex | grep masked")
     assert (drivers(node), node.pids(PLUGIN_UNIT)) == ([], pids)

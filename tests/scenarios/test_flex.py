@@ -24,6 +24,7 @@ def test_the_node_is_ready_in_the_machine_in_its_twin_and_after_a_reboot(boot):
     node.reboot()
     serves_from(node, "kube2")
     assert node.show("systemd-nspawn@kube2", "NRestarts") == "0"
+    assert "stays while kube2 runs" in node.refused({"mig": {"profile": "MIG3g"}}, code=246)
     assert "H100" in node.run_gpu_pod()
 
 
@@ -40,4 +41,5 @@ def test_a_machine_that_was_built_too_early_needs_rebuilding_and_then_gets_the_d
     node.run("systemctl -M kube2 stop dra-driver-nvidia-gpu")
     assert "the lab injected" in node.becomes("failed")["error"]["message"]
     node.lift("dra")
+    node.start()
     assert "built with driver 580." in node.refused(DRA | {"driver": {"version": "595"}}, code=246)

@@ -1,5 +1,7 @@
 """MIG and time-slicing."""
 
+import json
+
 from tests.scenarios.operator import DRA, NC_H100, PLUGIN_UNIT, T4
 
 NC_A100 = "Standard_NC24ads_A100_v4"
@@ -68,6 +70,21 @@ def test_a_pending_mode_asks_for_a_reboot_and_the_work_resumes_after_it(boot):
     assert "MIG 1g.10gb" in node.run_gpu_pod()
 
 
+def test_a_node_whose_other_gpus_are_at_work_keeps_its_plugin_and_is_not_rebooted(boot):
+    node = boot("Standard_NC48ads_A100_v4")
+    node.start()
+    node.hold()
+    idle = 1 - int(node.out("kubectl exec long -- sh -c 'ls /dev/nvidia[01]'")[-1])
+    settings = {"mig": {"gpus": [{"indices": [idle], "profile": "MIG1g"}]}, "reboot": {"automatic": True}}
+
+    assert "no automatic reboot" in node.refused(settings, code=17)
+
+    assert [node.show(unit, "ActiveState") for unit in (PLUGIN_UNIT, "nodeagent-reboot")] == [
+        "active",
+        "inactive",
+    ]
+
+
 def test_automatic_reboots_end_at_their_limit(boot):
     node = boot(NC_A100, kubernetes=False)
     node.fault("mig-stuck")
@@ -91,6 +108,26 @@ def test_a_failure_to_create_is_not_hidden_and_a_claim_gets_a_slice(boot):
     node.run("nodeagent manifests | kubectl apply -f -")
     assert "  MIG " in node.pod("mig-claim")
 
+    node.hold("mig-claim")
+    node.fault("dra")
+    node.run("systemctl stop dra-driver-nvidia-gpu")
+    destroyed = node.calls("mig destroy")
+    node.run(f"echo '{json.dumps(SINGLE | DRA)}' > /root/c; nodeagent start --config /root/c", check=False)
+    assert (node.step("mig")["error"]["code"], node.calls("mig destroy")) == (18, destroyed)
+
+
+def test_slices_that_are_gone_do_not_count(boot):
+    node = boot(NC_H100)
+    node.start(SINGLE)
+    foreign = {"devicePlugin": {"enabled": False}}
+    node.start(SINGLE | foreign)
+    node.run("systemd-run -q -u daemonset nvidia-device-plugin --mig-strategy single")
+    node.becomes("ready")
+
+    node.start({"mig": {"profile": "MIG7g"}} | foreign)
+
+    assert "devices that are gone" in node.becomes("failed")["error"]["message"]
+
 
 def test_time_slices_are_served_and_never_change_under_a_pod(boot):
     node = boot(T4)
@@ -99,6 +136,12 @@ def test_time_slices_are_served_and_never_change_under_a_pod(boot):
     slicing = {"devicePlugin": {"timeSlicing": {"replicas": 4}}}
 
     assert "keeps sharing" in node.refused(slicing, code=18)
+    plugin = node.pids(PLUGIN_UNIT)
+    node.run(f"systemctl stop {PLUGIN_UNIT}")
+    node.until("nodeagent status | grep 'E18.*keeps sharing' && systemctl is-active nvidia-device-plugin")
+    assert node.pids(PLUGIN_UNIT) != plugin
+    assert node.has_label("nvidia.com/gpu.replicas", 1)
+    node.has_allocatable(1)
     node.release()
 
     assert node.becomes("ready")["gpus"]["advertised"] == 1

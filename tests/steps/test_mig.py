@@ -117,13 +117,13 @@ def test_the_strategy_is_one_that_the_plugin_can_serve_the_layout_with(asked, th
     assert layouts.strategy(mig(strategy=asked), h200s(*there)) == strategy
 
 
-def test_time_slicing_covers_each_mig_resource_and_a_sites_mig_is_left_to_the_site():
+def test_time_slicing_covers_each_mig_resource():
     survey = h200s(["1g.18gb+me", "3g.71gb"], [])
 
-    resources = sharing(mig(), TimeSlicing(2), survey)["sharing"]["timeSlicing"]["resources"]
+    resources = sharing("mixed", TimeSlicing(2), survey)["sharing"]["timeSlicing"]["resources"]
 
     assert [each["name"][11:] for each in resources] == ["gpu", "mig-1g.18gb.me", "mig-3g.71gb"]
-    assert sharing(None, TimeSlicing(), survey) == {}
+    assert sharing("none", TimeSlicing(), survey) == {}
 
 
 @pytest.mark.parametrize(
