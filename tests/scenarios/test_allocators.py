@@ -181,7 +181,5 @@ def test_after_an_undrained_reboot_the_gap_before_the_plugin_is_measured_and_a_d
     node.cut()
 
     node.becomes("ready")
-    [gap] = re.findall(
-        r"registered ([0-9.]+) s after kubelet.*only a drain", node.journal("-bu nodeagent -o cat")
-    )
+    [gap] = re.findall(r"registered ([0-9.]+) s after kubelet.*only a drain", node.journal())
     assert float(gap) >= 2
