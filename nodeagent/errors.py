@@ -108,8 +108,8 @@ class Cause(Enum):
     DRIVER_MISMATCH = (
         59,
         "the loaded driver and its libraries differ",
-        "If the module on disk matches the library, drain the node and reboot it. "
-        "Otherwise reinstall one driver version.",
+        "If the module on disk matches the library, drain the node, and reboot it or run "
+        "`nodeagent upgrade --to` that version. Otherwise reinstall one driver version.",
     )
     NVML_FAILED = (
         63,
@@ -238,6 +238,58 @@ class Cause(Enum):
         "the cluster could not be told",
         "Check that kubelet reaches the API server, and any kubelet.kubeconfig or kubelet.nodeName.",
     )
+    GPU_NEEDS_RESET = (
+        93,
+        "a GPU needs a reset",
+        "Drain the node and reboot it. After a reset by other means, run `nodeagent resume --clear-faults`.",
+    )
+    GPU_LOST = (
+        93,
+        "a GPU has fallen off the bus",
+        "Run `nodeagent bundle`, then drain the node and reboot it. Reinstalling the driver does not help.",
+    )
+    FABRIC_RESTARTED = (
+        93,
+        "the GPUs need a reset after fabric manager's restart",
+        "Drain the node and reboot it.",
+    )
+    REPLACE_NODE = (
+        248,
+        "the hardware has a fault that a reboot does not mend",
+        "Run `nodeagent bundle` for the ticket, then drain the node and replace it.",
+    )
+    REPAIR_RECURS = (
+        249,
+        "the same repair keeps being needed",
+        "Find what undoes it in `journalctl -u nodeagent` and the unit's own log. "
+        "For maintenance, use `nodeagent pause`.",
+    )
+    PAUSED = (250, "the agent is paused", "Run `nodeagent resume`.")
+    UPGRADE_FAILED = (
+        251,
+        "the change of driver failed",
+        "Read `journalctl -u nodeagent`, and `nodeagent explain` for the error that the message names.",
+    )
+    UPGRADE_REFUSED = (
+        252,
+        "the driver cannot be changed in this way",
+        "Follow the message. Nothing was changed.",
+    )
+    GPU_SUSPECT = (
+        253,
+        "a GPU shows a sign of trouble",
+        "Watch it. To have an Xid take the GPU away, or to ignore it, list it in health.xids.",
+    )
+    HARMLESS_XID = (
+        253,
+        "an Xid that is an application's own, or needs no action",
+        "Nothing on the node. If a job has failed, restart it.",
+    )
+    HEALTH_UNKNOWN = (
+        253,
+        "the GPUs' health cannot be watched",
+        "Let the agent read /dev/kmsg, or set health.nvmlEvents to auto.",
+    )
     PACKAGE_INDEX_FAILED = (
         99,
         "the package index could not be updated",
@@ -333,12 +385,19 @@ class Failure(Exception):
     """A cause with its evidence. A transient one is retried; any other is reported at once."""
 
     def __init__(
-        self, cause: Cause, message: str, *, transient: bool = False, severity: Severity = "error"
+        self,
+        cause: Cause,
+        message: str,
+        *,
+        transient: bool = False,
+        severity: Severity = "error",
+        reboot: bool = False,
     ) -> None:
         self.cause = cause
         self.message = printable(message)
         self.transient = transient
         self.severity = severity
+        self.reboot = reboot or cause is Cause.REBOOT_REQUIRED  # Whether one would mend it.
         super().__init__(self.message)
 
     @classmethod

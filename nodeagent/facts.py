@@ -58,6 +58,26 @@ class Driver:
         return f"loaded {loaded} · on disk {on_disk} · library {self.library or 'none'}"
 
 
+@dataclass(frozen=True)
+class Release:
+    driver: str
+    tag: str | None = None  # Of its sysexts, where they are not the OS's own.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upgrade:
+    """What `upgrade` or `rollback` has chosen."""
+
+    version: int = 1
+    now: Release
+    previous: Release | None = None
+    phase: Literal["swapping", "undoing", "done"] = "swapping"
+    failure: str | None = None  # Why `now` is the old driver again.
+    module: Module | None = None
+    configured: str | None = None  # driver.version at the time. A later change of it wins.
+    system: str | None = None  # VERSION_ID at the time.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Facts:
     system: System
@@ -78,6 +98,7 @@ class Facts:
     mig_by_agent: bool = False
     units_by_agent: frozenset[str] = frozenset()  # Those that have its drop-in.
     flex_node: bool = False
+    upgrade: Upgrade | None = None
 
 
 def switched_on(tags: dict[str, str]) -> frozenset[str]:

@@ -25,6 +25,14 @@ class Slice(Struct, frozen=True):
         return self.profile.replace("+", ".")
 
 
+class Wear(Struct, frozen=True):
+    remap_failed: bool = False
+    repair_pending: bool = False  # A row to remap, or a page to retire.
+    uncorrected: int = 0
+    inforom_corrupt: bool = False
+    recovery: int = 0  # The action that the driver asks for.
+
+
 class Gpu(Struct, frozen=True):
     address: str
     minor: int
@@ -42,6 +50,7 @@ class Gpu(Struct, frozen=True):
     mig_pending: bool | None = None
     profiles: tuple[Profile, ...] = ()  # Ampere tells them only in MIG mode.
     slices: tuple[Slice, ...] = ()
+    wear: Wear = Wear()
 
     @property
     def devices(self) -> set[str]:
@@ -53,6 +62,7 @@ class Survey(Struct, frozen=True):
     version: str
     gpus: tuple[Gpu, ...]
     cuda: int = 0  # 13000 is 13.0.
+    lost: tuple[str, ...] = ()  # What NVML said of each GPU that it could not reach.
 
     @property
     def uuids(self) -> set[str]:

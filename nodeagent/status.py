@@ -5,7 +5,9 @@ from typing import Literal, TypedDict
 from nodeagent.errors import ErrorDocument
 
 Milestone = Literal["driver", "ready", "none"]  # A step of "none" holds nothing up.
-State = Literal["starting", "waiting", "ready", "degraded", "failed", "reboot-required", "no-gpu", "stopped"]
+State = Literal[
+    "starting", "waiting", "ready", "degraded", "failed", "reboot-required", "paused", "no-gpu", "stopped"
+]
 StepState = Literal["pending", "running", "waiting", "done", "warning", "degraded", "failed"]
 PASSED: tuple[StepState, ...] = ("done", "warning", "degraded")
 
@@ -39,6 +41,7 @@ class Status(TypedDict):
     versions: dict[str, str | None]
     steps: list[StepStatus]
     warnings: list[str]
+    upgrade: str | None  # The phase of one that is under way.
     error: ErrorDocument | None
     # CLOCK_MONOTONIC. No verdict in the document is older than this.
     checkedSince: float
@@ -56,6 +59,7 @@ def blank(state: State) -> Status:
         "versions": dict.fromkeys(("image", "kernel", "driver", "containerd")),
         "steps": [],
         "warnings": [],
+        "upgrade": None,
         "error": None,
         "checkedSince": 0.0,
     }

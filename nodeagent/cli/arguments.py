@@ -31,6 +31,12 @@ def size(text: str) -> str:
     return text
 
 
+def driver_version(text: str) -> str:
+    if not re.fullmatch(r"[1-9][0-9]{2,3}(\.[0-9]{1,4}){0,2}", text):
+        raise argparse.ArgumentTypeError(f"{text[:80]!r} is not a branch (595) or a version (595.91.07)")
+    return text
+
+
 def asks_for_json(words: list[str]) -> bool:
     """Needed before parsing, so that a usage error is JSON too."""
     return bool(re.search(r"(^| )(--output[ =]|-o[ =]?)json( |$)", " ".join(words)))
@@ -113,6 +119,35 @@ def parser() -> argparse.ArgumentParser:
         help="the milestone to wait for",
     )
     timeout(wait)
+    doctor = verb("doctor", "Find the root cause of what is wrong, and say what to do")
+    doctor.add_argument(
+        "--root", type=Path, metavar="DIR", help="an unpacked bundle, or a copy of a host's files"
+    )
+    doctor.add_argument(
+        "--kernel-log", type=Path, metavar="FILE", help="the output of dmesg or journalctl -k"
+    )
+    bundle = verb("bundle", "Write a support archive that holds no secrets")
+    bundle.add_argument("--file", type=Path, metavar="FILE", help="where (default: a dated name, here)")
+    upgrade = verb("upgrade", "Change the driver's version, and go back if the new one fails")
+    upgrade.add_argument(
+        "--to", type=driver_version, required=True, metavar="VERSION", help="a branch or a version"
+    )
+    upgrade.add_argument("--stage-only", action="store_true", help="only download, as before a drain")
+    upgrade.add_argument(
+        "--without-rollback", action="store_true", help="keep no copy of the installed driver"
+    )
+    timeout(upgrade)
+    timeout(verb("rollback", "Go back to the driver from before the last upgrade"))
+    pause = verb("pause", "Hold all changes and repairs")
+    pause.add_argument("--for", dest="seconds", type=duration, metavar="T", help="resume by itself after T")
+    resume = verb("resume", "End a pause")
+    resume.add_argument(
+        "--clear-faults", action="store_true", help="the GPUs have been reset without a reboot"
+    )
+    reset = verb("reset", "Remove what the agent wrote, and stop it")
+    reset.add_argument(
+        "--keep-driver", action="store_true", help="leave the driver and the container runtime"
+    )
     explain = verb("explain", "Give the meaning and remedy of an error, or of all")
     explain.add_argument("code", nargs="?", metavar="CODE", help="a number or a name")
     manifests = verb("manifests", "Print the DeviceClasses and the RBAC for DRA", config=True)

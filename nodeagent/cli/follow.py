@@ -11,7 +11,7 @@ from nodeagent.host import statusfile
 from nodeagent.status import Milestone, Status, outcome, steps_of
 
 
-class _Story:
+class Story:
     """A line for each step that ends. Those under way get a live line on a terminal, else a line if slow."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ def _less(status: Status, without: str) -> Status:
 
 def follow(milestone: Milestone, seconds: float, since: float = 0, without: str = "") -> Status:
     """Returns once the milestone is reached or has failed. Verdicts older than `since` do not count."""
-    deadline, story = time.monotonic() + seconds, _Story()
+    deadline, story = time.monotonic() + seconds, Story()
     try:
         while True:
             status = statusfile.current()
@@ -88,6 +88,10 @@ def follow(milestone: Milestone, seconds: float, since: float = 0, without: str 
                 story.tell(awaited, milestone)
                 if outcome(awaited, milestone):
                     return status
+                if status["state"] == "paused" and any(
+                    step["message"].startswith("paused:") for step in status["steps"]
+                ):
+                    raise Failure(Cause.PAUSED, f"{milestone} cannot be reached meanwhile")
             if time.monotonic() >= deadline:
                 busy = [
                     f"{s['summary']}: {s['message']}"

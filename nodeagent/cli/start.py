@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from nodeagent import paths
 from nodeagent.cli import render
+from nodeagent.cli.control import refuse_if_paused, require_root
 from nodeagent.cli.follow import conclude, follow
 from nodeagent.engine.retry import retried
 from nodeagent.errors import Cause, Failure
@@ -47,8 +48,8 @@ def run(options: Namespace) -> int:
     # Whatever can be refused is refused before the machine, or the running configuration, changes.
     loaded = configfiles.load(options.config, from_cse=options.from_cse_env)
     planner.refuse_unworkable(loaded.config)
-    if os.geteuid():
-        raise Failure(Cause.NOT_ROOT, "start installs units and drivers")
+    require_root("start")
+    refuse_if_paused()
     facts = inventory.gather()
     if (options.config or options.from_cse_env) and not planner.needs_size(loaded.config, facts):
         for step in planner.plan(loaded.config, facts).steps:

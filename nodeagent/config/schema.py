@@ -12,6 +12,7 @@ def _text(pattern: str, description: str) -> Meta:
 
 
 Family = Literal["ubuntu", "debian", "azurelinux", "rhel"]
+XidAction = Literal["ignore", "application", "warn", "reset", "replace"]
 Switch = Literal["auto"] | bool
 Seconds = Annotated[int, Meta(ge=1, le=86400)]
 Count = Annotated[int, Meta(ge=0, le=1024)]
@@ -127,6 +128,26 @@ class Reboot(Section, frozen=True):
     automatic: bool = False
     delay_seconds: Seconds = 60
     limit: Annotated[int, Meta(ge=1, le=10)] = 2
+    signal: bool = True
+    sentinel: AbsolutePath = "/var/run/reboot-required"  # Where kured looks.
+
+
+class XidRule(Section, frozen=True):
+    numbers: tuple[Annotated[int, Meta(ge=0, le=999999)], ...]
+    action: XidAction
+
+
+class Health(Section, frozen=True):
+    on_fault: Literal["withhold", "report"] = "withhold"
+    cordon: bool = False
+    xids: tuple[XidRule, ...] = ()
+    sxids: tuple[XidRule, ...] = ()
+    nvml_events: Switch = "auto"
+    replace_after_reboots: Annotated[int, Meta(ge=1, le=100)] = 2
+
+
+class Metrics(Section, frozen=True):
+    directory: AbsolutePath | None = None
 
 
 class Dcgm(Section, frozen=True):
@@ -285,6 +306,8 @@ class Config(Section, frozen=True):
     mig: Mig = Mig()
     dcgm: Dcgm = Dcgm()
     cluster: Cluster = Cluster()
+    health: Health = Health()
+    metrics: Metrics = Metrics()
     reboot: Reboot = Reboot()
     aks: Aks = Aks()
     kubelet: Kubelet = Kubelet()

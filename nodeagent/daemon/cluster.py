@@ -91,7 +91,7 @@ class Reporter:
                 self._identity = found.kubeconfig(settings), found.node_name(settings)
             if not (running := self._identity):
                 return _LOOK_SECONDS
-            silent = news.settings == Cluster(False, False, False) and not news.labels
+            silent = news.settings == Cluster(False, False, False) and not (news.labels or news.cordon)
             if self._sent == (running, latest) and (silent or now < self._verify_at):
                 return _LOOK_SECONDS
             patience = _PASSING_SECONDS if news.reason == "InProgress" else 0

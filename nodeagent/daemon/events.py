@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import threading
+import time
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -18,6 +19,7 @@ from nodeagent.steps import HARDWARE
 RELOAD, STOP = "reload", "stop"
 _SIGNALS = {signal.SIGHUP: RELOAD, signal.SIGTERM: STOP, signal.SIGINT: STOP}
 _RECONNECT_SECONDS = 1.0
+_FILE_SECONDS = 0.4
 
 
 class Events:
@@ -25,24 +27,34 @@ class Events:
         self._queue: SimpleQueue[str] = SimpleQueue()
         self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._buses: dict[Machine, tuple[Bus, set[str]]] = {}
+        self._files: list[tuple[str, str]] = []
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         for number in _SIGNALS:
             signal.signal(number, lambda number, _: self._queue.put(_SIGNALS[signal.Signals(number)]))
         threading.Thread(target=self._follow_hardware, name="uevents", daemon=True).start()
+        threading.Thread(target=self._follow_files, name="files", daemon=True).start()
+
+    def tell(self, *events: str) -> None:
+        for event in events:
+            self._queue.put(event)
+        self.wake()
 
     def wake(self) -> None:
         with suppress(BlockingIOError):
             os.write(self._writer, b"\0")
 
     def wait(self, seconds: float, watched: set[str]) -> set[str]:
-        """Sleeps until something happens. Returns signals, HARDWARE, and those watched units that changed."""
-        if not (events := self._unit_events(watched - {HARDWARE})):
+        """Sleeps until something happens. Returns signals, and what has changed among `watched`."""
+        units = {name for name in watched if name.endswith((".service", ".path"))}
+        places = ["", *(str(machine.disk) for machine in machines.running())]
+        self._files = [(name, place + name) for name in watched if name[0] == "/" for place in places]
+        if not (events := self._unit_events(units)):
             if len(self._buses) <= len(machines.running()):
                 seconds = min(seconds, _RECONNECT_SECONDS)
             select.select(
                 [self._reader, *(bus.fileno() for bus, _ in self._buses.values())], [], [], max(seconds, 0)
             )
-            events = self._unit_events(watched - {HARDWARE})
+            events = self._unit_events(units)
         with suppress(BlockingIOError):
             os.read(self._reader, 65536)
         while not self._queue.empty():
@@ -73,12 +85,26 @@ class Events:
         # The agent is stopped late in a shutdown, and must not mend what systemd stops before it.
         return {STOP} if changed and systemd.is_shutting_down() else new | changed
 
+    def _follow_files(self) -> None:
+        """By stat, since inotify sees nothing of sysfs and loses a directory that is deleted."""
+        known: dict[str, object] = {}
+        while True:
+            for name, path in self._files:
+                try:
+                    found = os.stat(path)
+                    now: object = found.st_ino, found.st_mtime_ns
+                except OSError:
+                    now = None
+                if known.setdefault(path, now) != now:
+                    known[path] = now
+                    self.tell(name)
+            time.sleep(_FILE_SECONDS)
+
     def _follow_hardware(self) -> None:
         try:
             uevents = Uevents()
             while True:
                 if uevents.next():
-                    self._queue.put(HARDWARE)
-                    self.wake()
+                    self.tell(HARDWARE)
         except Exception as error:
             log.warning(f"device events are not available, so changes are found by timer: {error}")

@@ -1,5 +1,6 @@
 """The one loop: gather facts, plan, converge, publish, wait for an event."""
 
+import math
 import os
 import time
 from contextlib import suppress
@@ -8,17 +9,30 @@ from pystemd.daemon import notify, watchdog_enabled
 
 from nodeagent import __version__, paths
 from nodeagent.config.schema import Config
-from nodeagent.daemon import cluster, node
+from nodeagent.daemon import metrics, upgrades
 from nodeagent.daemon.events import RELOAD, STOP, Events
+from nodeagent.daemon.outputs import Outputs
 from nodeagent.daemon.report import report
-from nodeagent.daemon.telemetry import Telemetry
 from nodeagent.engine.graph import Engine
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import configfiles, inventory, jobs, locks, proxy, statusfile, systemd
+from nodeagent.facts import Upgrade
+from nodeagent.host import (
+    configfiles,
+    inventory,
+    jobs,
+    kernel_log,
+    locks,
+    proxy,
+    records,
+    statusfile,
+    systemd,
+)
+from nodeagent.host.kernel_log import Follower
+from nodeagent.host.nvml import Nvml
 from nodeagent.log import log, log_failure
-from nodeagent.plan import planner
-from nodeagent.status import PASSED, Status, blank, outcome, stopped
-from nodeagent.steps import HARDWARE, Host
+from nodeagent.plan import inputs, planner
+from nodeagent.status import Status, blank, outcome, stopped
+from nodeagent.steps import EVIDENCE, HARDWARE, XID, Host, health
 
 _FACTS_SECONDS = 10.0
 _KEPT = "the running configuration stays, but after a reboot the agent will not start with these files"
@@ -40,11 +54,9 @@ class Daemon:
     def __init__(self, config: Config, events: Events, began: float) -> None:
         self._config = config
         self._events = events
-        self._host = Host()
+        self._host = Host(Nvml(lambda: events.tell(EVIDENCE)), Follower(lambda: events.tell(XID, EVIDENCE)))
         self._engine = Engine(self._host, events.wake)
-        self._reporter = cluster.Reporter(events.wake)
-        self._telemetry = Telemetry()
-        self._labelled: tuple[object, dict[str, str] | None] = None, None
+        self._outputs = Outputs(self._host, events.wake)
         self._plan: planner.Plan | None = None
         self._refusal: Failure | None = None
         self._bad_reload: list[str] = []
@@ -52,7 +64,7 @@ class Daemon:
         self._status: Status = blank("starting")
         self._told: object = None
         self._facts_due = 0.0
-        self._cannot_publish = False
+        self._upgrade: Upgrade | None = None  # One that is under way.
 
     def run(self) -> None:
         heartbeat = watchdog_enabled(False) / 1e6 / 4 or _FACTS_SECONDS
@@ -62,10 +74,14 @@ class Daemon:
                 self._replan()
             due = min(self._engine.advance(), self._facts_due)
             self._publish()
+            self._judge_upgrade()
             watched = {event for entry in self._engine.progress.values() for event in entry.step.watches}
             events = self._events.wait(min(due - time.monotonic(), heartbeat), watched)
             if STOP in events:
-                self._reporter.take_leave(stopped(self._status, statusfile.timestamp()))
+                last = stopped(self._status, statusfile.timestamp())
+                with suppress(OSError):
+                    metrics.publish(self._config, last, {}, {})
+                self._outputs.reporter.take_leave(last)
                 return
             if RELOAD in events:
                 self._reload()
@@ -87,13 +103,19 @@ class Daemon:
         self._config, self._bad_reload = config, []
         with suppress(Failure):
             systemd.stop(jobs.REBOOT, Cause.UNIT_START_FAILED)  # A step that still needs one asks again.
-        self._host.start_over()
-        self._engine.start_over()
+        self._start_over()
 
     def _replan(self) -> None:
         self._facts_due = time.monotonic() + _FACTS_SECONDS
         try:
+            self._follow_commands()
             facts = inventory.gather()
+            upgrade = inputs.upgrade_in_force(self._config, facts)
+            self._upgrade = upgrade if upgrade and upgrade.phase != "done" else None
+            if pause := records.pause():
+                self._facts_due = min(
+                    self._facts_due, time.monotonic() + (pause.until or math.inf) - time.time()
+                )
             planner.refuse_unworkable(self._config)
             self._plan = (
                 None if planner.needs_size(self._config, facts) else planner.plan(self._config, facts)
@@ -109,42 +131,49 @@ class Daemon:
 
     def _publish(self) -> None:
         before, progress = self._status, list(self._engine.progress.values())
-        notices = [*self._bad_reload, *filter(None, [self._reporter.warning])]
+        notices = [*self._bad_reload, *filter(None, [self._outputs.reporter.warning])]
         status = report(self._plan, progress, self._refusal, notices, before, statusfile.timestamp())
         status["checkedSince"] = (
             self._asked if self._engine.checked_since(self._asked) else before["checkedSince"]
         )
-        self._tell_cluster(status)
-        if status == before and not self._cannot_publish:
-            return
+        if upgrade := self._upgrade:
+            status["upgrade"] = upgrade.phase
+        if self._engine.paused:
+            status["state"] = "paused"
         self._status = status
-        self._tell(before, status)
-        if self._config.aks.enabled:
-            self._telemetry.record(status)
-        try:
-            statusfile.publish(status)
-            self._cannot_publish = False
-        except OSError as error:
-            if not self._cannot_publish:
-                log_failure(Failure.of(error))
-            self._cannot_publish = True
-        notify(False, status=f"{status['state']}: {status['conditions'][0]['message']}".replace("\n", " "))
-
-    def _tell_cluster(self, status: Status) -> None:
-        plan, config, survey = self._plan, self._config, self._host.nvml.last
-        if status["state"] == "no-gpu" or not (plan or self._refusal or status["error"]):
-            return self._reporter.tell(config.kubelet, node.NOTHING if status["gpus"]["pci"] else None)
-        slicing = self._host.served.get("time-slicing")
-        works = any(step["id"] == "cuda" and step["state"] in PASSED for step in status["steps"])
-        # A survey from before that may be of a layout that is about to go.
-        if (basis := (plan and plan.config, works and survey, slicing)) != self._labelled[0]:
-            self._labelled = (
-                basis,
-                cluster.labels_of(plan, survey if works else None, slicing) if plan else None,
+        if status != before:
+            self._tell(before, status)
+        self._outputs.publish(self._config, self._plan, status, progress)
+        if status != before:
+            notify(
+                False, status=f"{status['state']}: {status['conditions'][0]['message']}".replace("\n", " ")
             )
-        self._reporter.tell(
-            config.kubelet, node.News(config.cluster, self._labelled[1], *node.condition_of(status))
-        )
+
+    def _judge_upgrade(self) -> None:
+        if self._upgrade and not self._engine.paused and self._engine.checked_since(self._asked):
+            try:
+                if upgrades.advance(self._upgrade, self._status):
+                    self._start_over()
+                    self._replan()
+                    self._events.wake()
+            except OSError as error:
+                log_failure(Failure.of(error), step="upgrade")
+
+    def _start_over(self) -> None:
+        self._asked = time.monotonic()
+        self._host.start_over()
+        self._engine.start_over()
+
+    def _follow_commands(self) -> None:
+        if (paused := bool(records.pause())) != self._engine.paused:
+            log.info("paused; nothing is changed or repaired" if paused else "resumed")
+            self._engine.paused = paused
+            kernel_log.stop_listening()  # It would block a reset of the GPUs.
+            self._start_over()
+        if paths.CLEAR_FAULTS.exists():
+            health.clear(self._host)
+            paths.CLEAR_FAULTS.unlink()
+            log.info("this boot's faults are cleared", step="health")
 
     def _tell(self, before: Status, status: Status) -> None:
         """The lines of the story that belong to no step."""

@@ -13,6 +13,7 @@ from nodeagent.status import Status
 CONDITION = "GPUReady"
 _OWNED = "nodeagent/labels"  # The annotation that lists the labels which the agent may remove.
 _OWNED_BY_NFD = "nfd.node.kubernetes.io/feature-labels"
+_CORDONED = "nodeagent/cordoned"
 _TIMESTAMP = "nvidia.com/gfd.timestamp"
 
 
@@ -23,9 +24,10 @@ class News:
     status: str
     reason: str
     message: str
+    cordon: bool | None = None  # None leaves the Node as it is.
 
 
-NOTHING = News(Cluster(False, False, False), {}, "", "", "")  # Takes back all that was said.
+NOTHING = News(Cluster(False, False, False), {}, "", "", "", False)  # Takes back all that was said.
 
 
 def condition_of(status: Status) -> tuple[str, str, str]:
@@ -54,6 +56,22 @@ def label_patch(metadata: dict[str, Any], wanted: Mapping[str, str]) -> dict[str
     return {"metadata": {"labels": changes, "annotations": {_OWNED: ",".join(owned) or None}}}
 
 
+def cordon_patch(node: dict[str, Any], news: News) -> dict[str, Any] | None:
+    """A cordon that was there first is somebody else's, and is never lifted."""
+    ours, cordoned = (
+        _CORDONED in (node["metadata"].get("annotations") or {}),
+        node.get("spec", {}).get("unschedulable"),
+    )
+    if not ((news.cordon and not cordoned) or (news.cordon is False and ours)):
+        return None
+    # With the version, the patch fails if somebody has cordoned the Node meanwhile.
+    metadata = {
+        "resourceVersion": node["metadata"].get("resourceVersion"),
+        "annotations": {_CORDONED: news.reason if news.cordon else None},
+    }
+    return {"metadata": metadata, "spec": {"unschedulable": news.cordon or None}}
+
+
 def _event(name: str, news: News, now: str) -> dict[str, Any]:
     return {
         "metadata": {"generateName": f"{name[:200]}."},
@@ -74,6 +92,8 @@ def update(kubeconfig: Kubeconfig, name: str, news: News, announced: str | None)
     path, now = f"/api/v1/nodes/{name}", statusfile.timestamp()
     if not (node := kubeapi.request(kubeconfig, "GET", path)):
         raise Unreachable(f"the cluster has no Node {name}")
+    if patch := cordon_patch(node, news):
+        kubeapi.request(kubeconfig, "PATCH", path, patch)
     if news.labels is not None and (patch := label_patch(node["metadata"], news.labels)):
         kubeapi.request(kubeconfig, "PATCH", path, patch)
     old: dict[str, str] = next(

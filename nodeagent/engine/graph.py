@@ -10,11 +10,13 @@ from typing import Any
 from nodeagent.engine.attempt import attempt
 from nodeagent.engine.retry import pause_after
 from nodeagent.engine.step import Drifted, Step, Verdict, Waiting
-from nodeagent.errors import Failure, printable
+from nodeagent.errors import Cause, Failure, printable
 from nodeagent.log import log, log_failure
 from nodeagent.status import PASSED, StepState
 
 _FAILED_POLL = 10.0
+# So many repairs in the window are a fault. Further ones then keep a distance.
+_REPAIRS, _REPAIR_WINDOW, _REPAIR_DISTANCE = 5, 600, 30
 _STATE_OF: dict[str, StepState] = {"error": "failed", "degraded": "degraded", "warning": "warning"}
 
 
@@ -35,6 +37,11 @@ class Progress:
     failures: int = 0
     apply_at: float = 0.0
     evidence: str | None = None
+    repairs: list[float] = field(default_factory=list)  # When the latest began.
+    repaired: int = 0
+
+    def recurs(self, now: float) -> bool:
+        return len(self.repairs) >= _REPAIRS and now - self.repairs[-_REPAIRS] < _REPAIR_WINDOW
 
     @property
     def error(self) -> Failure | None:
@@ -44,6 +51,7 @@ class Progress:
 class Engine:
     def __init__(self, host: object, wake: Callable[[], None], clock: Callable[[], float] = time.monotonic):
         self.progress: dict[str, Progress] = {}
+        self.paused = False  # Steps are checked, and none is applied.
         self._host = host
         self._wake = wake
         self._clock = clock
@@ -66,6 +74,7 @@ class Engine:
         self._started_over = self._clock()
         for entry in self.progress.values():
             entry.due = entry.apply_at = entry.failures = 0
+            entry.repairs = []
             if entry.state == "failed":
                 entry.waiting_since = None
             if entry.state in ("failed", "degraded"):
@@ -126,8 +135,17 @@ class Engine:
             entry.began = now
         evidence, backing_off = entry.evidence, entry.failure is not None and now < entry.apply_at
 
+        resting = entry.recurs(now) and now < entry.repairs[-1] + _REPAIR_DISTANCE
+        healthy = not entry.failure or entry.failure.cause is Cause.REPAIR_RECURS
+        repairing = entry.step.repairs and entry.was_done and healthy
+
         def may_apply(verdict: Drifted) -> bool:
-            return not backing_off or evidence not in (None, verdict.message)
+            if self.paused or resting or (backing_off and evidence in (None, verdict.message)):
+                return False
+            if repairing and now not in entry.repairs:
+                entry.repairs, entry.repaired = [*entry.repairs[-_REPAIRS:], now], entry.repaired + 1
+                log.warning(f"repairing: {verdict.message}")
+            return True
 
         def tell(news: str | Verdict | Failure) -> None:
             self._news.put((entry, news))
@@ -147,6 +165,15 @@ class Engine:
             entry.apply_at, entry.evidence = now + pause_after(entry.failures, step.backoff), None
             self._fail(entry, result)
             pause = min(_FAILED_POLL, entry.apply_at - now)
+        elif isinstance(result, Drifted) and self.paused:
+            self._enter(entry, "waiting", f"paused: {result.message}")
+            pause = _FAILED_POLL
+        elif not isinstance(result, Waiting) and entry.recurs(now):
+            broken = isinstance(result, Drifted)
+            why = f"{step.summary} was repaired {_REPAIRS} times in {_REPAIR_WINDOW // 60} minutes"
+            why += f"; {result.message}" * broken
+            self._fail(entry, Failure(Cause.REPAIR_RECURS, why, severity="error" if broken else "degraded"))
+            pause = min(step.interval, _FAILED_POLL)
         elif isinstance(result, Drifted):
             entry.evidence = result.message
             if entry.failure:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -76,13 +77,20 @@ def edit(file: File, text: str) -> None:
 
 
 def close_edit() -> None:
+    """An edit that has stayed is kept for `reset`, with the file from before the first of them."""
+    with suppress(ValueError):
+        backup = json.loads(files.read(paths.CONTAINERD_BACKUP) or "")
+        first = json.loads(files.read(paths.CONTAINERD_ORIGINAL) or "{}")
+        if files.read(backup["path"]) == backup["after"]:
+            before = first["before"] if first.get("after") == backup["before"] and first else backup["before"]
+            files.write(paths.CONTAINERD_ORIGINAL, json.dumps(backup | {"before": before}), 0o600)
     paths.CONTAINERD_BACKUP.unlink(missing_ok=True)
 
 
-def undo_edit() -> bool:
+def undo_edit(record: Path = paths.CONTAINERD_BACKUP) -> bool:
     """Puts the old file back, unless somebody has changed it since. The edit stays open."""
     try:
-        backup = json.loads(files.read(paths.CONTAINERD_BACKUP) or "")
+        backup = json.loads(files.read(record) or "")
     except ValueError:
         return False
     path = Path(backup["path"])

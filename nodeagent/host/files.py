@@ -2,6 +2,8 @@
 
 import errno
 import os
+import shutil
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -14,6 +16,32 @@ def read(path: Path | str) -> str | None:
             return b"".join(islice(iter(lambda: file.read(32768), b""), 2048)).decode(errors="replace")
     except OSError:
         return None
+
+
+def tail(path: Path, size: int) -> str | None:
+    """The end of a log, or the whole of a small file."""
+    try:
+        if not path.is_file():
+            return None
+        if (length := path.stat().st_size) <= size:
+            return read(path)
+        with open(path, "rb") as file:
+            file.seek(length - size)
+            return file.read(size).decode(errors="replace").partition("\n")[2]
+    except OSError:
+        return None
+
+
+def remove(path: Path | str) -> None:
+    """A file, a link or a whole directory, if it is there."""
+    shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else Path(path).unlink(
+        missing_ok=True
+    )
+
+
+def remove_if_empty(directory: Path) -> None:
+    with suppress(OSError):
+        directory.rmdir()
 
 
 def write(path: Path, content: str | bytes, mode: int = 0o644) -> bool:

@@ -10,7 +10,7 @@ import msgspec
 
 from nodeagent import paths
 from nodeagent.facts import Facts, PciDevice, System
-from nodeagent.host import files, machines, state
+from nodeagent.host import files, machines, records, state
 from nodeagent.host.driverfiles import find_driver
 
 _AZURE_ASSET_TAG = "7783-7084-3265-9085-8269-3286-77"
@@ -130,5 +130,6 @@ def gather(root: Path = ROOT) -> Facts:
         sysexts_by_agent=frozenset(stored.sysexts),
         mig_by_agent=stored.mig,
         units_by_agent=frozenset(path.parent.stem for path in drop_ins),
+        upgrade=records.upgrade(root),
         flex_node=machines.is_flex_host(root),
     )

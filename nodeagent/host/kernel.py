@@ -2,11 +2,11 @@
 
 import os
 import shutil
-from contextlib import suppress
+from collections import deque
 from pathlib import Path
 
 from nodeagent import paths
-from nodeagent.host import driverfiles, files, inventory, programs
+from nodeagent.host import driverfiles, files, inventory, kernel_log, programs
 
 
 def has_loaded(module: str) -> bool:
@@ -45,12 +45,7 @@ def load_id(module: str) -> str:
 
 def messages(marker: str) -> list[str]:
     """This boot's lines that hold `marker`, as far as the ring buffer still has them."""
-    found: list[str] = []
-    with (
-        suppress(OSError),
-        open("/dev/kmsg", "rb", 0, opener=lambda p, f: os.open(p, f | os.O_NONBLOCK)) as log,
-    ):
-        while records := log.read(65536):
-            texts = (line.partition(";")[2] for line in records.decode(errors="replace").splitlines())
-            found = [*found, *(text.replace("\\x0a", " ") for text in texts if marker in text)][-50:]
-    return found
+    try:
+        return list(deque((text for _, text in kernel_log.records() if marker in text), maxlen=50))
+    except OSError:
+        return []

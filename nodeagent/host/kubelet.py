@@ -13,7 +13,7 @@ from nodeagent.host.machines import HOST, Machine
 
 UNIT = "kubelet.service"
 # kubelet and the device plugin both hard-code this directory, whatever --root-dir says.
-_DEVICE_PLUGINS = "/var/lib/kubelet/device-plugins"
+DEVICE_PLUGINS = "/var/lib/kubelet/device-plugins"
 _RESOURCE = b"nvidia.com/"
 DRA_DRIVER_NAME = "gpu.nvidia.com"
 
@@ -40,7 +40,7 @@ class Kubelet:
 
     @property
     def device_plugins(self) -> Path:
-        return self.machine.file(_DEVICE_PLUGINS)
+        return self.machine.file(DEVICE_PLUGINS)
 
     def kubeconfig(self, settings: Settings) -> Kubeconfig:
         path = settings.kubeconfig or processes.flag(self.pid, "--kubeconfig")
@@ -105,7 +105,7 @@ class Kubelet:
 def find() -> Kubelet | None:
     """kubelet tells systemd that it is ready before this socket exists."""
     for machine in (*machines.running(), HOST):
-        if (pid := grpc.listener(machine.file(f"{_DEVICE_PLUGINS}/kubelet.sock"))) is not None:
+        if (pid := grpc.listener(machine.file(f"{DEVICE_PLUGINS}/kubelet.sock"))) is not None:
             return Kubelet(pid, machine)
     return None
 

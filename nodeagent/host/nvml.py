@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,7 @@ from nodeagent.errors import Cause, Failure
 from nodeagent.gpus import Survey
 from nodeagent.host import programs
 from nodeagent.host.driverfiles import find_driver
+from nodeagent.host.packages import history
 from nodeagent.log import log
 
 _TIMEOUT, _CORRUPT_INFOROM, _MISMATCH, _NOT_READY = 10, 14, 18, 27
@@ -22,21 +24,28 @@ _FRESH_SECONDS = 0.4
 _SLOW_SECONDS = 10
 
 
-def _mismatch() -> str:
-    driver = find_driver()
-    fabric_manager = re.findall(
-        r"[0-9]+\.[0-9.]+", programs.run("nv-fabricmanager", "--version", seconds=5).output
-    )
-    futile = driver.on_disk and driver.on_disk.version != driver.library
-    return f"{driver} · fabric manager {(fabric_manager or ['none'])[0]}" + "; a reboot will not help" * bool(
-        futile
-    )
+def fabric_manager_version() -> str | None:
+    found = re.search(r"[0-9]+\.[0-9.]+", programs.run("nv-fabricmanager", "--version", seconds=5).output)
+    return found[0] if found else None
+
+
+def _health(survey: Survey) -> object:
+    return survey.lost, [gpu.wear for gpu in survey.gpus]
+
+
+def _mismatch() -> Failure:
+    driver, transaction = find_driver(), history.last_change()
+    futile = bool(driver.on_disk and driver.on_disk.version != driver.library)
+    parts = [f"{driver} · fabric manager {fabric_manager_version() or 'none'}"]
+    parts += [f"changed by {transaction}"] * bool(transaction) + ["a reboot will not help"] * futile
+    return Failure(Cause.DRIVER_MISMATCH, "; ".join(parts), reboot=not futile)
 
 
 class Nvml:
     """One child at a time: probes that pile up on a slow or sick GPU only make it worse."""
 
-    def __init__(self) -> None:
+    def __init__(self, tell: Callable[[], None] = lambda: None) -> None:
+        self._tell = tell  # Of a survey that has news of the GPUs' health.
         self._turn = threading.RLock()
         self._child: subprocess.Popen[str] | None = None
         self._fresh_until = 0.0
@@ -51,11 +60,14 @@ class Nvml:
             answer = self._ask("persist" if persist else "survey", seconds, Cause.NVML_FAILED)
             code = answer.get("error")
             if code == _MISMATCH:
-                raise Failure(Cause.DRIVER_MISMATCH, _mismatch())
+                raise _mismatch()
             if code is not None:
                 cause = Cause.CORRUPT_INFOROM if code == _CORRUPT_INFOROM else Cause.NVML_FAILED
                 raise Failure(cause, answer["text"], transient=code in (_TIMEOUT, _NOT_READY))
+            before = self.last
             self.last, self._fresh_until = msgspec.convert(answer, Survey), time.monotonic() + _FRESH_SECONDS
+            if not before or _health(before) != _health(self.last):
+                self._tell()
             return self.last
 
     def knowing(self, uuids: set[str], seconds: float) -> Survey:

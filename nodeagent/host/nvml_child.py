@@ -9,6 +9,7 @@ import os
 import sys
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pynvml
@@ -16,6 +17,8 @@ import pynvml
 from nodeagent.host import nvml_mig
 
 _UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_RECOVERY_ACTION = 230
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
@@ -62,6 +65,27 @@ def _licensed(handle: Any) -> bool:
     return any(feature.featureEnabled and feature.featureState for feature in features)
 
 
+def _wear(handle: Any) -> dict[str, Any]:
+    """Which of these a GPU can tell depends on its generation, its mode and the caller."""
+    wear: dict[str, Any] = {}
+    with suppress(pynvml.NVMLError):
+        _, _, pending, failed = pynvml.nvmlDeviceGetRemappedRows(handle)
+        wear |= {"repair_pending": bool(pending), "remap_failed": bool(failed)}
+    with suppress(pynvml.NVMLError):
+        wear.setdefault("repair_pending", bool(pynvml.nvmlDeviceGetRetiredPagesPendingStatus(handle)))
+    with suppress(pynvml.NVMLError):
+        kind, counter = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        wear["uncorrected"] = pynvml.nvmlDeviceGetTotalEccErrors(handle, kind, counter)
+    with suppress(pynvml.NVMLError):
+        [field] = pynvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_ACTION])
+        wear["recovery"] = 0 if field.nvmlReturn else field.value.uiVal
+    try:
+        pynvml.nvmlDeviceValidateInforom(handle)
+    except pynvml.NVMLError as error:
+        wear["inforom_corrupt"] = error.value == pynvml.NVML_ERROR_CORRUPTED_INFOROM
+    return wear
+
+
 def _gpu(handle: Any, persist: bool) -> dict[str, Any]:
     if persist and _optional(pynvml.nvmlDeviceGetPersistenceMode, handle) == 0:
         pynvml.nvmlDeviceSetPersistenceMode(handle, 1)
@@ -78,6 +102,7 @@ def _gpu(handle: Any, persist: bool) -> dict[str, Any]:
         "processes": [
             each.pid for each in _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
         ],
+        "wear": _wear(handle),
         **_fabric(handle),
         **_mig(handle),
     }
@@ -87,13 +112,19 @@ def survey(persist: bool) -> dict[str, Any]:
     where = "nvmlInit"
     try:
         pynvml.nvmlInit()
-        version, gpus = pynvml.nvmlSystemGetDriverVersion(), []
+        version, gpus, lost = pynvml.nvmlSystemGetDriverVersion(), [], []
         for index in range(pynvml.nvmlDeviceGetCount()):
             where = f"GPU {index}"
-            gpus.append(_gpu(pynvml.nvmlDeviceGetHandleByIndex(index), persist))
+            try:
+                gpus.append(_gpu(pynvml.nvmlDeviceGetHandleByIndex(index), persist))
+            except pynvml.NVMLError as error:
+                if error.value not in _LOST:
+                    raise
+                lost.append(f"{where} returned {error.value} ({error})")
         return {
             "version": version,
             "gpus": gpus,
+            "lost": lost,
             "cuda": _optional(pynvml.nvmlSystemGetCudaDriverVersion) or 0,
         }
     except pynvml.NVMLError as error:
@@ -125,6 +156,25 @@ def partition(changes: dict[str, list[list[int]] | None]) -> dict[str, Any]:
         return {"error": error.value, "text": f"{where} returned {error.value} ({error})"}
 
 
+def events() -> None:
+    """Prints each Xid as ADDRESS NUMBER, until the agent is gone."""
+    parent, addresses = os.getppid(), {}
+    pynvml.nvmlInit()
+    waiting = pynvml.nvmlEventSetCreate()
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with suppress(pynvml.NVMLError):
+            gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
+            addresses[ctypes.cast(gpu, ctypes.c_void_p).value] = pynvml.nvmlDeviceGetPciInfo(
+                gpu
+            ).busId.lower()[-12:]
+            pynvml.nvmlDeviceRegisterEvents(gpu, pynvml.nvmlEventTypeXidCriticalError, waiting)
+    while os.getppid() == parent:
+        with suppress(pynvml.NVMLError_Timeout):
+            event = pynvml.nvmlEventSetWait_v2(waiting, 5000)
+            # By the handle, because a GPU that has just fallen off the bus cannot tell its address.
+            print(addresses[ctypes.cast(event.device, ctypes.c_void_p).value], event.eventData, flush=True)
+
+
 def cuda() -> dict[str, Any]:
     try:
         library = ctypes.CDLL("libcuda.so.1")
@@ -142,6 +192,7 @@ if __name__ == "__main__":
         "persist": lambda: survey(persist=True),
         "partition": lambda: partition(json.loads(sys.argv[2])),
         "cuda": cuda,
+        "events": events,
     }
     print(json.dumps(questions[sys.argv[1]]()), flush=True)
     os._exit(0)  # The libraries' exit handlers can hang too.

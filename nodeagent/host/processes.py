@@ -1,6 +1,7 @@
 """What /proc says about other processes."""
 
 import os
+import re
 from contextlib import suppress
 
 from nodeagent.host import files
@@ -11,9 +12,20 @@ def unit_of(pid: int) -> str | None:
     return next((part for part in reversed(parts) if part.endswith((".service", ".scope"))), None)
 
 
+def pod_of(pid: int) -> str | None:
+    """Its uid is in the cgroup or the mounts, and kubelet's log directories give the name."""
+    places = (files.read(f"/proc/{pid}/{name}") or "" for name in ("cgroup", "mountinfo"))
+    pattern = r"pod([0-9a-f_-]{36})|/pods/([0-9a-f-]{36})/etc-hosts /etc/hosts "
+    if not (found := re.search(pattern, "".join(places))):
+        return None
+    uid = (found[1] or found[2]).replace("_", "-")
+    names = [name.split("_") for name in files.listing("/var/log/pods") or [] if name.endswith(uid)]
+    return f"pod {'/'.join(names[0][:2]) if names else uid}"
+
+
 def describe(pid: int) -> str:
     name = (files.read(f"/proc/{pid}/comm") or "").strip()
-    return f"pid {pid} ({', '.join(filter(None, (name, unit_of(pid)))) or 'unknown'})"
+    return f"pid {pid} ({', '.join(filter(None, (name, unit_of(pid), pod_of(pid)))) or 'unknown'})"
 
 
 def flag_in(words: list[str], *names: str) -> str | None:

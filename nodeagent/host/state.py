@@ -36,22 +36,28 @@ class State(msgspec.Struct, frozen=True, rename="camel"):
     mig: bool = False  # Whether the agent has sliced the GPUs. Noted before it does.
     mig_reboots: tuple[str, ...] = ()  # The boots that ended with the MIG mode pending.
     allocator: str | None = None  # The unit of the one that served last.
+    fabric_run: str | None = (
+        None  # The run of fabric manager under which this load of the driver first worked.
+    )
+    packages: frozenset[str] = frozenset()  # Those that the agent has added. Noted before it does.
 
 
 _writing = threading.RLock()
 
 
+def document(path: Path) -> dict[str, Any]:
+    """Any of the agent's records. Raises `DecodeError` for a damaged one."""
+    found = msgspec.json.decode(files.read(path) or "{}", type=dict[str, Any])
+    if isinstance(version := found.get("version"), int) and version > 1:
+        why = f"{path} has format {version}, from a later release; install that release or remove the file"
+        raise Failure(Cause.FILE_ACCESS_FAILED, why)
+    return found
+
+
 def load(root: Path = Path("/")) -> State:
     """A damaged file counts as empty: the worst that follows is that an installed driver is adopted."""
-    path = files.inside(root, str(paths.STATE))
     try:
-        document = msgspec.json.decode(files.read(path) or "{}", type=dict[str, Any])
-        if isinstance(version := document.get("version"), int) and version > 1:
-            why = (
-                f"{path} has format {version}, from a later release; install that release or remove the file"
-            )
-            raise Failure(Cause.FILE_ACCESS_FAILED, why)
-        return msgspec.convert(document, State)
+        return msgspec.convert(document(files.inside(root, str(paths.STATE))), State)
     except msgspec.DecodeError:
         return State()
 
@@ -60,6 +66,12 @@ def update(**fields: Any) -> None:
     with _writing:
         state = msgspec.structs.replace(load(), **fields)
         files.write(paths.STATE, msgspec.json.encode(state, order="deterministic") + b"\n")
+
+
+def add_packages(names: frozenset[str]) -> None:
+    with _writing:
+        if not names <= load().packages:
+            update(packages=load().packages | names)
 
 
 def owes(what: str) -> bool:

@@ -2,10 +2,11 @@
 
 import json
 import time
+from pathlib import Path
 
 from nodeagent import paths
 from nodeagent.host import files, locks
-from nodeagent.status import Status, stopped
+from nodeagent.status import Status, blank, stopped
 
 
 def timestamp() -> str:
@@ -16,10 +17,10 @@ def publish(status: Status) -> None:
     files.write(paths.STATUS, json.dumps(status))
 
 
-def last() -> Status | None:
+def last(path: Path = paths.STATUS) -> Status | None:
     try:
-        status: Status = json.loads(files.read(paths.STATUS) or "")
-        return status if status["version"] == 1 else None
+        status: Status = json.loads(files.read(path) or "")
+        return blank("stopped") | status if status["version"] == 1 else None
     except (ValueError, LookupError, TypeError):
         return None
 

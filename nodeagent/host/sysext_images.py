@@ -39,6 +39,11 @@ class Source:
     version: str  # The OS's VERSION_ID.
     arch: str
     access: oci.Access
+    tag: str | None = None  # In place of the OS's version, after `upgrade`.
+
+    @property
+    def edition(self) -> str:
+        return f"{self.version}+{self.tag}" if self.tag else self.version
 
     @property
     def _home(self) -> Path:
@@ -46,9 +51,18 @@ class Source:
 
     def _own(self, name: str) -> Path:
         """Kept apart by repository, so that naming another one fetches its images."""
-        return self._home / hashlib.sha256(str(self.repository).encode()).hexdigest()[:12] / name
+        return (
+            self._home
+            / (f"tag-{self.tag}" if self.tag else "")
+            / hashlib.sha256(str(self.repository).encode()).hexdigest()[:12]
+            / name
+        )
 
     def local(self, name: str) -> Path | None:
+        if self.tag:
+            return next(self._own(name).parent.parent.glob(f"*/{name}.raw"), None) or next(
+                self._own(name).parent.parent.glob(f"*/{name}"), None
+            )
         for file in (f"{name}.raw", name):
             for own in [self._own(file)] if self.repository else sorted(self._home.glob(f"*/{file}")):
                 if own.exists():
@@ -87,7 +101,7 @@ class Source:
     def fetch(self, name: str) -> Path:
         cause = Cause.SYSEXT_FETCH_FAILED
         client = oci.Client(f"{self.repository}/{name}", self.access, cause)
-        tags = tags_to_try(client.tags(), self.version, self.arch)
+        tags = tags_to_try(client.tags(), self.tag or self.version, self.arch)
         layers = next(
             filter(None, (client.layers(tag, ARCHITECTURES.get(self.arch, self.arch)) for tag in tags)), None
         )

@@ -229,7 +229,7 @@ def kubernetes_steps(
         "nvml_seconds": _nvml_seconds(config, hardware),
         "kubelet": config.kubelet,
     }
-    serving = counting | {"patience": timeouts.allocator_seconds}
+    serving = counting | {"patience": timeouts.allocator_seconds, "health": config.health}
 
     def add(kind: Callable[..., HostStep], id: str, summary: str, *after: str, **fields: object) -> str:
         steps.append(kind(id=id, summary=summary, after=after, milestone="ready", **fields))

@@ -1,4 +1,4 @@
-"""What AKS's tags and AKS Flex Node make of the configuration, and which MIG settings cannot work."""
+"""What an upgrade, AKS's tags and Flex Node make of the configuration, and which MIG settings cannot work."""
 
 import re
 
@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from nodeagent import layouts
 from nodeagent.config.schema import Config, Toolkit
 from nodeagent.errors import Cause, Failure
-from nodeagent.facts import MANAGED_TAG, SKIP_TAG, Facts
+from nodeagent.facts import MANAGED_TAG, SKIP_TAG, Facts, Upgrade
 from nodeagent.gpus import Profile
+from nodeagent.plan import sources
 from nodeagent.plan.hardware import Hardware
 
 _MOST_SLICES = 8
@@ -21,7 +22,24 @@ def hands_off(config: Config, facts: Facts) -> str | None:
     return None if config.aks.gpu_node else "GPU_NODE is false"
 
 
+def upgrade_in_force(config: Config, facts: Facts) -> Upgrade | None:
+    """It ends when driver.version is changed, and for sysexts with the release of the OS."""
+    upgrade = facts.upgrade
+    if not upgrade or upgrade.configured != config.driver.version:
+        return None
+    return (
+        None
+        if sources.sysext_repository(config, facts) and upgrade.system != facts.system.release
+        else upgrade
+    )
+
+
 def effective(config: Config, facts: Facts) -> Config:
+    if upgrade := facts.upgrade:
+        driver = replace(config.driver, version=upgrade.now.driver)
+        if upgrade.module and driver.kernel_module_type == "auto" and driver.flavor in ("auto", "grid"):
+            driver = replace(driver, kernel_module_type=upgrade.module)
+        config = replace(config, driver=driver)
     if config.aks.enabled and MANAGED_TAG in facts.switched_on:
         if config.dra_driver.gpus.enabled:
             why = (

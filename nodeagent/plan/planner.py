@@ -16,6 +16,7 @@ from nodeagent.steps import HostStep
 from nodeagent.steps.aks import AksMarker
 from nodeagent.steps.dcgm import Monitors
 from nodeagent.steps.grid import RunfileInstalled
+from nodeagent.steps.health import Healthy, NvmlEventsHeard
 from nodeagent.steps.plugins import DEVICE_PLUGIN, DRA_DRIVER
 from nodeagent.steps.sysexts import SysextsMerged
 
@@ -146,6 +147,7 @@ def bake_steps(plan: Plan) -> list[HostStep]:
 def plan(config: Config, facts: Facts) -> Plan:
     """Raises `Failure` for what cannot work, before anything is touched."""
     refuse_unworkable(config)
+    facts = replace(facts, upgrade=inputs.upgrade_in_force(config, facts))
     hardware = survey(config, facts)
     if why := inputs.hands_off(config, facts):
         hardware, driver = replace(hardware, kinds=()), DriverChoice(flavor="none", reason=why)
@@ -154,6 +156,13 @@ def plan(config: Config, facts: Facts) -> Plan:
         driver = choose_driver(config, facts, hardware)
         driver = with_source(config, facts, hardware.kinds, driver)
         inputs.refuse_impossible_mig(config, hardware)
+        if facts.upgrade and hardware.kinds:
+            kept = (
+                "an upgrade keeps the module that it found"
+                if "kernelModuleType" in driver.reason
+                else driver.reason
+            )
+            driver = replace(driver, reason=kept, version_reason="`upgrade` or `rollback` chose it")
     if config.gds.enabled and driver.module == "proprietary":
         why = f"GPUDirect Storage needs the open module, and this is the proprietary one: {driver.reason}"
         raise Failure(Cause.IMPOSSIBLE_DRIVER, f"{why}; turn gds off, or set driver.flavor to open")
@@ -191,6 +200,26 @@ def plan(config: Config, facts: Facts) -> Plan:
         steps += graph.kubernetes_steps(config, facts, hardware, plugin, steps, software)
         # After the plugin's package, so that they do not take the package manager from it.
         steps += software.dcgm_steps(("cuda", *["allocator-package"] * bool(plugin)))
+        steps += (
+            NvmlEventsHeard(
+                id="xid-sources",
+                summary="Xid sources",
+                after=("cuda",),
+                milestone="none",
+                settings=config.health,
+            ),
+        )
+        # First, so that a fault is the error that the status gives, and not one of its consequences.
+        steps = (
+            Healthy(
+                id="health",
+                summary="GPU health",
+                milestone="ready",
+                settings=config.health,
+                cluster=config.kubelet,
+            ),
+            *steps,
+        )
         steps += software.next_kernel_steps("cuda") + graph.withdrawals(config, facts)
     return Plan(
         config=config,

@@ -28,10 +28,20 @@ from nodeagent.steps.plugin_sources import PluginImage
 from nodeagent.steps.plugins import DEVICE_PLUGIN, Plugin
 from nodeagent.steps.preinstalled import ProgramsPresent
 from nodeagent.steps.recipes import Recipe, Versions
+from nodeagent.steps.replacement import OldModuleOut
 from nodeagent.steps.sysexts import SysextsMerged
 from nodeagent.steps.transactions import Want, headers
 
 _HOST_ENGINE_PORT = 5555
+
+
+def manager_for(config: Config, facts: Facts, name: Publisher) -> Manager:
+    return (Apt if tables.system(facts).manager == "apt" else Dnf)(
+        repository=tables.repository(config, facts, name),
+        offline=config.sources.offline,
+        lock_seconds=config.timeouts.package_lock_seconds,
+        job_seconds=config.timeouts.install_seconds,
+    )
 
 
 class Software:
@@ -48,6 +58,7 @@ class Software:
         self._driver, self._fabric, self._plugin = driver, fabric, plugin
         self._system = tables.system(facts)
         self._has_packages = bool(self._system.family) and driver.source != "sysext"
+        self._swapping = bool(facts.upgrade and facts.upgrade.phase != "done")
         self._kernel = facts.kernel or "{kernel}"
         self._access = oci.Access(config.sources.registries, config.imds.endpoint)
         self._retry = config.timeouts.download_seconds
@@ -70,6 +81,8 @@ class Software:
             steps.append(self._adoption(last()))
         if driver.source == "runfile":
             steps.append(self._runfile(last()))
+        if self._swapping:
+            steps.append(OldModuleOut(id="old-module", summary="no old module", after=last()))
         return tuple(steps)
 
     def allocator_steps(self, after: str) -> tuple[HostStep, ...]:
@@ -198,13 +211,7 @@ class Software:
         )
 
     def _manager(self, name: Publisher) -> Manager:
-        config = self._config
-        return (Apt if self._system.manager == "apt" else Dnf)(
-            repository=tables.repository(config, self._facts, name),
-            offline=config.sources.offline,
-            lock_seconds=config.timeouts.package_lock_seconds,
-            job_seconds=config.timeouts.install_seconds,
-        )
+        return manager_for(self._config, self._facts, name)
 
     def _versions(self, lenient: bool) -> Versions:
         suitable = range(max(g.min_branch for g in self._kinds), min(g.max_branch for g in self._kinds) + 1)
@@ -264,7 +271,7 @@ class Software:
             summary="adopted driver" if driver.source == "preinstalled" else "driver packages",
             after=after,
             retry_seconds=self._retry,
-            manager=manager,
+            manager=manager.cache_only() if self._swapping else manager,  # All of it has been staged.
             kernel=kernel,
             recipes=recipes,
             versions=self._versions(lenient=per_kernel),
@@ -333,7 +340,9 @@ class Software:
                 version=version,
                 arch=self._facts.arch,
                 access=self._access,
+                tag=self._facts.upgrade.now.tag if self._facts.upgrade else None,
             ),
+            tagged=(*drivers.values(), str(names.fabric_manager)),
             driver=drivers.pop(driver.flavor) if driver.source == "sysext" else None,
             other_drivers=tuple(drivers.values()),
             companions=tuple(companions),

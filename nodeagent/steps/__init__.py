@@ -1,14 +1,18 @@
 """Check and apply, one module for each subject."""
 
+import threading
 from dataclasses import dataclass, field
 
 from nodeagent.config.schema import TimeSlicing
 from nodeagent.engine.step import Step
 from nodeagent.errors import Failure
+from nodeagent.host.kernel_log import Follower
 from nodeagent.host.nvml import Nvml
 
-# The event of a PCI device or a module that came or went. Every other event is the name of a unit.
-HARDWARE = "hardware"
+# Every other event is the name of a unit, or the path of a file.
+HARDWARE = "hardware"  # A PCI device or a module came or went.
+XID = "xid"
+EVIDENCE = "evidence"  # An Xid, or a survey with news of the GPUs' health.
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Host:
     """What the steps of one daemon share."""
 
     nvml: Nvml = field(default_factory=Nvml)
+    kernel_log: Follower = field(default_factory=Follower)
+    noting: threading.Lock = field(default_factory=threading.Lock)
     rejected: dict[object, str] = field(default_factory=dict)  # Changes that were tried and taken back.
     given_up: dict[object, Failure] = field(default_factory=dict)  # Likewise, but only until `start`.
     # What each DRA driver had published: on what occasion, for how long that is trusted, and its devices.

@@ -11,7 +11,7 @@ from nodeagent.host import devices, files, programs, systemd
 from nodeagent.steps import HARDWARE, Host, HostStep
 
 # The file that the toolkit's own refresh unit writes. It outranks a stale copy in /etc/cdi.
-_SPEC = Path("/var/run/cdi/nvidia.yaml")
+SPEC = Path("/var/run/cdi/nvidia.yaml")
 _REFRESH = ("nvidia-cdi-refresh.service", "nvidia-cdi-refresh.path")
 
 
@@ -49,25 +49,25 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], devices.Number
 class CdiSpec(HostStep):
     nvml_seconds: float
     cause = Cause.CDI_FAILED
-    watches = (HARDWARE, *_REFRESH)
+    watches = (HARDWARE, *_REFRESH, str(SPEC))
 
     def _staleness(self, host: Host) -> str | None:
-        if (text := files.read(_SPEC)) is None:
+        if (text := files.read(SPEC)) is None:
             return "is missing"
         return staleness(text, host.nvml.survey(self.nvml_seconds), devices.numbers)
 
     def check(self, host: Host) -> Verdict:
         if why := self._staleness(host):
-            return Drifted(f"{_SPEC} {why}")
+            return Drifted(f"{SPEC} {why}")
         if failed := [name for name in _REFRESH if systemd.unit(name).state == "failed"]:
             return Drifted(f"{failed[0]} has failed")
-        return Fine(f"{_SPEC} matches the driver")
+        return Fine(f"{SPEC} matches the driver")
 
     def apply(self, host: Host) -> None:
         if self._staleness(host):
-            _SPEC.parent.mkdir(parents=True, exist_ok=True)
+            SPEC.parent.mkdir(parents=True, exist_ok=True)
             result = programs.run(
-                "nvidia-ctk", "cdi", "generate", f"--output={_SPEC}", seconds=2 * self.nvml_seconds
+                "nvidia-ctk", "cdi", "generate", f"--output={SPEC}", seconds=2 * self.nvml_seconds
             )
             if not result.ok:
                 raise Failure(self.cause, result.why)

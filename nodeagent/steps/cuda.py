@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import kernel, state, systemd
+from nodeagent.host import kernel, state
 from nodeagent.steps import HARDWARE, Host, HostStep
-from nodeagent.steps.fabric import FABRIC_MANAGER
+from nodeagent.steps.fabric import FABRIC_MANAGER, fabric_run
 
 _SYSTEM_NOT_READY = 802
 
@@ -19,10 +19,10 @@ class CudaStarts(HostStep):
     nvml_seconds: float
     cause = Cause.CUDA_INIT_FAILED
     watches = (HARDWARE, FABRIC_MANAGER)
+    repairs = False
 
     def _occasion(self) -> str:
-        started = systemd.started_at(FABRIC_MANAGER) if systemd.unit(FABRIC_MANAGER).active else 0
-        return f"{kernel.load_id('nvidia')}:{started}"
+        return fabric_run() or f"{kernel.load_id('nvidia')}:0"
 
     def check(self, host: Host) -> Verdict:
         if kernel.has_loaded("nvidia") and state.load().cuda_passed == self._occasion():
@@ -39,4 +39,6 @@ class CudaStarts(HostStep):
             if not any(gpu.devices for gpu in gpus):
                 words += "; the GPUs are in MIG mode with no instance, so set mig.profile, if only to none"
             raise Failure(self.cause, words, transient=training)
-        state.update(cuda_passed=occasion)
+        first = state.load().fabric_run
+        same_load = first and first.startswith(f"{kernel.load_id('nvidia')}:")
+        state.update(cuda_passed=occasion, fabric_run=first if same_load else fabric_run())

@@ -38,7 +38,7 @@ class Monitors(HostStep):
     packages: Installed
     port: int
     cause = Cause.DCGM_FAILED
-    watches = (DCGM.unit, EXPORTER.unit)
+    watches = (DCGM.unit, EXPORTER.unit, *(str(systemd.drop_in(each.unit)) for each in (DCGM, EXPORTER)))
     backoff = 30
 
     def _drop_in(self) -> str:

@@ -12,16 +12,17 @@ from nodeagent.config.schema import DevicePlugin, Mig, TimeSlicing
 from nodeagent.engine.step import Waiting
 from nodeagent.errors import Cause
 from nodeagent.gpus import Survey
+from nodeagent.health import xids
 from nodeagent.host import files, kubelet, state, systemd
 from nodeagent.host.kubelet import Kubelet
 from nodeagent.layouts import Strategy
 from nodeagent.log import log
-from nodeagent.steps import Host, exclusive
+from nodeagent.steps import EVIDENCE, Host, exclusive
 from nodeagent.steps.plugins import ALLOCATORS, DEVICE_PLUGIN
 from nodeagent.steps.serving import Serves
 
 _SHARING = paths.STATE.parent / "device-plugin.json"
-_REREGISTRATION_SECONDS = 2
+_REREGISTRATION_SECONDS = 0.6
 
 
 def sharing(strategy: Strategy, slicing: TimeSlicing, survey: Survey) -> dict[str, Any]:
@@ -60,7 +61,13 @@ class DevicePluginServes(Serves):
     variables: tuple[str, ...]
     plugin = DEVICE_PLUGIN
     cause = Cause.DEVICE_PLUGIN_FAILED
-    watches = (*(each.unit for each in ALLOCATORS), kubelet.UNIT)
+    watches = (
+        *(each.unit for each in ALLOCATORS),
+        kubelet.UNIT,
+        EVIDENCE,
+        kubelet.DEVICE_PLUGINS,
+        str(systemd.drop_in(DEVICE_PLUGIN.unit)),
+    )
     interval = 5
 
     def _wanted(self, host: Host) -> tuple[Strategy, TimeSlicing]:
@@ -95,6 +102,11 @@ class DevicePluginServes(Serves):
         # With device specs, the GPU is in the container's cgroup rules, and survives a daemon-reload.
         words = ["DRIVER_ROOT_CTR_PATH=/", "PASS_DEVICE_SPECS=true"]
         words += [f"DEVICE_LIST_STRATEGY={self.options.device_list_strategy}", *self.variables]
+        # Its own list ignores 109, which needs a reset, and gives a GPU up for an application's 94.
+        for variable, actions in (("DISABLE", xids.HARMLESS), ("ENABLE", ("reset", "replace", "lost"))):
+            words.append(
+                f"DP_{variable}_HEALTHCHECKS={','.join(map(str, xids.numbers_for(actions, self.health)))}"
+            )
         words += [f"CONFIG_FILE={_SHARING}"] if self._sharing(host, running) else []
         return f"Environment={' '.join(words)}"
 

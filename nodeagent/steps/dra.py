@@ -20,6 +20,7 @@ from nodeagent.steps.plugins import ALLOCATORS, COMPUTE_DOMAINS, DRA_DRIVER, TEM
 from nodeagent.steps.serving import Serves, api_is_down
 
 _SLICE_REMOVAL_SECONDS = 60
+_REGISTRY = "/var/lib/kubelet/plugins_registry"
 _TRUST_SECONDS = 300
 
 
@@ -116,7 +117,12 @@ class _DraPlugin(Serves):
 class DraDriverServes(_DraPlugin):
     plugin = DRA_DRIVER
     cause = Cause.DRA_DRIVER_FAILED
-    watches = (*(each.unit for each in ALLOCATORS), kubelet.UNIT)
+    watches = (
+        *(each.unit for each in ALLOCATORS),
+        kubelet.UNIT,
+        _REGISTRY,
+        str(systemd.drop_in(DRA_DRIVER.unit)),
+    )
 
     def settings(self, host: Host, running: Kubelet) -> str:
         return self.command(running, running.kubeconfig(self.kubelet).path, "--image-name=")
@@ -127,7 +133,7 @@ class ComputeDomainsServe(_DraPlugin):
     options: ComputeDomains
     plugin = COMPUTE_DOMAINS
     cause = Cause.COMPUTE_DOMAINS_FAILED
-    watches = (COMPUTE_DOMAINS.unit, kubelet.UNIT)
+    watches = (COMPUTE_DOMAINS.unit, kubelet.UNIT, _REGISTRY, str(systemd.drop_in(COMPUTE_DOMAINS.unit)))
 
     def settings(self, host: Host, running: Kubelet) -> str:
         command = self.command(running, self.options.kubeconfig, f"--namespace={self.options.namespace}")

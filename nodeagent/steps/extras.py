@@ -9,7 +9,7 @@ from nodeagent.errors import Cause, Failure
 from nodeagent.host import devices, files, kernel, netlink
 from nodeagent.steps import HARDWARE, Host, HostStep
 
-_FLAGS_FILE = Path("/run/nvidia/driver/.additional-drivers-flags")
+FLAGS_FILE = Path("/run/nvidia/driver/.additional-drivers-flags")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ RDMA = Extra(
 class ExtraDrivers(HostStep):
     enabled: tuple[Extra, ...]
     cause = Cause.EXTRA_DRIVER_FAILED
-    watches = (HARDWARE,)
+    watches = (HARDWARE, str(FLAGS_FILE), *(f"/sys/module/{each.module}" for each in (GDRCOPY, GDS, RDMA)))
     interval = 30
 
     def _flags(self) -> str:
@@ -43,13 +43,13 @@ class ExtraDrivers(HostStep):
             return Drifted(f"loading {', '.join(missing)}")
         if GDRCOPY in self.enabled and not os.path.exists("/dev/gdrdrv"):
             return Drifted("/dev/gdrdrv is missing")
-        if files.read(_FLAGS_FILE) != self._flags():
-            return Drifted(f"writing {_FLAGS_FILE}")
+        if files.read(FLAGS_FILE) != self._flags():
+            return Drifted(f"writing {FLAGS_FILE}")
         loaded = ", ".join(extra.module for extra in self.enabled)
         return Fine(f"{loaded} loaded" if loaded else "none is enabled")
 
     def apply(self, host: Host) -> None:
-        files.write(_FLAGS_FILE, self._flags())
+        files.write(FLAGS_FILE, self._flags())
         problems = [problem for extra in self.enabled if (problem := self._load(extra))]
         if (
             GDRCOPY in self.enabled

@@ -4,11 +4,18 @@ from dataclasses import dataclass
 
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import systemd
+from nodeagent.host import kernel, systemd
 from nodeagent.steps import Host, HostStep
 
 FABRIC_MANAGER = "nvidia-fabricmanager.service"
 _UNSUPPORTED, _COMPLETED = 0, 3
+
+
+def fabric_run() -> str | None:
+    """Differs for each start of fabric manager, and each load of the driver. None while it is down."""
+    if not systemd.unit(FABRIC_MANAGER).active:
+        return None
+    return f"{kernel.load_id('nvidia')}:{systemd.started_at(FABRIC_MANAGER)}"
 
 
 @dataclass(frozen=True, kw_only=True)

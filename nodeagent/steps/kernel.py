@@ -9,6 +9,7 @@ from nodeagent.errors import Cause, Failure, Severity
 from nodeagent.host import devices, disk, files, inventory, jobs, kernel, programs, state, systemd
 from nodeagent.steps import HARDWARE, Host, HostStep
 
+GPU_RESET = "gpu-reset"
 GRIDD = "nvidia-gridd.service"
 _OPTIONS_FILE = Path("/etc/modprobe.d/nodeagent.conf")
 _BLOCK_FILE = Path("/etc/modprobe.d/nodeagent-nouveau.conf")
@@ -26,7 +27,7 @@ class NouveauOut(HostStep):
     always_block: bool  # An adopted driver came with its own block, unless nouveau shows otherwise.
     rebuild: bool  # An immutable OS ships its initramfs, and has none to rebuild.
     cause = Cause.NOUVEAU_NOT_BLOCKED
-    watches = (HARDWARE,)
+    watches = (HARDWARE, str(_BLOCK_FILE))
 
     def check(self, host: Host) -> Verdict:
         if owned := _nouveau_gpus():
@@ -65,7 +66,7 @@ class ModulesLoaded(HostStep):
     options: str = ""
     severity: Severity = "error"
     cause = Cause.DRIVER_LOAD_FAILED
-    watches = (HARDWARE,)
+    watches = (HARDWARE, str(_BOOT_FILE))
 
     def _boot_list(self) -> str:
         return "\n".join(("# Written by nodeagent.", *self.modules, ""))
@@ -77,6 +78,8 @@ class ModulesLoaded(HostStep):
             )
         if missing := [module for module in self.modules if not kernel.has_loaded(module)]:
             return Drifted(f"loading {', '.join(missing)}")
+        if state.owes(GPU_RESET):
+            return Drifted("resetting the GPUs, as NVSwitches need after a change of driver")
         if self.at_boot and files.read(_BOOT_FILE) != self._boot_list():
             return Drifted("the modules are not loaded at boot")
         return Fine(f"{', '.join(self.modules)} are loaded")
@@ -94,6 +97,10 @@ class ModulesLoaded(HostStep):
                     result.why + (f"; the kernel says: {said}" if said else ""),
                     severity=self.severity,
                 )
+        if state.owes(GPU_RESET):
+            if not programs.run("nvidia-smi", "--gpu-reset", seconds=600).ok:
+                state.update(reboot_after=inventory.boot_id())
+            state.settle(GPU_RESET)
         if self.at_boot:
             files.write(_BOOT_FILE, self._boot_list())
 

@@ -13,7 +13,7 @@ class KubeletListens(HostStep):
     patience: float
     in_machine: bool
     cause = Cause.KUBELET_DOWN
-    watches = (kubelet.UNIT, *machines.UNITS)
+    watches = (kubelet.UNIT, *machines.UNITS, f"{kubelet.DEVICE_PLUGINS}/kubelet.sock")
     interval = 10
 
     def check(self, host: Host) -> Verdict:

@@ -51,6 +51,7 @@ class GpusPresent(HostStep):
     cause = Cause.FILE_ACCESS_FAILED
     watches = (HARDWARE,)
     interval = 10
+    repairs = False
 
     def check(self, host: Host) -> Verdict:
         count = len(inventory.pci()[0] or ())

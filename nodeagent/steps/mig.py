@@ -8,7 +8,7 @@ from nodeagent.config.schema import Mig, Reboot
 from nodeagent.engine.step import Drifted, Fine, Verdict, held
 from nodeagent.errors import Cause, Failure, Severity
 from nodeagent.gpus import Gpu, Survey
-from nodeagent.host import devices, inventory, jobs, kubelet, machines, processes, state, systemd
+from nodeagent.host import devices, inventory, jobs, kernel_log, kubelet, machines, processes, state, systemd
 from nodeagent.log import note
 from nodeagent.steps import HARDWARE, Host, HostStep, exclusive
 from nodeagent.steps.dcgm import DCGM, EXPORTER
@@ -129,6 +129,7 @@ class MigLayout(HostStep):
         state.update(mig=True)
         if (running := kubelet.find()) and systemd.drop_in(DRA_DRIVER.unit).exists():
             exclusive.withdraw(running, DRA_DRIVER, self.kubelet)
+        kernel_log.stop_listening()
         for unit in (*_allocator_units(), EXPORTER.unit, DCGM.unit):
             if systemd.drop_in(unit).exists():
                 systemd.stop(unit, self.cause)

@@ -9,7 +9,7 @@ from nodeagent.host import driverfiles
 from nodeagent.host.packages.contract import Manager, Request
 from nodeagent.steps import Host, HostStep
 from nodeagent.steps.recipes import Recipe
-from nodeagent.steps.transactions import build_module, headers, vetted
+from nodeagent.steps.transactions import build_module, headers, install, vetted
 
 
 def survives_reboot() -> str:
@@ -81,7 +81,6 @@ class NextKernelReady(HostStep):
                 raise Failure(self.cause, f"no repository has {want.package}")
             request = Request(newest=[want.package] * want.is_missing(installed))
         if request.exact or request.newest:
-            vetted(manager, request)
-            manager.carry_out(request)
+            install(manager, request, vetted(manager, request))
         if not recipe and not driverfiles.on_disk(Path("/"), kernel):
             build_module(manager, kernel)

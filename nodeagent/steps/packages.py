@@ -3,16 +3,17 @@
 import re
 from dataclasses import dataclass, field, replace
 
+from nodeagent import paths
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import Driver, version_key
-from nodeagent.host import devices, disk, driverfiles, kernel, state, systemd
-from nodeagent.host.packages.contract import Manager, Package, Request, upstream
+from nodeagent.host import devices, disk, driverfiles, files, kernel, state, systemd
+from nodeagent.host.packages.contract import Manager, Package, Request, Transaction, upstream
 from nodeagent.log import note
 from nodeagent.steps import Host, HostStep, replacement
 from nodeagent.steps.fabric import FABRIC_MANAGER
 from nodeagent.steps.recipes import Offers, Recipe, Versions
-from nodeagent.steps.transactions import Want, build_module, headers, unavailable, vetted
+from nodeagent.steps.transactions import Want, build_module, headers, install, unavailable, vetted
 
 Installed = dict[str, Package]
 _MODULE_PACKAGE = (
@@ -88,7 +89,39 @@ class DriverPackages(HostStep):
             if unheld := self._unheld():
                 self.manager.hold(unheld)
 
-    def _install(self) -> None:
+    def stage(self, keep_old: bool) -> str:
+        """Downloads the new driver, and the installed one for the way back. Returns the new one's version."""
+        manager = self.manager
+        with manager.session():
+            if not self._lacks_driver(installed := manager.installed()):
+                return self._found().library or ""
+            _, request, transaction = self._transaction()
+            old = {
+                name: installed[name].version
+                for name in transaction.changed | transaction.removed
+                if name in installed
+            }
+            for version in (request.driver, self._found().library):
+                (paths.KEPT / str(version)).mkdir(parents=True, exist_ok=True)
+            note(f"downloading driver {request.driver}")
+            manager.keep_new(request, transaction, paths.KEPT / str(request.driver))
+            kept = " ".join(files.listing(paths.KEPT / str(self._found().library)) or [])
+            old = {
+                name: version
+                for name, version in old.items()
+                if not re.search(rf"(^| ){re.escape(name)}[_-][0-9]", kept)
+            }
+            if keep_old and (
+                gone := [name for name, version in old.items() if version not in manager.offered(name)]
+            ):
+                why = f"no repository has the installed {', '.join(sorted(gone)[:8])}, to go back to"
+                raise Failure(Cause.UPGRADE_REFUSED, f"{why}; --without-rollback goes on all the same")
+            if keep_old and old:
+                manager.keep_installed(old, paths.KEPT / str(self._found().library))
+            return str(request.driver)
+
+    def _transaction(self) -> tuple[bool, Request, Transaction]:
+        """First, whether the driver itself is part of it."""
         manager, found, installed = self.manager, self._found(), self.manager.installed()
         driver = self._lacks_driver(installed)
         if driver:
@@ -107,9 +140,12 @@ class DriverPackages(HostStep):
             request = replace(request, remove=[n for n in old if not re.fullmatch(rf"{kind}[0-9]+\..*", n)])
         same = request.driver == found.library
         may_change = None if replacing or (driver and same) else () if driver else request.exact
-        transaction = vetted(manager, request, may_change, may_remove=replacing)
+        return driver, request, vetted(manager, request, may_change, may_remove=replacing)
 
-        if driver and kernel.has_loaded("nvidia") and (transaction.removed or not same):
+    def _install(self) -> None:
+        manager, library = self.manager, self._found().library
+        driver, request, transaction = self._transaction()
+        if driver and kernel.has_loaded("nvidia") and (transaction.removed or request.driver != library):
             replacement.refuse_if_busy()
             manager.carry_out(request, download_only=True)
             replacement.unload()
@@ -119,7 +155,7 @@ class DriverPackages(HostStep):
             f"installing {', '.join([*request.exact, *request.newest])}"
             + f" for driver {request.driver}" * bool(request.driver)
         )
-        manager.carry_out(request)
+        install(manager, request, transaction)
         if driver and request.builds_for and not self._found().on_disk:
             build_module(manager, self.kernel)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from nodeagent import paths
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import files, inventory, kernel, programs, systemd
-from nodeagent.steps import HARDWARE, Host, HostStep
+from nodeagent.host import driverfiles, files, inventory, kernel, programs, systemd
+from nodeagent.steps import HARDWARE, XID, Host, HostStep
 
 PERSISTENCED = "nvidia-persistenced.service"
 _UNIT_PLACES = (paths.UNITS, "/usr/lib/systemd/system", "/lib/systemd/system")
@@ -37,7 +37,7 @@ class PersistenceOn(HostStep):
     owns_unit: bool  # The unit of an adopted driver is left as it is, and the mode is set through NVML.
     nvml_seconds: float
     cause = Cause.NVML_FAILED
-    watches = (HARDWARE, PERSISTENCED)
+    watches = (HARDWARE, XID, PERSISTENCED, str(systemd.drop_in(PERSISTENCED)), *driverfiles.LIBRARY_LINKS)
 
     def _needs_start(self) -> bool:
         unit = systemd.unit(PERSISTENCED)
@@ -68,6 +68,8 @@ class PersistenceOn(HostStep):
         silent = [
             g.address for g in inventory.pci()[0] or () if not g.reserved and g.address[-12:] not in answering
         ]
+        if survey.lost:
+            raise Failure(Cause.GPU_LOST, f"{', '.join(silent) or 'a GPU'}: NVML: {survey.lost[0]}")
         if silent and len(survey.gpus) < sum(not gpu.reserved for gpu in inventory.pci()[0] or ()):
             said = kernel.messages("NVRM: GPU")[-1:]
             why = "; ".join([f"the driver has {len(survey.gpus)} GPUs, and not {', '.join(silent)}", *said])

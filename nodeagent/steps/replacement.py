@@ -2,21 +2,35 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from nodeagent import paths
+from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import Driver
-from nodeagent.host import driverfiles, inventory, kernel, kubelet, machines, processes, state, systemd
+from nodeagent.host import (
+    driverfiles,
+    inventory,
+    kernel,
+    kernel_log,
+    kubelet,
+    machines,
+    processes,
+    records,
+    state,
+    systemd,
+)
 from nodeagent.host.packages.contract import Manager
 from nodeagent.log import note
+from nodeagent.steps import Host, HostStep
 from nodeagent.steps.dcgm import DCGM, EXPORTER
 from nodeagent.steps.fabric import FABRIC_MANAGER
 from nodeagent.steps.imex import IMEX
-from nodeagent.steps.kernel import GRIDD
+from nodeagent.steps.kernel import GPU_RESET, GRIDD
 from nodeagent.steps.persistence import PERSISTENCED
-from nodeagent.steps.plugins import PLUGINS
+from nodeagent.steps.plugins import DRA_DRIVER, PLUGINS
 
-_OWN_UNITS = (*(each.unit for each in PLUGINS), EXPORTER.unit, DCGM.unit, GRIDD, PERSISTENCED)
+_NAMED = 20
 _UNLOAD_ORDER = (
     "nvidia_drm",
     "nvidia_modeset",
@@ -58,41 +72,69 @@ def refuse_foreign(found: Driver, manager: Manager) -> None:
         raise Failure(Cause.GPU_CLAIMED, why)
 
 
-def _own_units() -> list[str]:
-    inside = [machine.unit(plugin.unit) for machine in machines.running() for plugin in PLUGINS]
-    return [*inside, *[IMEX] * systemd.drop_in(IMEX).exists(), *_OWN_UNITS]
+def _own_units(upgrading: bool) -> list[str]:
+    """In the order in which they stop. Fabric manager is stopped only for `upgrade` and `reset`."""
+    inside = [machine.unit(each.unit) for machine in machines.running() for each in PLUGINS]
+    fabric = (
+        [IMEX, FABRIC_MANAGER]
+        if upgrading or records.is_upgrading()
+        else [IMEX] * systemd.drop_in(IMEX).exists()
+    )
+    return [*inside, *(each.unit for each in PLUGINS), EXPORTER.unit, DCGM.unit, GRIDD, *fabric, PERSISTENCED]
 
 
-def refuse_if_busy() -> None:
+def refuse_if_busy(upgrading: bool = False) -> None:
+    own = (*_own_units(upgrading), paths.SERVICE)
     users = [
         processes.describe(pid)
         for pid in processes.holding("/dev/nvidia")
-        if processes.unit_of(pid) not in _own_units()
+        if processes.unit_of(pid) not in own
     ]
     if running := kubelet.find():
         users += [f"pod {name}" for name in running.pods_with_gpus()]
-    if systemd.unit(FABRIC_MANAGER).active:
-        users.append(f"{FABRIC_MANAGER}, which the agent never stops")
+    if FABRIC_MANAGER not in own and systemd.unit(FABRIC_MANAGER).active:
+        users.append(f"{FABRIC_MANAGER}, which only `nodeagent upgrade` stops")
     if users:
-        raise Failure(
-            Cause.GPUS_BUSY, f"the driver cannot be replaced while it is used by {', '.join(users[:8])}"
-        )
+        more = f" and {len(users) - _NAMED} more" * (len(users) > _NAMED)
+        raise Failure(Cause.GPUS_BUSY, f"the driver is used by {', '.join(users[:_NAMED])}{more}")
 
 
-def unload() -> None:
-    refuse_if_busy()
+def unload(upgrading: bool = False) -> None:
+    refuse_if_busy(upgrading)
     note("stopping the driver's units and unloading it")
-    units = [unit for unit in _own_units() if systemd.unit(unit).active]
+    units = [unit for unit in _own_units(upgrading) if systemd.unit(unit).active]
     modules = [module for module in _UNLOAD_ORDER if kernel.has_loaded(module)]
-    for unit in _own_units():
+    kernel_log.stop_listening()
+    for unit in _own_units(upgrading):
         systemd.stop(unit, Cause.GPUS_BUSY)
+        if unit == DRA_DRIVER.unit:
+            refuse_if_busy(upgrading)  # No pod can get a GPU now, but one may have got it just before.
+    if inventory.pci()[1]:
+        # Azure gives a guest no way to reset its GPUs.
+        state.update(reboot_after=inventory.boot_id()) if inventory.gather().azure else state.owe(GPU_RESET)
     for module in modules:
         if not (result := kernel.unload(module)).ok:
             # A user inside the kernel shows in no list. The node goes back to how it was.
+            state.update(reboot_after=None)
+            state.settle(GPU_RESET)
             for name in reversed(modules):
                 kernel.load(name)
             for unit in reversed(units):
                 systemd.start(unit, Cause.UNIT_START_FAILED)
             raise Failure(Cause.GPUS_BUSY, result.why)
-    if inventory.pci()[1]:
-        state.update(reboot_after=inventory.boot_id())
+
+
+@dataclass(frozen=True, kw_only=True)
+class OldModuleOut(HostStep):
+    """For an upgrade to packages that somebody else has already installed."""
+
+    cause = Cause.GPUS_BUSY
+
+    def check(self, host: Host) -> Verdict:
+        driver = driverfiles.find_driver()
+        if driver.loaded and driver.on_disk and driver.loaded.version != driver.on_disk.version:
+            return Drifted(f"{driver.loaded.version} is still loaded")
+        return Fine("no other version is loaded")
+
+    def apply(self, host: Host) -> None:
+        unload()

@@ -115,11 +115,11 @@ class ContainerdRuntime(HostStep):
         note("restarting containerd; containers keep running")
         state.owe(UNIT)
         try:
-            _restart_containerd(socket)
+            restart_containerd(socket)
         except Failure as failure:
             if failure.transient or not containerd.undo_edit():
                 raise
-            _restart_containerd(socket)
+            restart_containerd(socket)
             state.settle(UNIT)
             containerd.close_edit()
             raise Failure(
@@ -127,7 +127,7 @@ class ContainerdRuntime(HostStep):
             ) from None
 
 
-def _restart_containerd(socket: str) -> None:
+def restart_containerd(socket: str) -> None:
     systemd.start(UNIT, Cause.CONTAINERD_FAILED, restart=True)
     deadline = time.monotonic() + _CRI_SECONDS
     while not containerd.live(socket):

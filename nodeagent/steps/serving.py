@@ -8,20 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import files, kubelet, programs, state, systemd
 from nodeagent.host.kubeconfig import Unreachable
 from nodeagent.host.kubelet import Kubelet
-from nodeagent.steps import Host, HostStep, exclusive, flex
+from nodeagent.steps import Host, HostStep, exclusive, flex, health
 from nodeagent.steps.plugins import ALLOCATORS, Plugin
 
 _DROP_IN = """\
 # Written by nodeagent, which starts this unit once kubelet's socket accepts connections.
 [Unit]
 After=kubelet.service
-
+{condition}
 [Service]
 {settings}
 Restart=always
@@ -59,6 +60,7 @@ class Serves(HostStep):
     patience: float
     nvml_seconds: float
     kubelet: KubeletSettings
+    health: Health
     plugin: ClassVar[Plugin]
 
     @abstractmethod
@@ -104,7 +106,10 @@ class Serves(HostStep):
     def _outdated(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
         unit = self.unit(running)
         wanted = self.own_files(host, running)
-        wanted[systemd.drop_in(unit)] = _DROP_IN.format(settings=self.settings(host, running))
+        wanted[systemd.drop_in(unit)] = _DROP_IN.format(
+            condition=f"ConditionPathExists=!{health.WITHHELD}\n" * (self.plugin in ALLOCATORS),
+            settings=self.settings(host, running),
+        )
         if running.machine.name:
             wanted[systemd.unit_file(unit)] = self.plugin.unit_text("the host")
         return {path: text for path, text in wanted.items() if files.read(path) != text}
@@ -113,11 +118,19 @@ class Serves(HostStep):
         if not (running := kubelet.find()):
             return Waiting("waiting for kubelet")
         unit = self.unit(running)
+        if self.plugin in ALLOCATORS and (fault := health.withholding(host, self.health)):
+            # One that has left the GPU out goes on as it is, because a restart would make it forget.
+            with suppress(Unreachable):
+                if systemd.unit(unit).active and (serving := self.listed(host, running)):
+                    return self.judge(host, serving)
+            return held(fault)
         if failure := host.given_up.get(self.circumstances(running)):
             return held(failure)
         if rival := self._rival(running):
             return exclusive.refusal(running, rival) or Drifted(f"{rival.unit} must stop")
         outdated, active = self._outdated(host, running), systemd.unit(unit).active
+        if (running.machine.view / health.WITHHELD[1:]).exists() and self.plugin in ALLOCATORS:
+            return Waiting("waiting for the end of a fault to be noted", poll=0.2)
         if state.owes(unit) or outdated or flex.stale(running.machine, self.plugin):
             return Drifted(f"{unit} needs its settings")
         try:
@@ -128,7 +141,20 @@ class Serves(HostStep):
             return Drifted(f"kubelet has no devices from the {self.plugin.title}")
         if self.plugin in ALLOCATORS and state.load().allocator != self.plugin.unit:
             return Drifted(f"noting that the {self.plugin.title} works")
+        if self._may_forget(host, running, listed):
+            return Drifted("the plugin has withdrawn a GPU for a fault that has passed")
         return self.postponed(host, running) or self.judge(host, listed)
+
+    def _may_forget(self, host: Host, running: Kubelet, listed: set[str] | None) -> bool:
+        if (
+            listed is None
+            or self.plugin.driver
+            or not host.nvml.last
+            or host.nvml.last.whole(listed) >= self.gpus
+        ):
+            return False
+        host.nvml.survey(self.nvml_seconds)
+        return health.has_recovered(host, self.health, listed, systemd.started_at(self.unit(running)))
 
     def apply(self, host: Host) -> None:
         running = kubelet.require()
@@ -138,6 +164,8 @@ class Serves(HostStep):
             flex.copy(copies)
             for path, text in outdated.items():
                 files.write(path, text) if text else path.unlink(missing_ok=True)
+        if not self.plugin.driver and self._may_forget(host, running, self.listed(host, running)):
+            state.owe(unit)
         if rival := self._rival(running):
             exclusive.withdraw(running, rival, self.kubelet)
         try:

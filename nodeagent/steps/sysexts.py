@@ -1,7 +1,7 @@
 """The driver and its companions, as system extensions: one set, merged in one refresh."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
@@ -21,9 +21,13 @@ class SysextsMerged(HostStep):
     companions: tuple[tuple[str, str], ...]  # Each with a program that it must bring.
     versions: Versions
     patience: float
+    tagged: tuple[str, ...] = ()  # Those that go with the driver's version, and so follow an upgrade's tag.
     stopgap: bool = field(compare=False)
     cache_only: bool = False
     cause = Cause.SYSEXT_MERGE_FAILED
+
+    def _source(self, name: str) -> Source:
+        return self.source if name in self.tagged else replace(self.source, tag=None)
 
     def _names(self) -> list[str]:
         """A companion that somebody else merged is theirs."""
@@ -49,7 +53,7 @@ class SysextsMerged(HostStep):
     def check(self, host: Host) -> Verdict:
         names = self._names()
         if self.cache_only:
-            absent = [name for name in names if not self.source.local(name)]
+            absent = [name for name in names if not self._source(name).local(name)]
             return (
                 Drifted(f"not cached: {', '.join(absent)}")
                 if absent
@@ -57,14 +61,14 @@ class SysextsMerged(HostStep):
             )
         if defect := self._defect(names):
             return Drifted(defect)
-        if any(state.load().sysexts.get(name) != self.source.version for name in names):
+        if any(state.load().sysexts.get(name) != self._source(name).edition for name in names):
             return Drifted(f"the extensions are not those of {self.source.version}")
         return Fine(
             f"{', '.join(names) or 'nothing more'} merged, with driver {driverfiles.find_driver().library}"
         )
 
     def _images(self, names: list[str]) -> dict[str, Path]:
-        local = {name: image for name in names if (image := self.source.local(name))}
+        local = {name: image for name in names if (image := self._source(name).local(name))}
         if not (absent := [name for name in names if name not in local]):
             return local
         if not self.source.repository:
@@ -73,7 +77,9 @@ class SysextsMerged(HostStep):
         disk.require(disk.SYSEXTS)
         note(f"pulling {', '.join(absent)} from {self.source.repository}")
         with ThreadPoolExecutor() as pool:
-            return local | dict(zip(absent, pool.map(self.source.fetch, absent), strict=True))
+            return local | dict(
+                zip(absent, pool.map(lambda name: self._source(name).fetch(name), absent), strict=True)
+            )
 
     def apply(self, host: Host) -> None:
         with replacement.reporting(self.stopgap, sysext.JOB):
@@ -115,7 +121,7 @@ class SysextsMerged(HostStep):
             return defect
         systemd.set_enabled("systemd-sysext.service", True)
         kept = {name: version for name, version in noted.items() if name not in wanted}
-        state.update(sysexts=kept | dict.fromkeys(names, self.source.version))
+        state.update(sysexts=kept | {name: self._source(name).edition for name in names})
         self.source.prune()
         return None
 

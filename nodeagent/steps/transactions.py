@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import driverfiles, jobs, programs
+from nodeagent.host import driverfiles, jobs, programs, state
 from nodeagent.host.packages.contract import Manager, Package, Request, Transaction
 from nodeagent.steps.recipes import is_of_driver
 
@@ -61,6 +61,11 @@ def vetted(
             f"refused, because {manager.name} would also {', '.join(sorted(harms)[:8])}",
         )
     return transaction
+
+
+def install(manager: Manager, request: Request, transaction: Transaction) -> None:
+    state.add_packages(transaction.added)
+    manager.carry_out(request)
 
 
 def unavailable(manager: Manager, index: Failure | None, cause: Cause, missing: list[str]) -> Failure:

@@ -2,10 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeagent import paths
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import files, locks, programs
 from nodeagent.host.packages.contract import (
@@ -121,13 +122,15 @@ class Apt(Manager):
         """Makes a repository of the cached files, which are trusted as the image that holds them is."""
         directory, stanzas = self.home / "cache", []
         directory.mkdir(parents=True, exist_ok=True)
-        if not (directory / "opt").is_symlink():
-            (directory / "opt").symlink_to("/opt")
+        for name, target in (("opt", Path("/opt")), ("kept", paths.KEPT)):
+            if not (directory / name).is_symlink():
+                (directory / name).symlink_to(target)
         for path in cached(".deb"):
             if (control := programs.run("dpkg-deb", "--field", str(path))).ok:
                 with open(path, "rb") as file:
                     digest = hashlib.file_digest(file, "sha256").hexdigest()
-                facts = f"Filename: .{path}\nSize: {path.stat().st_size}\nSHA256: {digest}"
+                name = str(path).removeprefix(str(paths.KEPT.parent))
+                facts = f"Filename: .{name}\nSize: {path.stat().st_size}\nSHA256: {digest}"
                 stanzas.append(f"{control.output.strip()}\n{facts}\n\n")
         files.write(directory / "Packages", "".join(stanzas))
         return directory if stanzas else None
@@ -164,6 +167,19 @@ class Apt(Manager):
             self._change([*self._install(request), "--download-only"])
         else:
             self._change(self._install(request), ["apt-get", "clean", *self._options()])
+
+    def keep_new(self, request: Request, transaction: Transaction, directory: Path) -> None:
+        others = (transaction.added | transaction.changed) - request.exact.keys()
+        self._download([*(f"{n}={v}" for n, v in request.exact.items()), *sorted(others)], directory)
+
+    def keep_installed(self, versions: Mapping[str, str], directory: Path) -> None:
+        self._download([f"{name}={version}" for name, version in versions.items()], directory)
+
+    def _download(self, names: list[str], directory: Path) -> None:
+        as_root = "-oAPT::Sandbox::User=root"
+        self._change(
+            ["env", f"--chdir={directory}", "apt-get", "download", "-q", as_root, *self._options(), *names]
+        )
 
     def _pin(self, request: Request) -> None:
         """apt would take the newest of each dependency, and two archives have builds of the same version."""

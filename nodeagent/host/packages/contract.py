@@ -6,9 +6,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from nodeagent import paths
 from nodeagent.errors import Cause, Failure
@@ -58,8 +58,8 @@ def quote(output: str, pattern: str) -> str:
 
 
 def cached(suffix: str) -> list[Path]:
-    """The packages in AgentBaker's cache."""
-    return sorted(Path("/opt").glob(f"*/downloads/*{suffix}"))
+    """The packages in AgentBaker's cache, and those that an upgrade keeps."""
+    return sorted([*Path("/opt").glob(f"*/downloads/*{suffix}"), *paths.KEPT.glob(f"*/*{suffix}")])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +116,14 @@ class Manager(ABC):
     def carry_out(self, request: Request, *, download_only: bool = False) -> None: ...
 
     @abstractmethod
+    def keep_new(self, request: Request, transaction: Transaction, directory: Path) -> None:
+        """Downloads all that the request would install."""
+
+    @abstractmethod
+    def keep_installed(self, versions: Mapping[str, str], directory: Path) -> None:
+        """Downloads the packages that are installed now."""
+
+    @abstractmethod
     def lock_file(self) -> str: ...
 
     def unheld(self, version: str | None) -> list[str]:
@@ -127,6 +135,13 @@ class Manager(ABC):
 
     def finish_interrupted(self) -> None:  # noqa: B027
         pass
+
+    def cache_only(self) -> Self:
+        return replace(self, offline=True, repository=replace(self.repository, named=False))
+
+    def forget_sources(self) -> None:
+        """For a removal, which needs none."""
+        self.cache_only().update()
 
     @contextmanager
     def session(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ import io
 import os
 import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -181,6 +182,16 @@ class Dnf(Manager):
         result = self._run([*self._transaction(request), "-y", *["--downloadonly"] * download_only])
         if not result.ok:
             raise classify(result.errors, Cause.PACKAGE_INSTALL_FAILED)
+
+    def keep_new(self, request: Request, transaction: Transaction, directory: Path) -> None:
+        self._download(self._transaction(request), directory)
+
+    def keep_installed(self, versions: Mapping[str, str], directory: Path) -> None:
+        self._download(self._command("reinstall", *(f"{n}-{v}" for n, v in versions.items())), directory)
+
+    def _download(self, command: list[str], directory: Path) -> None:
+        if not (result := self._run([*command, "-y", "--downloadonly", f"--downloaddir={directory}"])).ok:
+            raise classify(result.errors, Cause.DOWNLOAD_FAILED)
 
     def _transaction(self, request: Request) -> list[str]:
         names = [*(f"{name}-{version}" for name, version in request.exact.items()), *request.newest]

@@ -1,0 +1,81 @@
+import io
+import json
+import os
+import tarfile
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from nodeagent import paths
+from nodeagent.cli import doctor, observing, render
+from nodeagent.errors import Failure
+from nodeagent.health.diagnosis import diagnose
+from nodeagent.host import files, inventory, probes, records
+from nodeagent.host.collectors import Entries, collectors
+
+_SECONDS = 10
+
+
+def _cleaned(value: object, clean: Callable[[str], str]) -> object:
+    """Only messages, so that no secret that happens to equal a version or a name spoils the rest."""
+    if isinstance(value, dict):
+        free = ("message", "evidence", "consequences", "warnings", "down")
+        return {
+            k: _cleaned(item, clean if k in free or isinstance(item, dict | list) else str)
+            for k, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_cleaned(item, clean) for item in value]
+    return clean(value) if isinstance(value, str) else value
+
+
+def _diagnosis(clean: Callable[[str], str]) -> Entries:
+    seen = observing.observe(inventory.ROOT, None, _SECONDS / 2)
+    documents = {
+        observing.PROBES: seen.probes,
+        "reports/doctor.json": doctor.document(seen, diagnose(seen)),
+        str(paths.STATUS)[1:]: seen.status,
+        str(paths.FAULTS)[1:]: records.ledger(),
+    }
+    plain = {name: json.loads(msgspec.json.encode(document)) for name, document in documents.items()}
+    return {name: json.dumps(_cleaned(document, clean), indent=2) for name, document in plain.items()}
+
+
+def _archive(entries: Entries) -> bytes:
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        for name, content in sorted(entries.items()):
+            member = tarfile.TarInfo(name)
+            member.mtime, member.mode = int(time.time()), 0o644
+            if isinstance(content, Path):
+                member.type, member.linkname = tarfile.SYMTYPE, str(content)
+                archive.addfile(member)
+            else:
+                member.size = len(data := content.encode(errors="replace"))
+                archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def run(options: Namespace) -> int:
+    if os.geteuid():
+        render.say("warning: without root, the configuration and the logs may be left out")
+    jobs, clean = collectors(observing.configuration(inventory.ROOT)[0], _SECONDS - 1)
+    jobs["doctor"] = lambda: _diagnosis(clean)
+    results = probes.together(jobs, _SECONDS)
+    entries: Entries = {}
+    missing = {name: f"it did not finish in {_SECONDS} s" for name in jobs if name not in results}
+    for name, result in results.items():
+        if isinstance(result, Failure):
+            missing[name] = clean(result.message)
+        else:
+            entries |= result
+    entries["reports/missing.json"] = json.dumps(missing, indent=2)
+    path = options.file or Path(
+        time.strftime(f"nodeagent-{os.uname().nodename}-%Y%m%dT%H%M%SZ.tar.gz", time.gmtime())
+    )
+    files.write(path, _archive(entries), 0o600)
+    lines = [f"warning: {name} is left out: {why}" for name, why in missing.items()]
+    render.report(options.output, {"file": str(path), "missing": missing}, [*lines, f"wrote {path}"])
+    return 0

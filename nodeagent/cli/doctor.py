@@ -1,0 +1,67 @@
+from argparse import Namespace
+from typing import Any
+
+from nodeagent.cli import render
+from nodeagent.cli.observing import observe
+from nodeagent.errors import Cause, Failure, printable
+from nodeagent.health import diagnosis
+from nodeagent.health.diagnosis import Finding, Observations
+from nodeagent.host import inventory
+
+_PROBE_SECONDS = 1.1
+_SHOWN = 20
+
+
+def _unknown(seen: Observations) -> list[str]:
+    parts = {"the kernel's log": seen.boots is not None}
+    if seen.facts:
+        parts = {"the PCI bus": seen.facts.gpus is not None} | (parts if seen.expectation else {})
+        parts |= {"NVML": seen.probes.survey is not None} if seen.expectation else {}
+    return [name for name, known in parts.items() if not known]
+
+
+def document(seen: Observations, findings: list[Finding]) -> dict[str, Any]:
+    driver = seen.facts.driver if seen.facts else None
+    # A copy of a host's files never has NVML. A live host on which it is silent is not known to be well.
+    blind = seen.probes.nvml_error or (seen.facts and seen.facts.gpus is None and seen.boots is None)
+    return {
+        "healthy": not (blind or any(each.severity == "error" for each in findings)),
+        "findings": [each.document() for each in findings],
+        "versions": {
+            "loaded": driver.loaded.version if driver and driver.loaded else None,
+            "onDisk": driver.on_disk.version if driver and driver.on_disk else None,
+            "library": driver.library if driver else None,
+            "fabricManager": seen.probes.fabric_manager,
+        },
+        "unknown": _unknown(seen),
+    }
+
+
+def _lines(finding: Finding) -> list[str]:
+    cause = finding.cause
+    if finding.severity == "info":
+        return [f"note: {cause.meaning}: {finding.message}"]
+    lines = [finding.message, *finding.evidence[:8], *(f"so: {text}" for text in finding.consequences)]
+    head = f"{'warning: ' * (finding.severity == 'warning')}E{cause.code} {cause.meaning}"
+    return [head, *(f"  {line}" for line in lines), f"  next: {cause.remedy}"]
+
+
+def run(options: Namespace) -> int:
+    if options.root and not options.root.is_dir():
+        raise Failure(Cause.USAGE, f"--root {options.root} is not a directory")
+    root = options.root.resolve() if options.root else None if options.kernel_log else inventory.ROOT
+    seen = observe(root, options.kernel_log, _PROBE_SECONDS)
+    findings = diagnosis.diagnose(seen)
+    report = document(seen, findings)
+    code = next((each.cause.code for each in findings if each.severity == "error"), 0)
+    lines = (
+        [] if code else ["no fault found" if report["healthy"] else "no fault found, but too little is known"]
+    )
+    lines += [line for finding in findings[:_SHOWN] for line in _lines(finding)]
+    lines += [f"and {len(findings) - _SHOWN} more, in --output json"] * (len(findings) > _SHOWN)
+    if seen.facts and seen.expectation:
+        versions = diagnosis.versions(seen.facts.driver, seen.probes)
+        lines += [f"driver: {versions}"] * (not any(versions in line for line in lines))
+    lines += [f"not seen: {', '.join(report['unknown'])}"] * bool(report["unknown"])
+    render.report(options.output, report, map(printable, lines))
+    return code

@@ -1,0 +1,118 @@
+"""Gathers what `doctor` reasons from: on this machine, under another root, or from a log alone."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from nodeagent import paths
+from nodeagent.cli import inputs, render
+from nodeagent.config.schema import Config
+from nodeagent.errors import Cause, Failure
+from nodeagent.facts import Facts, branch_of
+from nodeagent.health import logs
+from nodeagent.health.diagnosis import Expectation, Observations, Probes
+from nodeagent.host import files, inventory, kernel_log, kubelet, probes, records, statusfile
+from nodeagent.host.collectors import KERNEL_LOG
+from nodeagent.host.packages import history
+from nodeagent.plan import planner
+from nodeagent.plan.choice import objection
+from nodeagent.steps.fabric import FABRIC_MANAGER
+from nodeagent.steps.persistence import PERSISTENCED
+from nodeagent.steps.plugins import DEVICE_PLUGIN, DRA_DRIVER
+
+PROBES = "reports/probes.json"
+_LARGEST_LOG = 1 << 30
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Plain or gzipped, in UTF-8 or in the UTF-16 that Windows saves."""
+    with open(path, "rb") as file:
+        stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        try:
+            utf16 = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
+            text, size = io.TextIOWrapper(stream, "utf-16" if utf16 else "utf-8-sig", errors="replace"), 0
+            while line := text.readline(65536):
+                if (size := size + len(line)) > _LARGEST_LOG:
+                    raise Failure(Cause.FILE_ACCESS_FAILED, f"{path} is over 1 GiB; cut it with grep NVRM")
+                yield size, line.replace("\\x0a", " ").replace("#012", " ")
+        except (EOFError, zlib.error) as error:
+            raise Failure(Cause.FILE_ACCESS_FAILED, f"{path}: {error}") from None
+
+
+def _expectation(config: Config, facts: Facts) -> Expectation | Failure | None:
+    try:
+        plan = planner.plan(config, facts)
+    except Failure as failure:
+        return failure
+    if not plan.hardware.kinds:
+        return None
+    units = {PERSISTENCED: Cause.UNIT_START_FAILED} if plan.driver.source != "preinstalled" else {}
+    units |= {FABRIC_MANAGER: Cause.FABRIC_MANAGER_FAILED} if plan.fabric.enabled else {}
+    units |= {kubelet.UNIT: Cause.KUBELET_DOWN}
+    units |= {DEVICE_PLUGIN.unit: Cause.DEVICE_PLUGIN_FAILED} if plan.allocator == "device-plugin" else {}
+    units |= {DRA_DRIVER.unit: Cause.DRA_DRIVER_FAILED} if plan.allocator == "dra" else {}
+    module = facts.driver.loaded or facts.driver.on_disk
+    unsuitable = objection(plan.hardware.kinds, module.kind, branch_of(module.version)) if module else None
+    return Expectation(plan.hardware.expected, plan.hardware.promised_by, units, unsuitable)
+
+
+def _stored_probes(root: Path) -> Probes:
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(files.read(files.inside(root, PROBES)) or "", type=Probes)
+    return Probes(fabric_manager=probes.packaged_fabric_manager(root))
+
+
+def _boots(root: Path, log: Path | None) -> list[logs.Boot] | None:
+    if log:
+        return logs.read(_lines(log))
+    try:
+        if root == inventory.ROOT:
+            return logs.read(kernel_log.records())
+        names = (files.inside(root, name) for name in (KERNEL_LOG, "var/log/dmesg", "var/log/messages"))
+        return next((logs.read(_lines(path)) for path in names if path.is_file()), None)
+    except OSError as error:
+        render.say(f"warning: the kernel's log cannot be read, so Xids may be missed: {error.strerror}")
+        return None
+
+
+def configuration(root: Path) -> tuple[Config, Failure | None]:
+    try:
+        return inputs.configuration(None, root), None
+    except Failure as failure:
+        return Config(), failure
+
+
+def observe(root: Path | None, log: Path | None, seconds: float) -> Observations:
+    """With no `root`, only the log."""
+    config, invalid = configuration(root or inventory.ROOT)
+    if not root:
+        return Observations(settings=config.health, boots=_boots(inventory.ROOT, log))
+    facts, live = inventory.gather(root), root == inventory.ROOT
+    found = Probes() if live else _stored_probes(root)
+    facts = replace(
+        facts,
+        driver=found.driver or facts.driver,
+        remembered_gpus=found.remembered_gpus or facts.remembered_gpus,
+    )
+    expectation = _expectation(config, facts)
+    if live and isinstance(expectation, Expectation):
+        found = probes.probe(facts, expectation.units, DEVICE_PLUGIN.unit in expectation.units, seconds)
+    ledger, boot = records.ledger(root), inventory.boot_id(root)
+    return Observations(
+        settings=config.health,
+        facts=facts,
+        expectation=expectation,
+        probes=msgspec.structs.replace(found, configuration_error=invalid.document()) if invalid else found,
+        status=statusfile.current() if live else statusfile.last(files.inside(root, str(paths.STATUS))),
+        boots=_boots(root, log),
+        noted=[fault for fault in ledger.faults if fault.boot_id == boot],
+        earlier=[fault for fault in ledger.faults if fault.boot_id != boot],
+        cleared_at=ledger.cleared_in(boot) if live and not log else -1,
+        transaction=history.last_change(root),
+    )

@@ -1,0 +1,33 @@
+import time
+from argparse import Namespace
+
+from nodeagent import paths
+from nodeagent.cli import render
+from nodeagent.cli.control import nudge, require_root
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import records, statusfile
+
+_QUIET_SECONDS = 60
+
+
+def run(options: Namespace) -> int:
+    require_root("pause")
+    until = time.time() + options.seconds if options.seconds is not None else None
+    records.save(paths.PAUSE, records.Pause(until=until))
+    nudge()
+    deadline = time.monotonic() + _QUIET_SECONDS
+    # Once this returns, the operator counts on the agent to change nothing.
+    while (status := statusfile.current())["state"] != "stopped" and records.pause():
+        busy = [step["summary"] for step in status["steps"] if step["state"] == "running"]
+        if status["state"] == "paused" and not busy:
+            break
+        if time.monotonic() > deadline:
+            raise Failure(
+                Cause.WAIT_TIMED_OUT, f"the pause holds, but this has yet to end: {', '.join(busy)}"
+            )
+        time.sleep(0.05)
+    end = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(until)) if until else None
+    render.report(
+        options.output, {"paused": True, "until": end}, [f"paused until {end or '`nodeagent resume`'}"]
+    )
+    return 0

@@ -1,0 +1,26 @@
+import time
+from argparse import Namespace
+
+from nodeagent import paths
+from nodeagent.cli import render
+from nodeagent.cli.control import nudge, require_root
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import statusfile
+
+_ANSWER_SECONDS = 30
+
+
+def run(options: Namespace) -> int:
+    require_root("resume")
+    if options.clear_faults:
+        paths.CLEAR_FAULTS.parent.mkdir(exist_ok=True)
+        paths.CLEAR_FAULTS.touch()
+    paths.PAUSE.unlink(missing_ok=True)
+    running, deadline = nudge(), time.monotonic() + _ANSWER_SECONDS
+    while running and (statusfile.current()["state"] == "paused" or paths.CLEAR_FAULTS.exists()):
+        if time.monotonic() > deadline:
+            raise Failure(Cause.WAIT_TIMED_OUT, "the pause is over, but the daemon has not answered")
+        time.sleep(0.05)
+    line = "resumed" if running else "the pause is over; `nodeagent start` starts the agent"
+    render.report(options.output, {"paused": False, "until": None}, [line])
+    return 0

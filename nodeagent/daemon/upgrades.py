@@ -1,0 +1,53 @@
+"""Sees an upgrade through: the steps install what its record names, and this judges the result."""
+
+from dataclasses import replace
+
+from nodeagent import paths
+from nodeagent.errors import Cause, ErrorDocument
+from nodeagent.facts import Upgrade
+from nodeagent.host import records, state
+from nodeagent.log import log
+from nodeagent.status import PASSED, Status, StepStatus
+
+_ALLOCATORS = ("device-plugin", "dra-driver")
+# No driver version causes these.
+_BLAMELESS = {Cause.REBOOT_REQUIRED.code, Cause.GPUS_MISSING.code, Cause.IMDS_FAILED.code}
+
+
+def _judged(status: Status) -> list[StepStatus]:
+    return [step for step in status["steps"] if step["milestone"] == "driver" or step["id"] in _ALLOCATORS]
+
+
+def error_of(status: Status) -> ErrorDocument | None:
+    errors = [step["error"] for step in _judged(status) if step["state"] != "warning"]
+    return next(
+        (each for each in errors or [status["error"]] if each and each["code"] not in _BLAMELESS), None
+    )
+
+
+def _is_proven(status: Status) -> bool:
+    """The allocator counts too, unless something else stands before it, such as a kubelet that is stopped."""
+    others = [
+        step for step in status["steps"] if step["milestone"] == "ready" and step not in _judged(status)
+    ]
+    blocked = any(step["state"] in ("waiting", "failed") for step in others)
+    steps = [step for step in _judged(status) if not (blocked and step["id"] in _ALLOCATORS)]
+    return bool(steps) and all(step["state"] in PASSED for step in steps)
+
+
+def advance(upgrade: Upgrade, status: Status) -> bool:
+    """Returns whether the record changed."""
+    if error := error_of(status):
+        if upgrade.phase == "undoing" or not upgrade.previous:
+            return False
+        why = f"driver {upgrade.now.driver} failed with E{error['code']}: {error['message']}"
+        log.warning(f"{why}; going back to {upgrade.previous.driver}", step="upgrade")
+        state.update(driver=upgrade.previous.driver if state.load().driver else None)
+        following = replace(upgrade, now=upgrade.previous, previous=None, phase="undoing", failure=why)
+    elif _is_proven(status):
+        log.info(f"driver {upgrade.now.driver} works", step="upgrade")
+        following = replace(upgrade, phase="done")
+    else:
+        return False
+    records.save(paths.UPGRADE, following)
+    return True

@@ -1,0 +1,1 @@
+"""Pure rules from observations to findings, shared by the daemon and `doctor`."""

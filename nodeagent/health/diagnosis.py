@@ -1,0 +1,224 @@
+"""From all that was observed to the root cause, with its consequences folded under it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from nodeagent.config.schema import Health
+from nodeagent.errors import Cause, ErrorDocument, Failure, printable
+from nodeagent.facts import Driver, Facts
+from nodeagent.gpus import Survey
+from nodeagent.health import faults, xids
+from nodeagent.health.faults import Fault
+from nodeagent.health.logs import Boot
+from nodeagent.status import Status
+
+Level = Literal["error", "warning", "info"]
+
+
+class Probes(Struct, frozen=True, rename="camel"):
+    """What only the live machine can tell. A bundle carries it. None is unknown."""
+
+    version: int = 1
+    driver: Driver | None = None
+    survey: Survey | None = None
+    nvml_error: ErrorDocument | None = None
+    configuration_error: ErrorDocument | None = None
+    fabric_manager: str | None = None
+    down: dict[str, str] = {}  # The driver's and Kubernetes' units that do not run, with how they ended.
+    listed: int | None = None
+    remembered_gpus: int | None = None
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What the plan makes of the machine."""
+
+    gpus: int | None
+    promised_by: str
+    units: dict[str, Cause]  # In the order in which they depend on each other.
+    unsuitable: str | None  # Why the installed driver cannot run these GPUs.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observations:
+    settings: Health
+    facts: Facts | None = None  # None where there is only a log.
+    expectation: Expectation | Failure | None = None  # None where there should be no GPU.
+    probes: Probes = field(default_factory=Probes)
+    status: Status | None = None
+    boots: list[Boot] | None = None
+    noted: list[Fault] = field(default_factory=list)
+    earlier: list[Fault] = field(default_factory=list)
+    cleared_at: int = -1
+    transaction: str | None = None
+
+
+@dataclass
+class Finding:
+    severity: Level
+    cause: Cause
+    message: str
+    pci: str | None = None
+    xid: int | None = None
+    evidence: list[str] = field(default_factory=list)
+    consequences: list[str] = field(default_factory=list)
+
+    def document(self) -> dict[str, Any]:
+        cause, where = self.cause, {"pci": self.pci, "xid": self.xid}
+        return {
+            "severity": self.severity,
+            "code": cause.code,
+            "name": cause.label,
+            "message": printable(self.message),
+            "remedy": cause.remedy,
+            "evidence": list(map(printable, self.evidence)),
+            "consequences": list(map(printable, self.consequences)),
+        } | {key: value for key, value in where.items() if value is not None}
+
+
+def _reported(error: ErrorDocument, severity: Level = "error") -> Finding:
+    cause = next((each for each in Cause if each.label == error["name"]), Cause.INTERNAL_ERROR)
+    return Finding(severity, cause, error["message"])
+
+
+def _hardware(seen: Observations) -> Iterator[Finding]:
+    """One finding for each GPU: its worst fault, with the others as evidence."""
+    gpus = [gpu for gpu in (seen.facts and seen.facts.gpus) or () if not gpu.reserved]
+    *before, now = seen.boots or [Boot()]
+    standing = seen.noted + faults.in_log(now.tally.seen, seen.settings, seen.cleared_at)
+    standing += faults.in_survey(seen.probes.survey, (g.address for g in gpus)) if seen.probes.survey else []
+    earlier = seen.earlier + [
+        replace(fault, boot_id=str(number))
+        for number, boot in enumerate(before)
+        for fault in faults.in_log(boot.tally.seen, seen.settings)
+    ]
+    by_gpu: dict[str | None, Finding] = {}
+    unique = list({(fault.pci, fault.name): fault for fault in standing}.values())
+    for fault, failure in faults.verdicts(unique, earlier, seen.settings):
+        if first := by_gpu.get(fault.pci):
+            first.evidence.append(failure.message)
+        else:
+            by_gpu[fault.pci] = Finding("error", failure.cause, failure.message, fault.pci, fault.xid)
+    yield from by_gpu.values()
+    for fault in {each.pci: each for each in earlier if each.pci not in by_gpu and each.spoils_gpu}.values():
+        why = f"in an earlier boot, {faults.words(fault)}"
+        yield Finding("warning", Cause.GPU_SUSPECT, why, fault.pci, fault.xid)
+    for fault in faults.doubts(now.tally.seen, seen.probes.survey, seen.settings):
+        yield Finding("warning", Cause.GPU_SUSPECT, faults.words(fault), fault.pci, fault.xid)
+    for event, each in now.tally.seen.items():
+        if xids.action_of(event, seen.settings) in xids.HARMLESS:
+            yield Finding("info", Cause.HARMLESS_XID, f"{each.count} × {each.text}", event.pci, event.number)
+
+
+def versions(driver: Driver, probes: Probes) -> str:
+    return f"{driver} · fabric manager {probes.fabric_manager or 'none'}"
+
+
+def _driver(seen: Observations, facts: Facts, expectation: Expectation) -> Iterator[Finding]:
+    driver, said = facts.driver, seen.boots[-1].complaints if seen.boots else {}
+    side_by_side = versions(driver, seen.probes)
+    changed = [f"changed by {seen.transaction}"] * bool(seen.transaction)
+    owners = [gpu for gpu in facts.gpus or () if gpu.driver == "nouveau"]
+    if owners:
+        why = f"nouveau owns {', '.join(gpu.address for gpu in owners)}"
+        yield Finding("error", Cause.GPU_CLAIMED, why, owners[0].address)
+    if expectation.unsuitable:
+        yield Finding("error", Cause.IMPOSSIBLE_DRIVER, expectation.unsuitable, evidence=[side_by_side])
+    if not driver.loaded:
+        cause = next(iter(said), Cause.DRIVER_LOAD_FAILED)
+        why = "the driver is installed, and is not loaded" if driver.on_disk else "no driver is installed"
+        if driver.library and not driver.on_disk:
+            cause, why = Cause.NO_KERNEL_PACKAGE, f"the kernel {facts.kernel} has no NVIDIA module"
+        yield Finding("error", cause, why, evidence=[side_by_side, *said.values(), *changed])
+    elif driver.library and driver.library != driver.loaded.version:
+        futile = driver.on_disk and driver.on_disk.version != driver.library
+        evidence = changed + ["a reboot will not help"] * bool(futile)
+        yield Finding("error", Cause.DRIVER_MISMATCH, side_by_side, evidence=evidence)
+    elif seen.probes.fabric_manager not in (None, driver.loaded.version) and (
+        Cause.FABRIC_MANAGER_FAILED in expectation.units.values()
+    ):
+        yield Finding("error", Cause.NO_MATCHING_VERSION, side_by_side, evidence=changed)
+    elif driver.on_disk and driver.on_disk.version != driver.loaded.version:
+        why = f"{side_by_side}; the next boot loads the other module"
+        yield Finding("warning", Cause.DRIVER_MISMATCH, why, evidence=changed)
+
+
+def _services(seen: Observations, expectation: Expectation, vouched: bool) -> Iterator[Finding]:
+    probes = seen.probes
+    if error := probes.nvml_error:
+        # The probe has a second. A daemon that is content has seen NVML answer in more.
+        yield _reported(error, "warning" if vouched and error["name"] == Cause.NVML_HUNG.label else "error")
+    for gpu in probes.survey.gpus if probes.survey else ():
+        if gpu.fabric_state not in (0, 3) or gpu.fabric_status:
+            yield Finding("error", Cause.FABRIC_NOT_READY, f"{gpu.address} has not joined it", gpu.address)
+        if not gpu.licensed:
+            yield Finding("error", Cause.UNLICENSED, f"{gpu.address} has no licence", gpu.address)
+    wanted = len(probes.survey.gpus) if probes.survey else 0
+    if probes.listed is not None and probes.listed < wanted:
+        yield Finding("error", Cause.DEVICE_PLUGIN_FAILED, f"kubelet lists {probes.listed} of {wanted} GPUs")
+
+
+def _software(seen: Observations, facts: Facts, expectation: Expectation) -> list[Finding]:
+    """In the order of the bring-up, so that the first error is the cause of the rest."""
+    status = seen.status
+    watched = bool(status and status["state"] != "stopped")
+    steps = [step for step in status["steps"] if step["id"] != "health"] if status and watched else []
+    told = [
+        _reported(error, "warning" if step["state"] == "warning" else "error")
+        for step in steps
+        if (error := step["error"])
+    ]
+    own = list(_driver(seen, facts, expectation))
+    down = [
+        Finding("error", cause, seen.probes.down[unit])
+        for unit, cause in expectation.units.items()
+        if unit in seen.probes.down
+    ]
+    probed = list(_services(seen, expectation, vouched=bool(status and status["state"] == "ready")))
+    if not (facts.driver.loaded or facts.driver.on_disk):
+        return [*told, *own, *down, *probed]  # The daemon knows why the install failed.
+    hung = [each for each in probed if each.cause.code == Cause.NVML_HUNG.code]
+    return [*own, *hung, *told, *down, *(each for each in probed if each not in hung)]
+
+
+def _fold(roots: list[Finding], chain: list[Finding]) -> list[Finding]:
+    kept, told = list(roots), {each.cause.code for each in roots if each.severity == "error"}
+    for finding in chain:
+        errors = [each for each in kept if each.severity == "error"]
+        if finding.severity != "error" or not errors:
+            kept.append(finding)
+        elif finding.cause.code not in told:
+            errors[0].consequences.append(f"{finding.cause.meaning}: {finding.message}")
+        told |= {finding.cause.code} if finding.severity == "error" else set()
+    return sorted(kept, key=lambda finding: ("error", "warning", "info").index(finding.severity))
+
+
+def diagnose(seen: Observations) -> list[Finding]:
+    roots, facts, expectation = list(_hardware(seen)), seen.facts, seen.expectation
+    if error := seen.probes.configuration_error:
+        roots.append(_reported(error))
+    if not facts or (facts.gpus is None and not facts.driver.loaded):
+        said = seen.boots[-1].complaints if seen.boots else {}
+        return _fold(roots, [Finding("error", cause, line) for cause, line in said.items()])
+    if isinstance(expectation, Failure):
+        return _fold(roots, [Finding("error", expectation.cause, expectation.message)])
+    if not expectation:
+        return _fold(roots, [])
+    count, chain = len(facts.gpus or ()), _software(seen, facts, expectation)
+    if facts.gpus is not None and count < (expectation.gpus or 1):
+        why = f"{expectation.promised_by} promises {expectation.gpus or 'some'}, and the PCI bus has {count}"
+        chain.insert(0, Finding("error", Cause.GPUS_MISSING, why))
+    for gpu in facts.gpus or ():
+        if gpu.reserved:
+            chain.append(
+                Finding("warning", Cause.GPU_CLAIMED, f"{gpu.driver} owns {gpu.address}", gpu.address)
+            )
+    if seen.status and seen.status["state"] == "stopped":
+        chain.append(Finding("warning", Cause.AGENT_NOT_RUNNING, "nothing repairs or watches this node"))
+    elif seen.status and seen.status["state"] == "paused":
+        chain.append(Finding("warning", Cause.PAUSED, "nothing is repaired"))
+    return _fold(roots, chain)

@@ -1,0 +1,108 @@
+"""Faults of the hardware: which there are, and what to do about them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from nodeagent.config.schema import Health
+from nodeagent.errors import Cause, Failure
+from nodeagent.gpus import Gpu, Survey
+from nodeagent.health.xids import Event, Sighting, action_of
+
+Kind = Literal["replace", "lost", "reset", "fabric", "inforom"]
+# The worst first.
+_CAUSES: dict[Kind, Cause] = {
+    "replace": Cause.REPLACE_NODE,
+    "lost": Cause.GPU_LOST,
+    "reset": Cause.GPU_NEEDS_RESET,
+    "fabric": Cause.FABRIC_RESTARTED,
+    "inforom": Cause.CORRUPT_INFOROM,
+}
+_OF_ACTION: dict[str, Kind] = {"replace": "replace", "lost": "lost", "reset": "reset"}
+_RECOVERY = {1: "a GPU reset", 2: "a reboot", 3: "a drain of peer traffic", 4: "a drain and a reset"}
+
+
+class Fault(Struct, frozen=True, rename="camel"):
+    kind: Kind
+    name: str  # With `pci`, it tells one fault from another.
+    pci: str | None
+    evidence: str
+    xid: int | None = None
+    boot_id: str = ""
+    at: float = 0
+
+    @property
+    def spoils_gpu(self) -> bool:
+        return self.kind not in ("fabric", "inforom")
+
+
+def in_log(seen: Mapping[Event, Sighting], settings: Health, after: int = -1) -> list[Fault]:
+    return [
+        Fault(
+            action,
+            f"{'SXid' if event.kind == 'sxid' else 'Xid'} {event.number}",
+            event.pci,
+            each.text,
+            event.number,
+        )
+        for event, each in seen.items()
+        if each.position > after and (action := _OF_ACTION.get(action_of(event, settings)))
+    ]
+
+
+def _of_gpu(gpu: Gpu) -> list[Fault]:
+    wear = gpu.wear
+    signs: list[tuple[object, Kind, str, str]] = [
+        (wear.remap_failed, "replace", "row remapping", "a row of its memory could not be remapped"),
+        (wear.repair_pending, "reset", "memory repair", "bad memory is taken out of use only at a reset"),
+        (
+            wear.recovery,
+            "reset",
+            "recovery action",
+            f"the driver asks for {_RECOVERY.get(wear.recovery, 'a reset')}",
+        ),
+        (wear.inforom_corrupt, "inforom", "InfoROM", "its checksum is wrong"),
+    ]
+    return [Fault(kind, name, gpu.address, text) for present, kind, name, text in signs if present]
+
+
+def in_survey(survey: Survey, addresses: Iterable[str]) -> list[Fault]:
+    """A GPU that is lost cannot tell its address, so it is the one on the bus that does not answer."""
+    answering = {gpu.address for gpu in survey.gpus}
+    silent: list[str | None] = [each for each in addresses if each[-12:] not in answering]
+    lost = [Fault("lost", "NVML", pci, survey.lost[0]) for pci in silent or [None] if survey.lost]
+    return lost + [fault for gpu in survey.gpus for fault in _of_gpu(gpu)]
+
+
+def doubts(seen: Mapping[Event, Sighting], survey: Survey | None, settings: Health) -> list[Fault]:
+    """What is worth a look, and no reason to take a GPU away."""
+    found = [
+        Fault("reset", f"Xid {event.number}", event.pci, each.text, event.number)
+        for event, each in seen.items()
+        if action_of(event, settings) == "warn"
+    ]
+    return found + [
+        Fault("reset", "ECC", gpu.address, f"{count} uncorrectable errors since the driver was loaded")
+        for gpu in (survey.gpus if survey else ())
+        if (count := gpu.wear.uncorrected)
+    ]
+
+
+def words(fault: Fault) -> str:
+    return f"{fault.pci or 'the node'}: {fault.name}: {fault.evidence}"
+
+
+def verdicts(
+    standing: Sequence[Fault], earlier: Sequence[Fault], settings: Health
+) -> list[tuple[Fault, Failure]]:
+    """The worst first. `earlier` are those of recent boots."""
+    found = []
+    for fault in standing:
+        kind, why = fault.kind, words(fault)
+        boots = {each.boot_id for each in earlier if each.pci == fault.pci and each.spoils_gpu}
+        if fault.spoils_gpu and len(boots) >= settings.replace_after_reboots:
+            kind, why = "replace", f"{why}; it has had a fault in {len(boots) + 1} boots"
+        reboot = kind not in ("replace", "inforom")
+        found.append((fault, Failure(_CAUSES[kind], why, severity="degraded", reboot=reboot)))
+    return sorted(found, key=lambda pair: list(_CAUSES.values()).index(pair[1].cause))

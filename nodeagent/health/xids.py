@@ -1,0 +1,99 @@
+"""Xids and SXids: their spellings in the kernel log, and what each asks for."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Literal
+
+from nodeagent.config.schema import Health, XidAction
+
+Kind = Literal["xid", "sxid"]
+Action = XidAction | Literal["lost"]
+HARMLESS = ("ignore", "application")
+OFF_THE_BUS = 79
+
+_TABLES = tomllib.loads((files(__package__) / "xids.toml").read_text())
+_ACTIONS: dict[str, dict[int, Action]] = {
+    kind: {number: action for action, numbers in table.items() for number in numbers}
+    for kind, table in _TABLES.items()
+}
+_ADDRESS = r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.([0-7]))?"
+_XID = re.compile(rf"\b(S?Xid) \((?:PCI:)?{_ADDRESS}(?: [^)]{{0,80}})?\): ?([0-9]{{1,6}})\b,?(.*)", re.I)
+_GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_ADDRESS}", re.I)
+_MOST_KINDS, _LONGEST_LINE = 2000, 2000
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: Kind
+    pci: str | None
+    number: int
+    fatal: bool | None = None  # What the line itself says.
+
+
+@dataclass(frozen=True)
+class Sighting:
+    text: str
+    count: int
+    position: int  # Of the latest.
+    at: float
+
+
+def _address(domain: str | None, device: str, function: str | None) -> str:
+    return f"{int(domain or '0', 16):04x}:{device.lower()}.{function or 0}"
+
+
+def _says_fatal(kind: Kind, number: int, text: str) -> bool | None:
+    if kind == "xid" and number == 154:
+        return bool(int(found[1], 16)) if (found := re.search(r" to 0x([0-9a-f]{1,8})", text)) else None
+    told = (kind == "sxid" or 144 <= number <= 150) and re.search(r"\b(non-?)?fatal\b", text, re.I)
+    return not told[1] if told else None
+
+
+def action_of(event: Event, settings: Health) -> Action:
+    for rule in settings.xids if event.kind == "xid" else settings.sxids:
+        if event.number in rule.numbers:
+            return rule.action
+    by_text: Action = "warn" if event.fatal is None else "reset" if event.fatal else "ignore"
+    # An SXid is followed by lines of data that have its number and no severity.
+    return _ACTIONS[event.kind].get(
+        event.number, "ignore" if event.kind == "sxid" and not event.fatal else by_text
+    )
+
+
+def numbers_for(actions: tuple[str, ...], settings: Health) -> list[int]:
+    known = {*_ACTIONS["xid"], *(number for rule in settings.xids for number in rule.numbers)}
+    return sorted(number for number in known if action_of(Event("xid", None, number), settings) in actions)
+
+
+class Tally:
+    """Counts events by kind, so that its size does not grow with a flood."""
+
+    def __init__(self) -> None:
+        self.seen: dict[Event, Sighting] = {}
+        self._last_gpu: str | None = None
+
+    def parse(self, line: str) -> Event | None:
+        line = line[:_LONGEST_LINE]
+        if found := _XID.search(line):
+            kind: Kind = "sxid" if len(found[1]) == 4 else "xid"
+            number = int(found[5])
+            return Event(
+                kind, _address(found[2], found[3], found[4]), number, _says_fatal(kind, number, found[6])
+            )
+        # The GPU may be named two lines above the words, and there may be no Xid at all.
+        if found := _GPU.search(line):
+            self._last_gpu = _address(found[1], found[2], found[3])
+        return (
+            Event("xid", self._last_gpu, OFF_THE_BUS) if re.search("NVRM.*fallen off the bus", line) else None
+        )
+
+    def add(self, event: Event, text: str, position: int, now: float = 0) -> Sighting | None:
+        old = self.seen.get(event)
+        if not old and len(self.seen) >= _MOST_KINDS:
+            return None
+        start = max(text.find("NVRM"), text.find("nvidia-nvswitch"), 0)
+        first = old.text if old else text[start : start + 300].strip()
+        self.seen[event] = Sighting(first, old.count + 1 if old else 1, position, now)
+        return self.seen[event]

@@ -1,0 +1,125 @@
+"""Follows the kernel's log, which holds this boot only, and NVML's events where that log is out of reach."""
+
+import os
+import select
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from nodeagent.health.xids import Event, Sighting, Tally
+from nodeagent.host import programs
+from nodeagent.log import log
+
+_PATH = "/dev/kmsg"
+_REPEAT_SECONDS = 5
+_listeners: list["subprocess.Popen[str]"] = []
+
+
+def _read(descriptor: int, rest: bytearray) -> Iterator[tuple[int, str]]:
+    """(sequence number, text) of what is there now."""
+    while True:
+        try:
+            if not (data := os.read(descriptor, 65536)):
+                return
+        except BlockingIOError:
+            return
+        except BrokenPipeError:  # The ring buffer overtook this reader.
+            continue
+        *lines, rest[:] = (bytes(rest) + data).split(b"\n")
+        del rest[65536:]
+        for line in lines:
+            head, _, text = line.decode(errors="replace").partition(";")
+            if (number := head.partition(",")[2].partition(",")[0]).isdecimal():
+                yield int(number), text.replace("\\x0a", " ")
+
+
+def records() -> Iterator[tuple[int, str]]:
+    """Raises OSError where the log may not be read."""
+    descriptor = os.open(_PATH, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield from _read(descriptor, bytearray())
+    finally:
+        os.close(descriptor)
+
+
+class Follower:
+    def __init__(self, tell: Callable[[], None] = lambda: None) -> None:
+        self.position = -1
+        self.blind: str | None = None  # Why the log cannot be read.
+        self._tally = Tally()
+        self._tell = tell
+        self._told = 0.0
+        self._caught_up = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="kernel-log", daemon=True)
+        self._starting = threading.Lock()
+
+    def seen(self) -> dict[Event, Sighting]:
+        with self._starting:
+            if not self._thread.ident:
+                self._thread.start()
+        self._caught_up.wait(10)
+        return dict(self._tally.seen)
+
+    def forget(self) -> None:
+        self._tally.seen = {}
+
+    def counts(self) -> dict[Event, int]:
+        return {event: each.count for event, each in dict(self._tally.seen).items()}
+
+    def _follow(self) -> None:
+        try:
+            descriptor, rest = os.open(_PATH, os.O_RDONLY | os.O_NONBLOCK), bytearray()
+            while True:
+                for self.position, text in _read(descriptor, rest):
+                    if ("NVRM" in text or "Xid" in text) and (event := self._tally.parse(text)):
+                        self._count(event, text, self.position)
+                self._caught_up.set()
+                # It also spaces the reads of a busy log, and of a plain file, which select never waits for.
+                time.sleep(0.25)
+                select.select([descriptor], [], [])
+        except OSError as error:
+            self.blind = f"{_PATH}: {error.strerror}"
+            self._caught_up.set()
+
+    def _count(self, event: Event, text: str, position: int) -> None:
+        now = time.monotonic()
+        if not (sighting := self._tally.add(event, text, position, now)):
+            return
+        if str(sighting.count).rstrip("0") == "1":  # The first, the tenth, the hundredth.
+            log.info(sighting.text + f" ({sighting.count} times)" * (sighting.count > 1), step="health")
+        if sighting.count == 1 or now > self._told + _REPEAT_SECONDS:
+            self._told = now
+            self._tell()
+
+    @property
+    def hears_nvml(self) -> bool:
+        return any(child.poll() is None for child in _listeners)
+
+    def listen_to_nvml(self) -> None:
+        """Its open session blocks a GPU reset, a change of MIG mode and an unload, so those stop it first."""
+        command = [sys.executable, "-I", "-m", "nodeagent.host.nvml_child", "events"]
+        stop_listening()
+        child = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env={"PATH": programs.PATH}, text=True
+        )
+        _listeners.append(child)
+        threading.Thread(target=self._hear, args=(child,), name="nvml-events", daemon=True).start()
+
+    def _hear(self, child: "subprocess.Popen[str]") -> None:
+        assert child.stdout
+        for line in child.stdout:
+            with suppress(ValueError):
+                address, number = line.split()
+                self._count(
+                    Event("xid", address, int(number)), f"NVML reports Xid {number}", self.position + 1
+                )
+
+
+def stop_listening() -> None:
+    while _listeners:
+        (child := _listeners.pop()).kill()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(2)

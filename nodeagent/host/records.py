@@ -1,0 +1,60 @@
+"""The records beside state.json. Each has one writer at a time, and so a file of its own."""
+
+import time
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from nodeagent import paths
+from nodeagent.facts import Upgrade
+from nodeagent.health.faults import Fault
+from nodeagent.host import files, state
+
+T = TypeVar("T")
+
+
+class Pause(msgspec.Struct, frozen=True):
+    version: int = 1
+    until: float | None = None  # On the wall clock, since it outlasts a reboot.
+
+
+class Ledger(msgspec.Struct, frozen=True, rename="camel"):
+    version: int = 1
+    machine: str = ""
+    faults: tuple[Fault, ...] = ()
+    # An operator has dealt with what that boot's kernel log says up to that record.
+    cleared_boot: str = ""
+    cleared_at: int = -1
+
+    def cleared_in(self, boot_id: str) -> int:
+        return self.cleared_at if self.cleared_boot == boot_id else -1
+
+
+def _load(path: Path, kind: type[T], root: Path) -> T | None:
+    try:
+        document = state.document(files.inside(root, str(path)))
+        return msgspec.convert(document, kind) if document else None
+    except msgspec.DecodeError:
+        return None
+
+
+def save(path: Path, record: Pause | Ledger | Upgrade) -> None:
+    files.write(path, msgspec.json.encode(record) + b"\n")
+
+
+def pause() -> Pause | None:
+    found = _load(paths.PAUSE, Pause, Path("/"))
+    return found if found and (found.until is None or found.until > time.time()) else None
+
+
+def ledger(root: Path = Path("/")) -> Ledger:
+    return _load(paths.FAULTS, Ledger, root) or Ledger()
+
+
+def upgrade(root: Path = Path("/")) -> Upgrade | None:
+    return _load(paths.UPGRADE, Upgrade, root)
+
+
+def is_upgrading() -> bool:
+    return bool((found := upgrade()) and found.phase != "done")
