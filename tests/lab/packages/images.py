@@ -7,7 +7,7 @@ import json
 import tarfile
 from pathlib import Path
 
-from trees import CURRENT, HERE, NEW, run, scratch, stanzas
+from trees import CURRENT, HERE, NEW, NEXT_BRANCH, run, scratch, stanzas
 
 REGISTRY = "127.0.0.1:5001"
 OCI = "application/vnd.oci.image"
@@ -19,6 +19,8 @@ SYSEXTS = [
     ("flatcar", "flatcar", "4459.0.0", CURRENT),
     ("broken", "azurelinux", "3.0.20260809", CURRENT),
 ]
+# These are also tagged with a driver's version, so that a node can change driver and keep its OS.
+DRIVER_SYSEXTS = ("nvidia-driver-cuda-open", "nvidia-driver-cuda", "nvidia-fabric-manager")
 IMAGES = {
     "nvidia/k8s-device-plugin": ["nvidia-device-plugin"],
     "dra/dra-driver-nvidia-gpu": ["gpu-kubelet-plugin", "compute-domain-kubelet-plugin"],
@@ -26,17 +28,18 @@ IMAGES = {
 TEMPLATE = "templates/compute-domain-daemon-config.tmpl.cfg"
 
 
-def push_sysexts(repository: str, system: str, version: str, driver: str) -> None:
+def push_sysexts(repository: str, system: str, version: str, driver: str, by_driver: bool = False) -> None:
+    tag = driver if by_driver else version
     for name, tree in stanzas("sysexts", driver=driver):
+        if by_driver and name not in DRIVER_SYSEXTS:
+            continue
         root = tree.rename(scratch() / name)
         release = root / f"usr/lib/extension-release.d/extension-release.{name}"
         release.parent.mkdir(parents=True)
         release.write_text(f"ID={system}\nVERSION_ID={version}\n")
         if repository == "broken":
             (root / "usr/bin/nvidia-ctk").unlink(missing_ok=True)
-        run(
-            "oras", "push", "--plain-http", f"{REGISTRY}/{repository}/{name}:{version}", name, cwd=root.parent
-        )
+        run("oras", "push", "--plain-http", f"{REGISTRY}/{repository}/{name}:{tag}", name, cwd=root.parent)
 
 
 def tar(files: dict[str, bytes]) -> bytes:
@@ -90,5 +93,7 @@ def push_image(repository: str, programs: list[str]) -> None:
 def publish() -> None:
     for row in SYSEXTS:
         push_sysexts(*row)
+    for driver in (NEW, NEXT_BRANCH):
+        push_sysexts(ACL, "azurelinux", "3.0.20260809", driver, by_driver=True)
     for repository, programs in IMAGES.items():
         push_image(repository, programs)

@@ -60,8 +60,9 @@ def publish() -> None:
             azure_driver(azure, name, driver, kernel, needs=kernel)
         build("fabric-manager", azure, name="nvidia-fabric-manager", driver=driver)
     azure_driver(azure, "cuda-open", OLD, KERNEL, needs=NEXT_KERNEL)
-    build("driver-rhel", rhel, driver=CURRENT)
-    build("fabric-manager", rhel, name="nvidia-fabricmanager", driver=CURRENT)
+    for driver in (OLD, CURRENT):
+        build("driver-rhel", rhel, driver=driver)
+        build("fabric-manager", rhel, name="nvidia-fabricmanager", driver=driver)
     build("toolkit", rhel, version="1.20.0")
     build("nvidia-fs", rhel, driver=CURRENT)
     for pool in (azure, rhel):

@@ -3,15 +3,15 @@
 import math
 import signal
 import sys
-import threading
 import time
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from queue import SimpleQueue
 
 import grpc
 
-from . import cdi, flags, nvml, plugin_config, rpc
+from . import cdi, flags, nvml, plugin_config, rpc, xids
 from .controls import delay, fault
 from .rpc import field, fields
 
@@ -26,6 +26,8 @@ class Resource:
     def __init__(self, name: str, devices: dict[str, nvml.Device], options: Namespace) -> None:
         self.name, self.devices, self.options = name, devices, options
         self.socket = SOCKETS / f"nvidia-{name.partition('/')[2]}.sock"
+        self.unhealthy: set[str] = set()
+        self.streams: list[SimpleQueue[bool]] = []
         methods = {
             "GetDevicePluginOptions": lambda *_: b"",
             "ListAndWatch": self.list_and_watch,
@@ -41,13 +43,28 @@ class Resource:
         self.server.stop(0).wait()
         self.socket.unlink(missing_ok=True)
 
+    def condemn(self, xid: int, minors: set[int]) -> None:
+        for name, device in self.devices.items():
+            if device.minor in minors:
+                print(
+                    f"XidCriticalError: Xid={xid} on Device={name}; marking device as unhealthy.", flush=True
+                )
+                self.unhealthy.add(name)
+        for changed in self.streams:
+            changed.put(True)
+
     def list_and_watch(self, _request: bytes, context) -> Iterator[bytes]:
-        ended = threading.Event()
-        context.add_callback(ended.set)
-        yield field(1, *(field(1, name) + field(2, "Healthy") for name in self.devices))
-        ended.wait()
+        changed: SimpleQueue[bool] = SimpleQueue()
+        changed.put(True)
+        self.streams.append(changed)
+        context.add_callback(lambda: changed.put(False))
+        while changed.get():
+            health = {name: "Unhealthy" if name in self.unhealthy else "Healthy" for name in self.devices}
+            yield field(1, *(field(1, name) + field(2, state) for name, state in health.items()))
 
     def allocate(self, request: bytes, context) -> bytes:
+        if fault("gpu-lost") is not None:
+            context.abort(grpc.StatusCode.UNKNOWN, "error getting device handle for index '0': GPU is lost")
         wanted = [[name.decode() for name in fields(container)[1]] for container in fields(request)[1]]
         for names in wanted:
             if (
@@ -79,6 +96,7 @@ class Plugin:
     def __init__(self) -> None:
         self.kubelet = Path(plugin_config.load().kubelet_socket)
         self.resources: list[Resource] = []
+        self.watch: xids.Watch | None = None
         self.start_at = 0.0
 
     def run(self) -> None:
@@ -91,6 +109,9 @@ class Plugin:
             seen = current
             if time.monotonic() >= self.start_at and fault("plugin-silent") is None:
                 self.start_at = math.inf if self.start() else time.monotonic() + RETRY_SECONDS
+            for xid, minors in self.watch.condemned() if self.watch else ():
+                for resource in self.resources:
+                    resource.condemn(xid, minors)
             time.sleep(0.1)
 
     def kubelet_identity(self) -> tuple[int, int] | None:
@@ -111,6 +132,7 @@ class Plugin:
         if options.device_list_strategy == "cdi-cri":
             flags.require_driver_root(options.container_driver_root)
             write_spec(version, gpus)
+        self.watch = xids.Watch(gpus)
         for name, devices in resources.items():
             self.resources.append(Resource(name, devices, options))
             if not self.resources[-1].register(self.kubelet):
@@ -121,6 +143,9 @@ class Plugin:
         return True
 
     def stop(self) -> None:
+        if self.watch:
+            self.watch.close()
+            self.watch = None
         while self.resources:
             self.resources.pop().stop()
 

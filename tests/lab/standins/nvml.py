@@ -84,7 +84,10 @@ def discover() -> tuple[str, list[Gpu]]:
         )
 
     def gpu(index: int) -> Gpu:
-        handle = ctypes.c_void_p(number(library.nvmlDeviceGetHandleByIndex_v2, index))
+        handle = ctypes.c_void_p()
+        if code := library.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
+            reason = library.nvmlErrorString(code).decode()
+            sys.exit(f"error getting device handle for index '{index}': {reason}")
         slots = number(library.nvmlDeviceGetMaxMigDeviceCount, handle)
         migs = [number(library.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in range(slots)]
         return Gpu(

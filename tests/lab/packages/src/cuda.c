@@ -23,10 +23,17 @@ static int any_device(void) {
     return found;
 }
 
+static int bad_driver(void) {
+    char bad[64], loaded[64];
+    if (!exists(FAULTS "bad-driver") || !*word(DRIVER "version", loaded)) return 0;
+    return !*word(FAULTS "bad-driver", bad) || !strcmp(bad, loaded);
+}
+
 int cuInit(unsigned flags) {
     char buffer[64];
     called("cuInit");
     if (exists(FAULTS "cuinit")) return injected(FAULTS "cuinit");
+    if (bad_driver()) return 999;
     if (!any_device()) return 100;
     if (strcmp(word(DRIVER "version", buffer), VERSION)) return 803;
     if (!exists("/sys/module/nvidia_uvm")) return 999;

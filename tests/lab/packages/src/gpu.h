@@ -1,16 +1,19 @@
-/* What nvml.c and mig.c share. Structures follow NVML's published layouts. */
+/* What NVML's files share. Structures follow NVML's published layouts. */
 #include "driver.h"
 
 enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL,
-       NOT_LOADED = 9, RESET_REQUIRED = 16, MISMATCH = 18, IN_USE, NO_RESOURCES = 23 };
+       NOT_LOADED = 9, TIMEOUT, CORRUPTED_INFOROM = 14, LOST, RESET_REQUIRED, MISMATCH = 18, IN_USE,
+       NO_RESOURCES = 23 };
 
 typedef struct { unsigned domain, minor, id, mib; int major_cc, minor_cc; char uuid[48], name[96]; } Gpu;
 
 #define NEEDS_INIT if (!sessions) return UNINITIALIZED
-#define NEEDS_GPU NEEDS_INIT; if (gpu < gpus || gpu >= gpus + count) return INVALID_ARGUMENT
+#define NEEDS_BUS if (gpu && suffers(gpu, FAULTS "gpu-lost")) return LOST
+#define NEEDS_GPU NEEDS_INIT; if (gpu < gpus || gpu >= gpus + count) return INVALID_ARGUMENT; NEEDS_BUS
 
 static inline int in_pod(void) { return !exists("/etc/lab"); }
-static inline int has_process(Gpu *gpu) { return gpu->minor == 0 && exists(FAULTS "gpu-process"); }
+static inline int suffers(Gpu *gpu, const char *fault) { return gpu->minor == 0 && exists(fault); }
+static inline int has_process(Gpu *gpu) { return suffers(gpu, FAULTS "gpu-process"); }
 
 #pragma GCC visibility push(hidden)
 extern Gpu gpus[32];

@@ -11,9 +11,9 @@ typedef Instance Board[GPU_INSTANCES];
 #define NEEDS_MIG NEEDS_GPU; if (!capable(gpu)) return NOT_SUPPORTED
 #define NEEDS_ROOT if (geteuid() || in_pod()) return NO_PERMISSION
 #define NEEDS_INSTANCE NEEDS_INIT; if (!is_state(instance) || !instance->live) return INVALID_ARGUMENT; \
-    __attribute__((unused)) Gpu *gpu = gpu_at(instance->domain)
+    Gpu *gpu = gpu_at(instance->domain); NEEDS_BUS
 #define NEEDS_COMPUTE NEEDS_INIT; if (!is_state(compute) || !compute->live) return INVALID_ARGUMENT; \
-    __attribute__((unused)) Gpu *gpu = gpu_at(compute->domain); \
+    Gpu *gpu = gpu_at(compute->domain); NEEDS_BUS; \
     __attribute__((unused)) Instance *instance = &boards[compute->domain][compute->instance]
 
 /* Indexed by PCI domain, which starts at 1. */

@@ -75,9 +75,9 @@ const char *nvmlErrorString(int code) {
     case NO_PERMISSION: return "Insufficient Permissions";
     case NOT_FOUND: return "Not Found";
     case NOT_LOADED: return "Driver Not Loaded";
-    case 10: return "Timeout";
-    case 14: return "Corrupted infoROM";
-    case 15: return "GPU is lost";
+    case TIMEOUT: return "Timeout";
+    case CORRUPTED_INFOROM: return "Corrupted infoROM";
+    case LOST: return "GPU is lost";
     case RESET_REQUIRED: return "GPU requires reset";
     case MISMATCH: return "Driver/library version mismatch";
     case IN_USE: return "In use by another client";
@@ -94,7 +94,9 @@ int nvmlDeviceGetCount_v2(unsigned *out) { NEEDS_INIT; *out = count; return OK; 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **out) {
     NEEDS_INIT;
     if (index >= count) return INVALID_ARGUMENT;
-    *out = gpus + index;
+    Gpu *gpu = gpus + index;
+    NEEDS_BUS;
+    *out = gpu;
     return OK;
 }
 
@@ -171,13 +173,8 @@ int nvmlDeviceGetGridLicensableFeatures_v4(Gpu *gpu, Features *out) {
 
 /* The rest is called only by NVIDIA's own plugins and nvidia-ctk, which die on a missing symbol. */
 int nvmlDeviceGetBrand(Gpu *gpu, int *out) { NEEDS_GPU; *out = 14; return OK; }
-int nvmlDeviceGetSupportedEventTypes(Gpu *gpu, unsigned long long *out) { NEEDS_GPU; *out = 0xb; return OK; }
-int nvmlDeviceRegisterEvents(Gpu *gpu) { NEEDS_GPU; return OK; }
-int nvmlEventSetCreate(void **out) { NEEDS_INIT; *out = gpus; return OK; }
 int nvmlDeviceGetTopologyCommonAncestor(Gpu *gpu, Gpu *other, int *out) { NEEDS_GPU; *out = 50; return OK; }
 int nvmlDeviceGetNvLinkState(Gpu *gpu) { NEEDS_GPU; return NOT_SUPPORTED; }
-int nvmlEventSetFree(void) { return OK; }
-int nvmlEventSetWait_v2(void *set, void *data, unsigned milliseconds) { usleep(1000 * milliseconds); return 10; }
 
 int nvmlDeviceGetArchitecture(Gpu *gpu, unsigned *out) {
     NEEDS_GPU;

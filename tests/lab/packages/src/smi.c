@@ -1,9 +1,10 @@
-/* nvidia-smi: the list that -L prints, and without arguments the driver's version above it. */
+/* nvidia-smi: the list that -L prints, without arguments the driver's version above it, and -r. */
 #include "driver.h"
 
 int nvmlInit_v2(void), nvmlDeviceGetCount_v2(unsigned *), nvmlDeviceGetHandleByIndex_v2(unsigned, void **);
 int nvmlDeviceGetName(void *, char *, unsigned), nvmlDeviceGetUUID(void *, char *, unsigned);
 int nvmlDeviceGetMigDeviceHandleByIndex(void *, unsigned, void **);
+int nvmlShutdown(void);
 const char *nvmlErrorString(int);
 
 static void list_mig_devices(void *gpu) {
@@ -16,14 +17,35 @@ static void list_mig_devices(void *gpu) {
     }
 }
 
+static int is(const char *argument, const char *brief, const char *full) {
+    return !strcmp(argument, brief) || !strcmp(argument, full);
+}
+
+static int reset(void) {
+    char tag[64];
+    if (!strcmp(word("/sys/class/dmi/id/chassis_asset_tag", tag), "7783-7084-3265-9085-8269-3286-77")) {
+        puts("Resetting GPU 00000001:00:00.0 is not supported in this virtual machine.");
+        return 3;
+    }
+    /* Every client holds this lock shared, and so does this one until its session ends. */
+    nvmlShutdown();
+    if (exists(FAULTS "gpu-process") || flock(open(DRIVER "version", O_RDONLY), LOCK_EX | LOCK_NB)) {
+        puts("The following GPUs could not be reset:\n  GPU 00000001:00:00.0: In use by another client");
+        return 255;
+    }
+    puts("All done.");
+    return 0;
+}
+
 int main(int argc, char **argv) {
     char name[96], uuid[96], command[64];
     unsigned count;
     void *gpu;
     log_call("nvidia-smi%s%s", argc > 1 ? " " : "", argc > 1 ? argv[1] : "");
 
-    if (argc > 2 || (argc == 2 && strcmp(argv[1], "-L") && strcmp(argv[1], "--list-gpus"))) {
-        puts("The lab's nvidia-smi takes only -L.");
+    int resets = argc == 2 && is(argv[1], "-r", "--gpu-reset");
+    if (argc > 2 || (argc == 2 && !resets && !is(argv[1], "-L", "--list-gpus"))) {
+        puts("The lab's nvidia-smi takes only -L or -r.");
         return 2;
     }
     int code = nvmlInit_v2();
@@ -36,9 +58,14 @@ int main(int argc, char **argv) {
         puts("No devices were found");
         return 6;
     }
+    if (resets) return reset();
     if (argc == 1) puts("NVIDIA-SMI " VERSION "    Driver Version: " VERSION);
     for (unsigned i = 0; i < count; i++) {
-        nvmlDeviceGetHandleByIndex_v2(i, &gpu);
+        int failed = nvmlDeviceGetHandleByIndex_v2(i, &gpu);
+        if (failed) {
+            printf("Unable to determine the device handle for GPU%u: %s\n", i, nvmlErrorString(code = failed));
+            continue;
+        }
         nvmlDeviceGetName(gpu, name, sizeof name);
         nvmlDeviceGetUUID(gpu, uuid, sizeof uuid);
         /* On a host, the real one makes the nodes that are missing. */
@@ -47,4 +74,5 @@ int main(int argc, char **argv) {
         printf("GPU %u: %s (UUID: %s)\n", i, name, uuid);
         list_mig_devices(gpu);
     }
+    return code;
 }
