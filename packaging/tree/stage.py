@@ -37,6 +37,7 @@ def main(runtime: Path, tree: Path) -> None:
         "usr/lib/systemd/catalog": CHECKOUT.glob("units/*.catalog"),
         "usr/lib/systemd/system-preset": HERE.glob("*.preset"),
         "usr/share/doc/nodeagent": CHECKOUT.glob("docs/*.md"),
+        "usr/share/nodeagent/monitoring": CHECKOUT.glob("packaging/monitoring/*"),
         "usr/share/licenses/nodeagent": [CHECKOUT / "LICENSE"],
     }
     contents = {
@@ -60,7 +61,8 @@ def main(runtime: Path, tree: Path) -> None:
     ]
     subprocess.run([home / "bin/python3", *compile_all, home / "lib"], check=True)
     for path in (tree, *tree.rglob("*")):
-        path.chmod(0o755 if path.is_dir() or path.parent.name == "bin" else 0o644)
+        program = path.parent.name == "bin" or path.match("monitoring/*.sh")
+        path.chmod(0o755 if path.is_dir() or program else 0o644)
         os.utime(path, (made, made))
     if problems := elf.problems(tree):
         sys.exit("\n".join(["These would not run on RHEL 9 or Ubuntu 22.04:", *problems]))

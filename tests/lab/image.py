@@ -56,6 +56,13 @@ def layers(python: bool = False, dnf: bool = False, flex: bool = False) -> list[
 
 
 @cache
+def promtool() -> Path:
+    with locked("tools"):
+        host.install_tools()
+    return over(base(), "promtool") / "usr/local/bin/promtool"
+
+
+@cache
 def built(kind: str) -> Path:
     """The agent's deb, rpm, sysext or wheel, as `make dist` builds it from the checkout."""
     with open(CHECKOUT / "Makefile") as lock:
