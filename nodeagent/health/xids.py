@@ -91,7 +91,8 @@ class Tally:
 
     def add(self, event: Event, text: str, position: int, now: float = 0) -> Sighting | None:
         old = self.seen.get(event)
-        if not old and len(self.seen) >= _MOST_KINDS:
+        grave = event.fatal or _ACTIONS[event.kind].get(event.number) in ("reset", "lost")
+        if not old and len(self.seen) >= _MOST_KINDS * (2 if grave else 1):
             return None
         start = max(text.find("NVRM"), text.find("nvidia-nvswitch"), 0)
         first = old.text if old else text[start : start + 300].strip()

@@ -111,6 +111,8 @@ class DevicePluginServes(Serves):
         return f"Environment={' '.join(words)}"
 
     def listed(self, host: Host, running: Kubelet) -> set[str] | None:
+        if not running.nvidia_sockets():
+            return None  # kubelet keeps the connection that it has, and could not make another.
         return running.allocatable() or (set() if running.reported_all_unhealthy() else None)
 
     def is_registered(self, host: Host, unit: str) -> bool:

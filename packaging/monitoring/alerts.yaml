@@ -103,7 +103,7 @@ groups:
           severity: warning
         annotations:
           summary: nodeagent on {{ $labels.instance }} has been paused for 4 hours, and repairs nothing.
-          command: nodeagent status
+          command: nodeagent resume
 
       - alert: NodeAgentGpusNotAdvertised
         expr: |

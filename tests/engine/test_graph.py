@@ -182,3 +182,32 @@ def test_a_new_plan_keeps_the_progress_of_equal_steps(rig):
     rig.engine.follow([Make(id="a"), Make(id="c", summary="changed")])
 
     assert [entry.state for entry in rig.engine.progress.values()] == ["done", "pending"]
+
+
+def undo(rig, later=1):
+    rig.world.made.discard("a")
+    rig.engine.doubt("poke")
+    return rig.settle(later)
+
+
+def test_the_fifth_repair_is_a_fault_and_further_ones_keep_a_distance_until_all_is_quiet(rig):
+    rig.settle()
+
+    assert [undo(rig)[0] for _ in range(6)] == ["done"] * 4 + ["degraded", "failed"]
+
+    assert rig.engine.progress["a"].error.cause is Cause.REPAIR_RECURS
+    assert (rig.settle(later=31)[0], rig.engine.progress["a"].repaired) == ("degraded", 6)
+    assert rig.settle(later=600) == ["done"] * 3
+
+
+def test_repairs_that_are_far_apart_are_no_fault(rig):
+    rig.settle()
+
+    assert {undo(rig, later=200)[0] for _ in range(10)} == {"done"}
+
+
+def test_a_paused_engine_checks_and_does_not_apply(rig):
+    rig.settle()
+    rig.engine.paused = True
+
+    assert (undo(rig), rig.world.applied.count("a")) == (["waiting", "pending", "done"], 1)
