@@ -41,6 +41,17 @@ def test_sysfs_and_proc_agree_with_nvml(survey):
     assert all(devices.numbers(path) in (None, numbers) for path, numbers in devices.expected().items())
 
 
+def test_wear_agrees_with_nvidia_smi(survey):
+    fields = "remapped_rows.pending,remapped_rows.failure,ecc.errors.uncorrected.volatile.total"
+    rows = smi(f"--query-gpu={fields}", "--format=csv,noheader").splitlines()
+
+    told = [[word.strip() in ("Yes", "1") for word in row.split(",")[:2]] for row in rows]
+    counts = [row.rpartition(" ")[2].replace("[N/A]", "0") for row in rows]
+
+    assert told == [[gpu.wear.repair_pending, gpu.wear.remap_failed] for gpu in survey.gpus]
+    assert counts == [str(gpu.wear.uncorrected) for gpu in survey.gpus]
+
+
 def test_cuda_starts():
     assert Nvml().cuda(60)[0] == 0
 

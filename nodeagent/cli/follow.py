@@ -33,6 +33,8 @@ class Story:
                 busy.append(f"{step['summary']}: {step['message']}")
             elif state in ("pending", "warning") or (state == "running" and not self._is_slow(step["id"])):
                 continue
+            elif state == "done" and not status["story"]:
+                continue  # It is told after the plan.
             elif self._is_new((step["id"], state, "" if state == "done" else step["message"])):
                 print(render.step_line(step, sys.stderr), file=sys.stderr, flush=True)
         if busy:

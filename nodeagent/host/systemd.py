@@ -136,9 +136,10 @@ def await_job(
 
 def start(name: str, cause: Cause, *, restart: bool = False, seconds: float = 330) -> None:
     """Raises `cause` with the unit's own last words, unless the unit runs afterwards."""
-    if unit(name).state == "deactivating":
-        # A start would cancel somebody's stop, or collide with systemd's own clean-up.
-        _job(name, "StopUnit", 120)
+    # A job of ours would cancel somebody's stop or restart, or collide with systemd's own clean-up.
+    deadline = time.monotonic() + 120
+    while unit(name).state == "deactivating" and time.monotonic() < deadline:
+        time.sleep(0.02)
     # Before systemd 257, NeedDaemonReload can miss a drop-in in a new directory.
     unseen = drop_in(name).exists() and not any(
         path.endswith(paths.DROP_IN) for path in get(name, "DropInPaths", "as")

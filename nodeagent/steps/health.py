@@ -23,6 +23,7 @@ from nodeagent.steps.plugins import ALLOCATORS, DEVICE_PLUGIN, Plugin
 # The allocators' units do not start while it exists, so that systemd cannot bring one back.
 WITHHELD = "/run/nodeagent-withheld"
 _MEMORY_SECONDS = 30 * 86400
+_NVML_SECONDS = 10
 _PLUGIN_SECONDS = 1.5  # The plugin hears of an Xid as the agent does, and gets this long to withdraw the GPU.
 
 
@@ -126,11 +127,14 @@ class Healthy(HostStep):
         """Only the device plugin can leave a GPU out, and one that is lost fails its every allocation."""
         if not (serving := self._serving()):
             return False
-        gpus = {gpu.address: gpu for gpu in host.nvml.last.gpus} if host.nvml.last else {}
-        if serving[1] is not DEVICE_PLUGIN or any(f.kind == "lost" or f.pci not in gpus for f in spoiled):
+        if serving[1] is not DEVICE_PLUGIN or any(fault.kind == "lost" for fault in spoiled):
             return True
-        listed = serving[0].allocatable()
-        return any(gpus[str(fault.pci)].devices & listed for fault in spoiled)
+        try:
+            gpus = {gpu.address: gpu for gpu in host.nvml.knowing(set(), _NVML_SECONDS).gpus}
+            listed = serving[0].allocatable()
+        except Failure:
+            return True
+        return any(fault.pci not in gpus or gpus[fault.pci].devices & listed for fault in spoiled)
 
     def check(self, host: Host) -> Verdict:
         found = verdicts(host, self.settings)
