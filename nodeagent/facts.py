@@ -73,6 +73,7 @@ class Upgrade:
     previous: Release | None = None
     phase: Literal["swapping", "undoing", "done"] = "swapping"
     failure: str | None = None  # Why `now` is the old driver again.
+    judges_allocator: bool = True  # Not where it was failing before.
     module: Module | None = None
     configured: str | None = None  # driver.version at the time. A later change of it wins.
     system: str | None = None  # VERSION_ID at the time.

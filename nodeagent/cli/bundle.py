@@ -17,19 +17,16 @@ from nodeagent.host import files, inventory, probes, records
 from nodeagent.host.collectors import Entries, collectors
 
 _SECONDS = 10
+_FREE_TEXT = ("message", "evidence", "consequences", "warnings", "story", "down", "failure")
 
 
-def _cleaned(value: object, clean: Callable[[str], str]) -> object:
-    """Only messages, so that no secret that happens to equal a version or a name spoils the rest."""
+def _cleaned(value: object, clean: Callable[[str], str], free: bool = False) -> object:
+    """Only free text, so that no secret that happens to equal a version or a name spoils the rest."""
     if isinstance(value, dict):
-        free = ("message", "evidence", "consequences", "warnings", "down")
-        return {
-            k: _cleaned(item, clean if k in free or isinstance(item, dict | list) else str)
-            for k, item in value.items()
-        }
+        return {key: _cleaned(item, clean, free or key in _FREE_TEXT) for key, item in value.items()}
     if isinstance(value, list):
-        return [_cleaned(item, clean) for item in value]
-    return clean(value) if isinstance(value, str) else value
+        return [_cleaned(item, clean, free) for item in value]
+    return clean(value) if free and isinstance(value, str) else value
 
 
 def _diagnosis(clean: Callable[[str], str]) -> Entries:
@@ -39,8 +36,9 @@ def _diagnosis(clean: Callable[[str], str]) -> Entries:
         "reports/doctor.json": doctor.document(seen, diagnose(seen)),
         str(paths.STATUS)[1:]: seen.status,
         str(paths.FAULTS)[1:]: records.ledger(),
+        str(paths.UPGRADE)[1:]: records.upgrade(),
     }
-    plain = {name: json.loads(msgspec.json.encode(document)) for name, document in documents.items()}
+    plain = {name: json.loads(msgspec.json.encode(each)) for name, each in documents.items() if each}
     return {name: json.dumps(_cleaned(document, clean), indent=2) for name, document in plain.items()}
 
 

@@ -17,13 +17,15 @@ def _unknown(seen: Observations) -> list[str]:
     if seen.facts:
         parts = {"the PCI bus": seen.facts.gpus is not None} | (parts if seen.expectation else {})
         parts |= {"NVML": seen.probes.survey is not None} if seen.expectation else {}
+        parts |= {"the units": not seen.probes.units_unknown}
     return [name for name, known in parts.items() if not known]
 
 
 def document(seen: Observations, findings: list[Finding]) -> dict[str, Any]:
     driver = seen.facts.driver if seen.facts else None
     # A copy of a host's files never has NVML. A live host on which it is silent is not known to be well.
-    blind = seen.probes.nvml_error or (seen.facts and seen.facts.gpus is None and seen.boots is None)
+    nothing = seen.boots is None and not (seen.facts and seen.facts.gpus is not None)
+    blind = seen.probes.nvml_error or seen.probes.units_unknown or nothing
     return {
         "healthy": not (blind or any(each.severity == "error" for each in findings)),
         "findings": [each.document() for each in findings],

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,11 +29,17 @@ from nodeagent.steps.plugins import DEVICE_PLUGIN, DRA_DRIVER
 
 PROBES = "reports/probes.json"
 _LARGEST_LOG = 1 << 30
+_PACKED = (b"\xfd7zX", b"\x28\xb5\x2f\xfd", b"PK\x03\x04", b"BZh", b"LPKS")  # The last is a journal file.
+_OF_KERNEL = re.compile(
+    r"kernel|NVRM|Xid|Linux version|\[ *[0-9]+\.[0-9]+\]|^\[[^]]{19,32}\] |^[0-9]+,[0-9]+,"
+)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """Plain or gzipped, in UTF-8 or in the UTF-16 that Windows saves."""
     with open(path, "rb") as file:
+        if file.peek(4).startswith(_PACKED):
+            raise Failure(Cause.FILE_ACCESS_FAILED, f"{path} is neither text nor gzip; unpack it first")
         stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
         try:
             utf16 = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
@@ -68,9 +75,23 @@ def _stored_probes(root: Path) -> Probes:
     return Probes(fabric_manager=probes.packaged_fabric_manager(root))
 
 
+def _ticket(log: Path) -> list[logs.Boot] | None:
+    """None for text in which no line is the kernel's. It is read once, since it may be a pipe."""
+    known = False
+
+    def lines() -> Iterator[tuple[int, str]]:
+        nonlocal known
+        for record in _lines(log):
+            known = known or bool(_OF_KERNEL.search(record[1]))
+            yield record
+
+    boots = logs.read(lines())
+    return boots if known else None
+
+
 def _boots(root: Path, log: Path | None) -> list[logs.Boot] | None:
     if log:
-        return logs.read(_lines(log))
+        return _ticket(log)
     try:
         if root == inventory.ROOT:
             return logs.read(kernel_log.records())

@@ -13,6 +13,8 @@ _ANSWER_SECONDS = 30
 def run(options: Namespace) -> int:
     require_root("resume")
     if options.clear_faults:
+        if statusfile.current()["state"] == "stopped":
+            raise Failure(Cause.AGENT_NOT_RUNNING, "only the daemon can clear faults")
         paths.CLEAR_FAULTS.parent.mkdir(exist_ok=True)
         paths.CLEAR_FAULTS.touch()
     paths.PAUSE.unlink(missing_ok=True)

@@ -47,6 +47,7 @@ def record_for(config: Config, facts: Facts, target: Release, previous: Release 
     return Upgrade(
         now=target,
         previous=previous,
+        judges_allocator=not upgrades.allocator_fails(statusfile.current()),
         module=module.kind if module else None,
         configured=config.driver.version,
         system=facts.system.release,
@@ -85,7 +86,11 @@ def carry_out(record: Upgrade, options: Namespace) -> int:
         status = statusfile.current()
         if status["checkedSince"] >= began:
             story.tell(status, "ready")
-            stuck = upgrades.error_of(status) if not now.previous and status["upgrade"] == now.phase else None
+            stuck = (
+                upgrades.error_of(now, status)
+                if not now.previous and status["upgrade"] == now.phase
+                else None
+            )
             if status["state"] == "reboot-required" and status["error"]:
                 raise Failure(
                     Cause.REBOOT_REQUIRED, "; ".join(filter(None, (now.failure, status["error"]["message"])))

@@ -68,6 +68,7 @@ class Daemon:
 
     def run(self) -> None:
         heartbeat = watchdog_enabled(False) / 1e6 / 4 or _FACTS_SECONDS
+        self._drop_superseded_upgrade()
         while True:
             notify(False, watchdog=1)
             if self._engine.collect() or time.monotonic() >= self._facts_due:
@@ -101,9 +102,16 @@ class Daemon:
             return
         log.info("checking everything again" if config == self._config else "the configuration has changed")
         self._config, self._bad_reload = config, []
+        self._drop_superseded_upgrade()
         with suppress(Failure):
             systemd.stop(jobs.REBOOT, Cause.UNIT_START_FAILED)  # A step that still needs one asks again.
         self._start_over()
+
+    def _drop_superseded_upgrade(self) -> None:
+        """Otherwise it would come back with the old setting. Planning reports whatever fails here."""
+        with suppress(Failure, OSError):
+            if records.upgrade() and not inputs.upgrade_in_force(self._config, inventory.gather()):
+                paths.UPGRADE.unlink()
 
     def _replan(self) -> None:
         self._facts_due = time.monotonic() + _FACTS_SECONDS

@@ -38,7 +38,9 @@ class Outputs:
         # New counts of the same Xids wait for the next minute, so that a flood costs no writes.
         occasion = config, status, repairs, set(xids), time.monotonic() // _METRICS_SECONDS
         self._write("metrics", occasion, lambda: metrics.publish(config, status, repairs, xids))
-        if reboot or status["state"] == "ready":
+        # Until these have answered, a sentinel from before a restart of the agent may still be right.
+        asked = [e.state for e in progress if e.step.id == "health" or e.step.milestone == "driver"]
+        if reboot or (plan and all(state in PASSED for state in asked)):
             self._write("reboot", (reboot, config.reboot), lambda: _signal_reboot(config, reboot))
         if config.aks.enabled:
             self._telemetry.record(status)

@@ -29,6 +29,7 @@ class Probes(Struct, frozen=True, rename="camel"):
     configuration_error: ErrorDocument | None = None
     fabric_manager: str | None = None
     down: dict[str, str] = {}  # The driver's and Kubernetes' units that do not run, with how they ended.
+    units_unknown: bool = False
     listed: int | None = None
     remembered_gpus: int | None = None
 
@@ -220,5 +221,7 @@ def diagnose(seen: Observations) -> list[Finding]:
     if seen.status and seen.status["state"] == "stopped":
         chain.append(Finding("warning", Cause.AGENT_NOT_RUNNING, "nothing repairs or watches this node"))
     elif seen.status and seen.status["state"] == "paused":
-        chain.append(Finding("warning", Cause.PAUSED, "nothing is repaired"))
+        undone = [step["message"] for step in seen.status["steps"] if step["message"].startswith("paused:")]
+        why = undone[0] if undone else "nothing is repaired"
+        chain.insert(0, Finding("error" if undone else "warning", Cause.PAUSED, why))
     return _fold(roots, chain)

@@ -93,12 +93,17 @@ def words(fault: Fault) -> str:
     return f"{fault.pci or 'the node'}: {fault.name}: {fault.evidence}"
 
 
+def _overridden(fault: Fault, settings: Health) -> bool:
+    rules = settings.sxids if fault.name.startswith("SXid") else settings.xids
+    return any(fault.xid in rule.numbers and rule.action not in ("reset", "replace") for rule in rules)
+
+
 def verdicts(
     standing: Sequence[Fault], earlier: Sequence[Fault], settings: Health
 ) -> list[tuple[Fault, Failure]]:
     """The worst first. `earlier` are those of recent boots."""
-    found = []
-    for fault in standing:
+    found, earlier = [], [each for each in earlier if not _overridden(each, settings)]
+    for fault in (each for each in standing if not _overridden(each, settings)):
         kind, why = fault.kind, words(fault)
         boots = {each.boot_id for each in earlier if each.pci == fault.pci and each.spoils_gpu}
         if fault.spoils_gpu and len(boots) >= settings.replace_after_reboots:

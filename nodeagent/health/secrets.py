@@ -5,11 +5,13 @@ from collections.abc import Iterable
 
 from nodeagent.errors import printable
 
-_NAMES = r"pass(?:word|wd|phrase)|secret|token|(?:api|access)[_-]?key|client-key-data|credential|user-?data"
+_NAMES = r"pass(?:word|wd|phrase)|secret|token|(?:api|access|account)[_-]?key|key-data|credential|user-?data"
 _PATTERNS = [
     re.compile(pattern, re.I)
     for pattern in (
         r"(-----BEGIN [A-Z ]{0,40}-----)(?s:.*?)(?=-----END|\Z)",
+        r"(Authorization[\"']?[ \t]*[=:][ \t]*).+",
+        r"(://[^/\s:@]{0,200}:)(?![0-9]+/)[^\s@]{1,300}(?=@)",
         r"(\b(?:Bearer|Basic) +)[\w.~+/=-]{8,}",
         rf"((?:{_NAMES})\w{{0,20}}[\"']?[ \t]*[=:][ \t]*)(?:\"[^\"\n]*\"|'[^'\n]*'|\S+)",
         rf"(--[\w-]{{0,30}}(?:{_NAMES}) +)\S+",

@@ -12,7 +12,7 @@ from nodeagent import paths
 from nodeagent.config.schema import Config
 from nodeagent.errors import Cause, Failure, printable
 from nodeagent.health.secrets import scrub
-from nodeagent.host import driverfiles, files, inventory, kernel_log, programs
+from nodeagent.host import driverfiles, files, inventory, kernel_log, programs, records
 from nodeagent.host.packages import history
 
 Entries = dict[str, str | Path]  # A Path is the target of a link.
@@ -98,15 +98,18 @@ def collectors(
         # Other lines tell of the command line, the network and the users.
         about = re.compile(r"NVRM|Xid|nvidia|nouveau|gdrdrv|AER:|is rejected")
         counts: dict[str, int] = {}
-        lines = []
-        for _, text in kernel_log.records():
+        lines: dict[str, list[str]] = {KERNEL_LOG: []}
+        cleared = records.ledger().cleared_in(inventory.boot_id())
+        for position, text in kernel_log.records():
             if about.search(text) and "command line" not in text.lower():
-                counts[text[:45]] = counts.get(text[:45], 0) + 1  # A flood must not push the rest out.
-                lines += [text] * (counts[text[:45]] <= 100)
-        return {KERNEL_LOG: clean("\n".join(lines)[-_MOST_BYTES:])}
+                name = KERNEL_LOG if position > cleared else "reports/kernel-before-clear-faults.txt"
+                kind = name + text[:45]
+                counts[kind] = counts.get(kind, 0) + 1  # A flood must not push the rest out.
+                lines.setdefault(name, []).extend([text] * (counts[kind] <= 100))
+        return {name: clean("\n".join(each)[-_MOST_BYTES:]) for name, each in lines.items()}
 
     def logs() -> Entries:
-        own = [str(path)[1:] for path in (paths.STATE, paths.UPGRADE, paths.PAUSE)]
+        own = [str(path)[1:] for path in (paths.STATE, paths.PAUSE)]
         texts = _matching([*_LOGS, history.APT, f"etc/systemd/system/*.d/{paths.DROP_IN}"])
         command = r"^(Commandline: \S+).*?(/var/lib/nodeagent/|$).*"
         cleaned = {name: clean(re.sub(command, r"\1 \2", text, flags=re.M)) for name, text in texts.items()}

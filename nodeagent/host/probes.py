@@ -68,6 +68,7 @@ def probe(facts: Facts, units: Iterable[str], counts: bool, seconds: float) -> P
         nvml_error=failure.document() if "survey" in jobs and not survey else None,
         fabric_manager=found.get("fabric"),
         down=found.get("down", {}),
+        units_unknown="down" not in found,
         listed=survey.whole(listed) if survey and listed is not None else None,
         remembered_gpus=facts.remembered_gpus,
     )

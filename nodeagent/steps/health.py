@@ -53,13 +53,8 @@ def verdicts(host: Host, settings: Health) -> list[tuple[Fault, Failure]]:
         if kept != list(stored.faults):
             with suppress(OSError):
                 records.save(paths.FAULTS, replace(stored, machine=machine, faults=tuple(kept[-500:])))
-    standing = [each for each in kept if each.boot_id == boot and not _overridden(each, settings)]
+    standing = [each for each in kept if each.boot_id == boot]
     return faults.verdicts(standing, [each for each in kept if each.boot_id != boot], settings)
-
-
-def _overridden(fault: Fault, settings: Health) -> bool:
-    rules = settings.sxids if fault.name.startswith("SXid") else settings.xids
-    return any(fault.xid in rule.numbers and rule.action not in ("reset", "replace") for rule in rules)
 
 
 def withholding(host: Host, settings: Health) -> Failure | None:
@@ -94,6 +89,10 @@ def clear(host: Host) -> None:
     with host.noting:
         stored = records.ledger()
         kept = tuple(each for each in stored.faults if each.boot_id != boot)
+        spoiled = any(each.spoils_gpu for each in stored.faults if each.boot_id == boot)
+        running = kubelet.find() if spoiled else None
+        if running and systemd.unit(unit := running.machine.unit(DEVICE_PLUGIN.unit)).active:
+            state.owe(unit)  # Only a restart makes it offer the GPU again.
         position = host.kernel_log.position
         records.save(paths.FAULTS, replace(stored, faults=kept, cleared_boot=boot, cleared_at=position))
         state.update(fabric_run=fabric_run() if kernel.has_loaded("nvidia") else None)
@@ -139,6 +138,8 @@ class Healthy(HostStep):
     def check(self, host: Host) -> Verdict:
         found = verdicts(host, self.settings)
         spoiled = [fault for fault, _ in found if fault.spoils_gpu and self.settings.on_fault == "withhold"]
+        if found and records.pause():
+            return held(found[0][1], poll=2)
         if any(flag.exists() != bool(spoiled) for flag in _flags()):
             return Drifted(found[0][1].message if spoiled else "no fault stands")
         if spoiled and self._exposes(host, spoiled):

@@ -7,7 +7,7 @@ from nodeagent import paths
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import Driver, version_key
-from nodeagent.host import devices, disk, driverfiles, files, kernel, state, systemd
+from nodeagent.host import devices, disk, driverfiles, files, kernel, records, state, systemd
 from nodeagent.host.packages.contract import Manager, Package, Request, Transaction, upstream
 from nodeagent.log import note
 from nodeagent.steps import Host, HostStep, replacement
@@ -70,7 +70,19 @@ class DriverPackages(HostStep):
         """Everything at the driver's version moves together or not at all."""
         return self.manager.unheld(self._found().library) if self.installs_driver else []
 
+    def _changed_under_module(self) -> bool:
+        """Mending that would unload a driver that nobody asked to change. NVML reports it."""
+        found = self._found()
+        return bool(
+            found.loaded
+            and found.library not in (None, found.loaded.version)
+            and self.versions.accept(found.loaded.version)
+            and not records.is_upgrading()
+        )
+
     def check(self, host: Host) -> Verdict:
+        if self._changed_under_module():
+            return Fine("somebody has changed them under the loaded driver, so they are left alone")
         if missing := self.missing():
             return Drifted(f"missing: {', '.join(missing)}")
         if self._unheld():
@@ -189,7 +201,8 @@ class DriverPackages(HostStep):
                     reinstall=bool(recipe.precompiled and module and module.whole and not found.on_disk),
                 )
             tried.append((recipe, offers, absent))
-        raise self._explain(versions, *tried[-1], installed, index)
+        last_resort = min(reversed(tried), key=lambda each: each[0].precompiled)
+        raise self._explain(versions, *last_resort, installed, index)
 
     def _explain(
         self,

@@ -47,6 +47,8 @@ def refuse_if_busy(keep_driver: bool) -> None:
         ours = [each for each in PLUGINS if systemd.drop_in(running.machine.unit(each.unit)).exists()]
         if pods := [pod for plugin in ours for pod in exclusive.grantees(running, plugin)]:
             raise Failure(Cause.GPUS_BUSY, f"the plugin has granted devices to {', '.join(pods[:8])}")
+        if not keep_driver and (pods := list(running.pods_with_gpus())):
+            raise Failure(Cause.GPUS_BUSY, f"the container runtime serves {', '.join(pods[:8])}")
 
 
 def _remove_marked(path: Path) -> bool:
@@ -78,6 +80,9 @@ def _remove_packages(manager: Manager, pattern: str, keep: str = "^$") -> None:
             why = f"{manager.name} would also remove {', '.join(sorted(others)[:8])}, not the agent's"
             raise Failure(Cause.PACKAGE_INSTALL_FAILED, f"{why}; use --keep-driver")
         manager.carry_out(request)
+    for link in paths.UNITS.glob("*.wants/*"):
+        if re.search(pattern, link.name) and not link.exists():
+            link.unlink()
 
 
 def _restore_containerd() -> str | None:
@@ -144,17 +149,12 @@ def remove(manager: Manager | None, settings: KubeletSettings, keep_driver: bool
         files.remove(machine.file(paths.PROGRAMS.parent))
         (machine.view / WITHHELD[1:]).unlink(missing_ok=True)
         systemd.reload(machine)
-    linked = any(sysext.linked(name) for name in state.load().sysexts)
-    records = [path for path in paths.STATE.parent.glob("*") if not (linked and path == paths.SYSEXTS)]
-    for path in (
-        FLAGS_FILE,
-        paths.PRESET,
-        paths.CSE_CONFIG,
-        paths.CONFIG,
-        paths.STATUS,
-        paths.TAGS,
-        *records,
-    ):
+    for path in (FLAGS_FILE, paths.PRESET, paths.CSE_CONFIG, paths.STATUS, paths.TAGS, paths.PAUSE):
         files.remove(path)
+    if not keep_driver:  # Otherwise a later reset needs the records.
+        linked = any(sysext.linked(name) for name in state.load().sysexts)
+        for path in list(paths.STATE.parent.glob("*")):
+            if not (linked and path == paths.SYSEXTS):
+                files.remove(path)
     files.remove_if_empty(paths.STATE.parent)
     return left + ["the MIG mode, which `nvidia-smi -mig 0` turns off"] * sliced

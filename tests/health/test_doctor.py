@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import lzma
 import os
 import sys
 
@@ -52,6 +53,14 @@ def host(root, loaded="550.107.02", library="550.107.02", device="0x2331", owner
         (root / "usr/lib/libnvidia-ml.so.1").symlink_to(f"libnvidia-ml.so.{library}")
     os.symlink(f"../../drivers/{owner}", root / "sys/bus/pci/devices/0001:00:00.0/driver")
     return root
+
+
+def test_a_log_that_cannot_be_read_is_never_healthy(doctor, tmp_path):
+    (tmp_path / "packed").write_bytes(lzma.compress(LOST.encode()))
+    (tmp_path / "other").write_text("hello")
+
+    assert "unpack" in doctor("--kernel-log", tmp_path / "packed")[1]["error"]["message"]
+    assert doctor("--kernel-log", tmp_path / "other")[1]["healthy"] is False
 
 
 def test_a_background_update_is_named_beside_the_versions(doctor, tmp_path):
@@ -150,6 +159,9 @@ def test_dnfs_log_names_a_transaction_too():
             "GET https://a/b?sig={}",
             "-----BEGIN EC PRIVATE KEY-----\n{}\n-----END EC PRIVATE KEY-----",
             "eyJhbGciOiJSUzI1NiJ9.{}.c2ln",
+            "Authorization: token {}",
+            "AccountKey={};",
+            "http://user:a/{}@proxy",
         ]
     ),
 )

@@ -91,6 +91,18 @@ def test_a_build_that_fails_is_rolled_back_and_a_version_that_is_not_there_chang
     assert "libnvidia-compute-580" in node.out("apt-mark showhold")
 
 
+def test_a_plugin_that_was_failing_undoes_no_upgrade_and_a_new_setting_ends_one_for_good(boot):
+    node = boot(NC_H100)
+    node.fault("plugin")
+    node.refused({}, code=86)
+
+    assert command(node, f"upgrade --to {NEW}")["driver"] == NEW
+
+    node.lift("plugin")
+    assert node.start(PINNED)["versions"]["driver"] == OLD
+    assert node.start({})["versions"]["driver"] == OLD
+
+
 @pytest.mark.parametrize("azure", [True, False])
 def test_nvswitches_need_a_reboot_only_where_the_host_cannot_reset_the_gpus(boot, azure):
     node = boot(H100, azure=azure, kubernetes=False)
@@ -133,7 +145,9 @@ def test_reset_removes_what_the_agent_wrote_and_nothing_else(boot, system):
     assert command(node, "reset")["left"] == []
 
     after = set(node.out(FILES).split())
-    assert [path for path in after - before if "nvidia" in path or "nodeagent" in path] == []
+    assert [path for path in after - before if "nvidia" in path or "nodeagent" in path] == [
+        "/etc/nodeagent/config.json"
+    ]
     assert [path for path in before - after if "nodeagent" not in path] == []
     assert node.read("/etc/containerd/config.toml") == containerd
     assert node.out("ls -d /sys/module/nvidia /usr/bin/nvidia-smi") == ""

@@ -190,8 +190,12 @@ class Dnf(Manager):
         self._download(self._command("reinstall", *(f"{n}-{v}" for n, v in versions.items())), directory)
 
     def _download(self, command: list[str], directory: Path) -> None:
-        if not (result := self._run([*command, "-y", "--downloadonly", f"--downloaddir={directory}"])).ok:
+        """dnf deletes the files that it has downloaded after its next transaction, unless they have moved."""
+        new = directory / "new"
+        if not (result := self._run([*command, "-y", "--downloadonly", f"--downloaddir={new}"])).ok:
             raise classify(result.errors, Cause.DOWNLOAD_FAILED)
+        for path in new.glob("*.rpm"):
+            path.replace(directory / path.name)
 
     def _transaction(self, request: Request) -> list[str]:
         names = [*(f"{name}-{version}" for name, version in request.exact.items()), *request.newest]
