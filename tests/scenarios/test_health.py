@@ -37,7 +37,7 @@ def test_a_fault_outlasts_every_restart_and_its_gpu_is_never_offered_again_until
     assert (node.status()["state"], node.pids(PLUGIN_UNIT)) == ("degraded", plugin)
 
     node.run("systemctl restart kubelet")
-    node.until(f"! systemctl is-active {PLUGIN_UNIT}")
+    node.until(f"systemctl is-active {PLUGIN_UNIT} | grep -x inactive")
     node.run(f"systemctl start {PLUGIN_UNIT}")
     assert node.show(PLUGIN_UNIT, "ActiveState") == "inactive"
     assert "withheld" in node.becomes("failed")["error"]["message"]
