@@ -82,6 +82,16 @@ def has_recovered(host: Host, settings: Health, listed: set[str], since: float) 
     return bool(missing) and missing <= mild - grave and not verdicts(host, settings)
 
 
+def _restart_if_short(host: Host) -> None:
+    """Only a restart makes the device plugin offer a GPU again."""
+    running, survey = kubelet.find(), host.nvml.last
+    if not (running and systemd.unit(unit := running.machine.unit(DEVICE_PLUGIN.unit)).active):
+        return
+    listed = running.allocatable()
+    if not survey or survey.whole(listed) + len(listed - survey.uuids) < len(survey.gpus) + len(survey.lost):
+        state.owe(unit)
+
+
 def clear(host: Host) -> None:
     """The operator has reset the GPUs. What NVML still reports comes back at once."""
     boot = inventory.boot_id()
@@ -89,10 +99,9 @@ def clear(host: Host) -> None:
     with host.noting:
         stored = records.ledger()
         kept = tuple(each for each in stored.faults if each.boot_id != boot)
-        spoiled = any(each.spoils_gpu for each in stored.faults if each.boot_id == boot)
-        running = kubelet.find() if spoiled else None
-        if running and systemd.unit(unit := running.machine.unit(DEVICE_PLUGIN.unit)).active:
-            state.owe(unit)  # Only a restart makes it offer the GPU again.
+        if any(each.spoils_gpu for each in stored.faults if each.boot_id == boot):
+            with suppress(Failure):  # A kubelet that comes back has the same effect.
+                _restart_if_short(host)
         position = host.kernel_log.position
         records.save(paths.FAULTS, replace(stored, faults=kept, cleared_boot=boot, cleared_at=position))
         state.update(fabric_run=fabric_run() if kernel.has_loaded("nvidia") else None)

@@ -2,7 +2,9 @@
 
 import json
 
-from tests.scenarios.operator import DRA, DRA_UNIT, H100, NC_H100, PLUGIN_UNIT, T4
+import pytest
+
+from tests.scenarios.operator import A10, DRA, DRA_UNIT, GB200, H100, NC_H100, PLUGIN_UNIT, T4
 
 FIRST, SECOND = "0001:00:00.0", "0002:00:00.0"
 KURED = "/var/run/reboot-required"
@@ -121,15 +123,17 @@ def test_what_nvml_reports_gives_each_its_error_and_can_be_cleared_after_a_reset
     node.start({"health": {"onFault": "report"}})
     plugin = node.pids(PLUGIN_UNIT)
 
-    for fault, code in {
-        "remap-pending": 93,
-        "remap-failed": 248,
-        "recovery-action": 93,
-        "inforom": 87,
-        "gpu-lost": 93,
+    for fault, (code, reason) in {
+        "remap-pending": (93, "GpuNeedsReset"),
+        "remap-failed": (248, "ReplaceNode"),
+        "recovery-action": (93, "GpuNeedsReset"),
+        "inforom": (87, "CorruptInforom"),
+        "gpu-lost": (93, "GpuLost"),
     }.items():
         node.fault(fault)
         assert (doctor(node)[0], FIRST in node.refused(code=code)) == (code, True)
+        assert node.has_condition(reason)["status"] == "False"
+        assert node.status()["error"]["message"] in node.journal(f"NODEAGENT_CODE={code} -o cat")
         node.lift(fault)
         node.refused(code=code)
         node.run("nodeagent resume --clear-faults")
@@ -138,6 +142,27 @@ def test_what_nvml_reports_gives_each_its_error_and_can_be_cleared_after_a_reset
 
     assert "3 uncorrectable" in node.start()["warnings"][0]
     assert node.pids(PLUGIN_UNIT) == plugin
+
+
+@pytest.mark.parametrize(
+    ("sku", "harm", "code", "reason"),
+    [
+        pytest.param(T4, "lab fault retired-pages", 93, "GpuNeedsReset", id="retired-pages"),
+        pytest.param(A10, "lab fault unlicensed", 81, "Unlicensed", id="licence"),
+        pytest.param(GB200, "lab fault fabric-stuck", 79, "FabricNotReady", id="fabric"),
+        pytest.param(NC_H100, "lab gpus 1", 40, "GpusMissing", id="count"),
+    ],
+)
+def test_a_node_that_was_ready_tells_everyone_when_it_no_longer_is(boot, sku, harm, code, reason):
+    node = boot(sku)
+    node.start()
+    node.run(f"{harm}; sleep 0.5")
+
+    node.refused({"timeouts": {"licenceSeconds": 1, "fabricSeconds": 1, "gpuSeconds": 1}}, code=code)
+
+    assert node.has_condition(reason)["status"] == "False"
+    assert node.journal(f"NODEAGENT_CODE={code} -o cat")
+    assert doctor(node)[0] == code
 
 
 def test_a_restarted_fabric_manager_and_a_fatal_sxid_ask_for_a_reset(boot):
