@@ -55,9 +55,15 @@ def assert_reported(node, document, step, cause, evidence):
             "device-plugin",
         ),
         ("plugin", "", "device-plugin", Cause.DEVICE_PLUGIN_FAILED, "(exit-code 1): "),
-        ("plugin-silent", "", "device-plugin", Cause.DEVICE_PLUGIN_FAILED, "runs, but kubelet has no GPUs"),
+        (
+            "plugin-silent",
+            "",
+            "device-plugin",
+            Cause.DEVICE_PLUGIN_FAILED,
+            "runs, but kubelet has no devices",
+        ),
         ("dra", "", "dra-driver", Cause.DRA_DRIVER_FAILED, "(exit-code 1): "),
-        ("dra-silent", "", "dra-driver", Cause.DRA_DRIVER_FAILED, "runs, but kubelet has no GPUs"),
+        ("dra-silent", "", "dra-driver", Cause.DRA_DRIVER_FAILED, "runs, but kubelet has no devices"),
     ],
     ids=lambda value: value.label if isinstance(value, Cause) else str(value)[:16],
 )
