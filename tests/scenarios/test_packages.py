@@ -195,7 +195,7 @@ def test_the_agents_own_held_driver_follows_the_configuration_up_and_down(boot):
 def test_with_nvswitches_a_new_driver_waits_for_fabric_manager_to_be_stopped_and_needs_a_reboot(boot):
     node = boot(kubernetes=False)
     node.start()
-    assert "which the agent never stops" in node.refused({"driver": {"version": 595}}, code=18)
+    assert "only `nodeagent upgrade` stops" in node.refused({"driver": {"version": 595}}, code=18)
     node.run(f"systemctl stop nodeagent {FABRIC_MANAGER}")
 
     node.refused(code=17)
