@@ -67,8 +67,16 @@ class SysextsMerged(HostStep):
             f"{', '.join(names) or 'nothing more'} merged, with driver {driverfiles.find_driver().library}"
         )
 
+    def _serving(self) -> dict[str, Path]:
+        """A driver that is right stays as it is, so that a companion that fails cannot cost the node it."""
+        name, found = self.driver, driverfiles.find_driver()
+        if not name or self.cache_only or state.load().sysexts.get(name) != self._source(name).edition:
+            return {}
+        works = name in sysext.merged() and found.usable and self.versions.accept(found.usable.version)
+        return {name: image} if works and (image := sysext.linked(name)) and image.exists() else {}
+
     def _images(self, names: list[str]) -> dict[str, Path]:
-        local = {name: image for name in names if (image := self._source(name).local(name))}
+        local = {name: image for name in names if (image := self._source(name).local(name))} | self._serving()
         if not (absent := [name for name in names if name not in local]):
             return local
         if not self.source.repository:
@@ -89,7 +97,7 @@ class SysextsMerged(HostStep):
             if self.cache_only:
                 return
             # Trying a set costs the node its driver for a moment, so one that was no good is not tried again.
-            trial = self, tuple((path, path.stat().st_ctime_ns) for path in images.values())
+            trial = self, frozenset((path, path.stat().st_ctime_ns) for path in images.values())
             if why := host.rejected.get(trial):
                 raise Failure(self.cause, why)
             serving = kernel.has_loaded("nvidia")

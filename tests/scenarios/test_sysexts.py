@@ -81,8 +81,10 @@ def test_a_driver_that_turns_out_wrong_gives_way_to_the_old_one_and_is_not_tried
 def test_extensions_that_somebody_else_put_in_place_are_adopted_and_never_moved(boot):
     node = boot(NC_A100, os="acl", kubernetes=False)
     node.start({"devicePlugin": {"enabled": False}})
-    node.run("systemctl stop nodeagent; cp -aL /etc/extensions /root; rm /etc/extensions/*")
-    node.run("mv /root/extensions/* /etc/extensions; systemd-sysext refresh; rm -r /var/lib/nodeagent")
+    node.run(
+        "systemctl stop nodeagent; mkdir /root/x; cp -aH /etc/extensions/* /root/x; rm /etc/extensions/*"
+    )
+    node.run("mv /root/x/* /etc/extensions; systemd-sysext refresh; rm -r /var/lib/nodeagent")
     node.fault("registry", 404)
 
     assert node.start()["error"] is None
