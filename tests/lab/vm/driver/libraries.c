@@ -58,6 +58,23 @@ int nvmlDeviceSetPersistenceMode(char **gpu, int on) {
     return OK;
 }
 
+int nvmlDeviceGetUUID(char **gpu, char *out, unsigned size) {
+    snprintf(out, size, "GPU-1ab00000-0000-4000-8000-%012x", (unsigned)(gpu - bound.gl_pathv));
+    return OK;
+}
+
+int nvmlDeviceGetName(char **gpu, char *out, unsigned size) {
+    (void)gpu;
+    snprintf(out, size, "NVIDIA H100 80GB HBM3");
+    return OK;
+}
+
+int nvmlDeviceGetCudaComputeCapability(char **gpu, int *major, int *minor) {
+    (void)gpu;
+    *major = 9, *minor = 0;
+    return OK;
+}
+
 int nvmlDeviceGetPciInfo_v3(char **gpu, PciInfo *out) {
     *out = (PciInfo){0};
     snprintf(out->bus_id, sizeof out->bus_id, "0000%s", address(gpu));
