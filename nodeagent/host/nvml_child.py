@@ -24,6 +24,8 @@ _RECOVERY_ACTION = 230
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return call(*arguments)
+    except pynvml.NVMLLibraryMismatchError:  # What a few calls raise for a function that the driver lacks.
+        return None
     except pynvml.NVMLError as error:
         if error.value in (*_UNSUPPORTED, pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH):
             return None
