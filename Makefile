@@ -5,13 +5,16 @@ RELEASE ?= 1
 export MAINTAINER ?= The nodeagent maintainers <maintainers@nodeagent.example>
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
-.PHONY: demo test quick lint venv dist deb generate lock
+.PHONY: bench demo test quick lint venv dist deb generate lock
 
 demo: venv
 	@$(BIN)/python -m tests.demo
 
 test: lint
 	$(BIN)/pytest -n 2
+
+bench: venv
+	@$(BIN)/python -m tests.bench $(ONLY)
 
 quick: lint
 	$(BIN)/pytest -q -m 'not lab and not dist'

@@ -1,0 +1,60 @@
+"""From a bare host to `ready`, and from a warm boot to `driver`."""
+
+from statistics import median
+
+from tests.bench.measuring import PYTHON, Figure, guest, moments, seconds, typical
+from tests.scenarios.operator import H100
+
+# Each of these is waited for once, and none can begin before the one before it has ended.
+DELAYS = {"imds": 1, "dkms": 20, "modprobe": 2, "fabric": 8, "plugin": 1}
+DOWNLOAD = 1
+LIBRARIES = "import pystemd, pyroute2, pynvml, requests, structlog, tenacity"
+
+
+def _bring_up():
+    with guest() as node:
+        for name, delay in (DELAYS | {"download": DOWNLOAD}).items():
+            node.delay(name, delay)
+        took = seconds(node, "nodeagent start --wait ready")
+        # The plugin's package can come while the driver loads.
+        debs = [call for call in node.calls("archive GET") if ".deb" in call and "plugin" not in call]
+        serial = sum(step["seconds"] for step in node.status()["steps"] if step["milestone"] != "none")
+        return took, sum(DELAYS.values()) + DOWNLOAD * len(debs), serial
+
+
+def bring_up():
+    took, path, serial = map(median, zip(*(_bring_up() for _ in range(3)), strict=True))
+    yield Figure("First bring-up, against its delays' critical path", "s", took, path, 1.1 * path)
+    yield Figure("  its steps' times, added up", "s", serial)
+
+
+def work():
+    for system, job in (("ubuntu-24.04", "apt"), ("azurelinux-3", "dnf"), ("acl", "sysext")):
+        with guest(H100, os=system) as node:
+            node.start()
+            own = r"Reload(ing)? requested from client .*unit nodeagent\.service"
+            yield Figure(f"The daemon's reloads on {system}", "", len(moments(node, own, "")), limit=2)
+            if job == "sysext":
+                runs = moments(node, "^Starting ", "-u nodeagent-sysext")
+                yield Figure("  sysext refreshes", "", len(runs), limit=1)
+            else:
+                done = {"apt": r"^\(Reading database .*installed", "dnf": "^Running transaction$"}[job]
+                yield Figure(
+                    "  package transactions", "", len(moments(node, done, f"-u nodeagent-{job}")), limit=2
+                )
+
+
+def warm():
+    with guest(kubernetes=False) as node:
+        node.start()
+
+        def reboot():
+            node.reboot()
+            node.run("sleep 4; nodeagent wait --for driver")  # Watching sooner would take a core from it.
+            return moments(node, "^the driver is ready")[-1] - moments(node, "^Starting ")[-1]
+
+        took = typical(reboot)
+        baseline = typical(lambda: seconds(node, f"{PYTHON} -c '{LIBRARIES}'"))
+        yield Figure(
+            "Warm boot to driver, against importing six libraries", "s", took, baseline, 2 * baseline
+        )

@@ -1,0 +1,75 @@
+"""What the agent costs while nothing happens, and how its work grows."""
+
+import time
+
+from tests.bench.measuring import PYTHON, Figure, guest, seconds, typical
+
+IDLE_SECONDS = 120  # The longest interval of a step.
+PASSES = 2000
+GROUP = "/sys/fs/cgroup/system.slice/nodeagent.service"
+PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL);"
+PEAK += " print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000)"
+
+
+def _megabytes(node):
+    rollups = f"for pid in $(cat {GROUP}/cgroup.procs); do cat /proc/$pid/smaps_rollup; done"
+    return typical(lambda: int(node.out(f"{rollups} | awk '/^Pss:/ {{n += $2}} END {{print n}}'")) / 1000, 3)
+
+
+def _cpu_seconds(node):
+    return int(node.out(f"awk '/^usage_usec/ {{print $2}}' {GROUP}/cpu.stat")) / 1e6
+
+
+def idle():
+    with guest() as node:
+        node.start()
+        time.sleep(5)
+        before = _cpu_seconds(node)
+        time.sleep(IDLE_SECONDS)
+        yield Figure("Idle CPU", "% of a core", 100 * (_cpu_seconds(node) - before) / IDLE_SECONDS, limit=0.1)
+        yield Figure("Idle memory", "MB PSS", _megabytes(node), limit=50)
+
+        def after_passes(count):
+            pid = node.pids("nodeagent")["nodeagent"]
+            node.run(
+                f"for _ in $(seq {count}); do kill -HUP {pid}; sleep 0.03; done; nodeagent start", timeout=600
+            )
+            return _megabytes(node)
+
+        warmed = after_passes(200)
+        yield Figure(f"  growth over {PASSES} SIGHUPs", "MB", after_passes(PASSES) - warmed, limit=1)
+
+
+def status():
+    with guest(kubernetes=False) as node:
+        node.start()
+        took = typical(lambda: seconds(node, "nodeagent status"), 15)
+        baseline = typical(lambda: seconds(node, f"{PYTHON} -c pass"), 15)
+        yield Figure("nodeagent status, against python -c pass", "s", took, baseline, 5 * baseline)
+
+
+def _cost(node, command):
+    peak = float(node.out(f"{PYTHON} -c '{PEAK}' {command}"))
+    return typical(lambda: seconds(node, command), 3), peak
+
+
+def _tenfold(name, usual, large):
+    for unit, small, big in zip(("s", "MB"), usual, large, strict=True):
+        yield Figure(name, unit, big, small, 10 * small)
+
+
+def _with_gpus(count):
+    with guest(gpus=count) as node:
+        node.start()
+        return typical(lambda: seconds(node, "nodeagent start"), 3), _megabytes(node)
+
+
+def scale():
+    yield from _tenfold("Checking 80 GPUs, against 8", _with_gpus(8), _with_gpus(80))
+    with guest(kubernetes=False) as node:
+
+        def reading(lines):
+            node.run(f"seq {lines} | sed 's/.*/NVRM: Xid (PCI:0001:00:00): 13, pid=&/' > /root/log")
+            return _cost(node, "nodeagent doctor --kernel-log /root/log")
+
+        yield from _tenfold("A log of 1,000,000 Xids, against 100,000", reading(100_000), reading(1_000_000))
