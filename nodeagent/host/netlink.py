@@ -14,7 +14,8 @@ def why_no_route(host: str) -> str | None:
         address = ipaddress.ip_address(host)
     except ValueError:
         return None
-    from pyroute2 import IPRoute, NetlinkError
+    from pyroute2.iproute import IPRoute
+    from pyroute2.netlink.exceptions import NetlinkError
 
     with IPRoute() as routes:
         try:
@@ -27,7 +28,7 @@ def why_no_route(host: str) -> str | None:
 
 
 def infiniband_links() -> str:
-    from pyroute2 import IPRoute
+    from pyroute2.iproute import IPRoute
 
     with IPRoute() as routes:
         links = [link for link in routes.get_links() if link["ifi_type"] == _ARPHRD_INFINIBAND]

@@ -73,7 +73,8 @@ class Node:
             raise LabError(reason)
         files = self._files()
         layers = image.layers(self.python or self.agent == "checkout", self.os in DNF, self.flex)
-        deb = image.built("deb") if self.agent == "deb" else None
+        if self.agent == "deb":
+            layers = [image.installed(image.built("deb"), layers), *layers]
         programs = self._real_programs()
         if self.guest.running():
             raise LabError(f"{self.name} is already up; `tests/lab/node down {self.name}` removes it")
@@ -91,9 +92,7 @@ class Node:
                 )
             if self.preinstalled:
                 self.run(f"/usr/lib/lab/preinstall {self.preinstalled}")
-            if deb:
-                self.run(f"apt-get install --yes {self.put(deb)}")
-            elif self.agent == "checkout":
+            if self.agent == "checkout":
                 self.run("install /usr/lib/lab/from-checkout /usr/bin/nodeagent")
             self.await_cluster(registered=self.kubelet)
         except BaseException:

@@ -13,7 +13,10 @@ mount -t tmpfs tmpfs /run
 umount -l /sys/fs/cgroup
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 # metacopy keeps it cheap where the kernel cannot map ids and nspawn has to chown the tree.
-mount -t overlay overlay -o "lowerdir=$layers,upperdir=$dir/disk,workdir=$dir/work,metacopy=on" "$dir/root"
+# volatile skips every sync, which a power cut that keeps the page cache cannot tell.
+rm -rf "$dir/work/work"
+mount -t overlay overlay "$dir/root" \
+    -o "lowerdir=$layers,upperdir=$dir/disk,workdir=$dir/work,metacopy=on,volatile"
 
 rebooted=133
 while :; do

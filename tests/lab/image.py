@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from . import host
+from .guest import Guest
 from .layers import CHECKOUT, LAB, LabError, isolated, layer, locked
 
 RECIPES = LAB / "recipes"
@@ -53,6 +54,27 @@ def layers(python: bool = False, dnf: bool = False, flex: bool = False) -> list[
         from_conda("kubernetes"),
         debian,
     ]
+
+
+def installed(deb: Path, below: list[Path]) -> Path:
+    """The changes that apt makes in a guest as it installs the deb."""
+
+    def build(out: Path) -> None:
+        guest = Guest(f"install-{os.getpid()}")
+        try:
+            guest.create(below, {"/etc/lab/node": "GPUS=0\nSWITCHES=0\n"}, [])
+            guest.start()
+            with open(deb, "rb") as content:
+                command = guest.command("sh", "-euc", (RECIPES / "installed.sh").read_text())
+                result = subprocess.run(command, stdin=content, capture_output=True, umask=0o022)
+        finally:
+            guest.remove()
+        if result.returncode:
+            raise LabError(f"installing the deb failed:\n{result.stderr.decode(errors='replace')[-4000:]}")
+        subprocess.run(["tar", "-xC", out, "--numeric-owner"], input=result.stdout, check=True, umask=0o022)
+
+    inputs = [deb.name, str(deb.stat().st_mtime_ns), RECIPES / "installed.sh", *(part.name for part in below)]
+    return layer("installed", inputs, build)
 
 
 @cache

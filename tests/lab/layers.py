@@ -15,7 +15,7 @@ from pathlib import Path
 LAB = Path(__file__).resolve().parent
 CHECKOUT = LAB.parent.parent
 CACHE = Path(os.environ.get("NODEAGENT_LAB_CACHE", "/var/cache/nodeagent-lab")).resolve()
-KEEP_SECONDS = 7 * 24 * 3600
+KEEP_SECONDS = 24 * 3600
 
 
 class LabError(RuntimeError):
