@@ -2,6 +2,8 @@
 
 import json
 import threading
+import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -9,18 +11,34 @@ import pytest
 from nodeagent.host.kubeconfig import Kubeconfig
 
 
+def endless(start, again, pause=0):
+    """An answer, as it is on the wire, that goes on until the client hangs up."""
+
+    def answer():
+        yield start
+        while True:
+            time.sleep(pause)
+            yield again
+
+    return answer
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.path, dict(self.headers)))
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.changes += [(self.command, self.path, json.loads(sent))] if sent else []
-        status, body = self.server.answers.pop(0)
+        if callable(answer := self.server.answers.pop(0)):
+            with suppress(ConnectionError):
+                self.wfile.writelines(answer())
+            return
+        status, body = answer
         self.send_response(status)
         self.send_header("Location", "/elsewhere")
         self.end_headers()
         self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
-    do_PATCH = do_POST = do_GET
+    do_CONNECT = do_PATCH = do_POST = do_GET
 
     def log_message(self, *_):
         pass
@@ -30,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
 def web():
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.changes, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        threading.Thread(target=server.serve_forever, args=(0.002,)).start()
         yield server
         server.shutdown()
 

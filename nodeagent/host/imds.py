@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -62,7 +63,8 @@ def token(endpoint: str, resource: str, client_id: str | None) -> str:
     url, cause = f"{endpoint.rstrip('/')}/metadata/identity/oauth2/token", Cause.REGISTRY_UNAUTHORIZED
     query = {"api-version": "2018-02-01", "resource": resource, "client_id": client_id}
     with http.opened(url, Cause.IMDS_FAILED, direct=True, params=query, headers=_HEADERS) as reply:
-        try:
-            return str(json.loads(_body(reply, url, cause))["access_token"])
-        except (ValueError, LookupError, TypeError):
-            raise Failure(cause, "IMDS gave no token for the managed identity") from None
+        body = _body(reply, url, cause)
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        if re.fullmatch("[!-~]+", found := json.loads(body)["access_token"]):
+            return str(found)
+    raise Failure(cause, "IMDS gave no token for the managed identity", transient=True)
