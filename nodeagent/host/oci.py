@@ -3,13 +3,14 @@
 import base64
 import hashlib
 import re
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import quote, urljoin
 
 import msgspec
 
@@ -22,7 +23,7 @@ _MANIFESTS = (
     "application/vnd.docker.distribution.manifest.list.v2+json, "
     "application/vnd.docker.distribution.manifest.v2+json"
 )
-_MOST_PAGES = 200
+_PAGE, _LIST_BYTES, _LIST_SECONDS = 1000, 4 << 20, 120
 T = TypeVar("T")
 
 
@@ -70,20 +71,40 @@ class Client:
 
     def tags(self) -> list[str]:
         """Empty for a mirror that cannot or may not list them."""
-        tags: list[str] = []
-        url = self._url("tags/list?n=1000")
-        for _ in range(_MOST_PAGES):
-            with self._opened(url, refusal_is_fatal=False) as reply:
-                if 400 <= reply.status < 500 and reply.status != 429:
-                    break
-                tags += self._decode(reply.checked().body(8 << 20), _Tags).tags or []
-                following = re.search(r'<([^>]+)>;\s*rel="?next', reply.headers.get("Link", ""))
-            # A link to another host would take the token there.
-            if not following or not (url := urljoin(url, following[1])).startswith(f"{self._base}/"):
+        tags: set[str] = set()
+        url, room = self._url(f"tags/list?n={_PAGE}"), _LIST_BYTES
+        deadline = time.monotonic() + _LIST_SECONDS
+        while url:
+            if time.monotonic() > deadline:
+                raise Failure(
+                    Cause.REGISTRY_UNREACHABLE, f"the tags of {self.repository} do not end", transient=True
+                )
+            try:
+                with self._opened(url) as reply:
+                    if 400 <= reply.status < 500 and reply.status not in (408, 429):
+                        break
+                    room -= len(body := reply.checked().body(room))
+            except Failure as failure:
+                if failure.transient or failure.cause is not Cause.REGISTRY_UNAUTHORIZED:
+                    raise
                 break
-        return tags
+            if tags.issuperset(page := self._decode(body, _Tags).tags or []):
+                break
+            tags.update(page)
+            url = self._following(url, reply.headers.get("Link", ""), page)
+        return sorted(tags)
 
-    def layers(self, reference: str, architecture: str, *, nested: bool = False) -> list[Descriptor] | None:
+    def _following(self, url: str, links: str, page: list[str]) -> str:
+        link = re.search(r'<([^<>]{1,2000})>[^<,]*;\s*rel="?next', links)
+        with suppress(ValueError):
+            # A link to another host would take the token there.
+            if link and (url := urljoin(url, link[1])).startswith(f"{self._base}/"):
+                return url
+        # The link is optional after a full page.
+        more = link or len(page) == _PAGE
+        return self._url(f"tags/list?n={_PAGE}&last={quote(page[-1][:128])}") if more else ""
+
+    def layers(self, reference: str, architecture: str, *, depth: int = 0) -> list[Descriptor] | None:
         """None where the registry has no such tag."""
         with self._opened(self._url(f"manifests/{reference}"), headers={"Accept": _MANIFESTS}) as reply:
             if reply.status == 404:
@@ -94,14 +115,13 @@ class Client:
                 self._cause, f"the manifest of {self.repository} does not have the digest {reference}"
             )
         manifest = self._decode(body, _Manifest)
-        if not manifest.manifests or nested:
+        if not manifest.manifests or depth > 2:
             return manifest.layers
-        for entry in manifest.manifests:
-            if (entry.platform.get("os", "linux"), entry.platform.get("architecture")) == (
-                "linux",
-                architecture,
-            ):
-                return self.layers(f"sha256:{self._hex(entry.digest)}", architecture, nested=True)
+        # An entry with no platform, such as a further index, is for all of them.
+        for entry in sorted(manifest.manifests, key=lambda entry: not entry.platform):
+            system, machine = entry.platform.get("os", "linux"), entry.platform.get("architecture")
+            if not entry.platform or (system, machine) == ("linux", architecture):
+                return self.layers(f"sha256:{self._hex(entry.digest)}", architecture, depth=depth + 1)
         raise Failure(self._cause, f"{self.repository}:{reference} has nothing for linux/{architecture}")
 
     def pull(self, layer: Descriptor, path: Path) -> None:
@@ -124,39 +144,38 @@ class Client:
     def _decode(self, body: bytes, kind: type[T]) -> T:
         try:
             return msgspec.json.decode(body, type=kind)
-        except (msgspec.DecodeError, RecursionError):
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             # Not quoted, because it may be a token.
             raise Failure(
                 Cause.REGISTRY_UNREACHABLE, f"{self._host} does not answer as a registry does"
             ) from None
 
     @contextmanager
-    def _opened(
-        self, url: str, headers: dict[str, str] | None = None, refusal_is_fatal: bool = True
-    ) -> Iterator[http.Reply]:
+    def _opened(self, url: str, headers: dict[str, str] | None = None) -> Iterator[http.Reply]:
         for challenged in (False, True):
             with http.opened(
                 url, Cause.REGISTRY_UNREACHABLE, headers=(headers or {}) | self._authorization
             ) as reply:
-                if reply.status == 401 and not challenged:
+                # The storage behind a redirect has no claim to the registry's password.
+                if reply.status == 401 and not (challenged or reply.from_elsewhere):
                     self._authorization = self._answer(reply.headers.get("WWW-Authenticate", ""))
                     continue
-                yield (
-                    reply.checked(Cause.REGISTRY_UNAUTHORIZED)
-                    if refusal_is_fatal and reply.status in (401, 403)
-                    else reply
-                )
+                yield reply.checked(Cause.REGISTRY_UNAUTHORIZED) if reply.status in (401, 403) else reply
                 return
 
     def _answer(self, challenge: str) -> dict[str, str]:
         basic = self._basic()
-        if not challenge.lower().startswith("bearer"):
+        # There may be several challenges, and a value need not be quoted.
+        if not (bearer := re.search(r"(?:^|,) ?bearer (.*)", challenge[:4096], re.I)):
             return basic
-        fields = {key.lower(): value for key, value in re.findall(r'(\w+)="([^"]*)"', challenge)}
+        pairs = re.findall(r'\b(\w+) *= *(?:"([^"]*)"|([^\s,]*))', bearer[1])
+        fields = {key.lower(): quoted or bare for key, quoted, bare in reversed(pairs)}
         realm = fields.get("realm", "")
-        if urlsplit(realm).scheme not in ("https", urlsplit(self._base).scheme):
+        if realm.partition("://")[0].lower() not in ("https", self._base.partition("://")[0]):
             raise Failure(Cause.REGISTRY_UNAUTHORIZED, f"{self._host} asks for a login without TLS")
-        query = {"service": fields.get("service", self._host), "scope": f"repository:{self._name}:pull"}
+        # ACR lists tags only for the scope that its challenge names, metadata_read.
+        scopes = sorted({f"repository:{self._name}:pull", *fields.get("scope", "").split()})
+        query = {"service": fields.get("service", self._host), "scope": scopes}
         token = self._token(realm, ("token", "access_token"), params=query, headers=basic)
         return {"Authorization": f"Bearer {token}"}
 

@@ -4,14 +4,13 @@ import hashlib
 import os
 import re
 import shutil
-import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from nodeagent import paths
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import version_key
-from nodeagent.host import files, inventory, jobs, oci
+from nodeagent.host import files, images, inventory, jobs, oci
 from nodeagent.host.images import ARCHITECTURES
 
 _SYSTEMD_NAMES = {"x86_64": "x86-64", "aarch64": "arm64"}
@@ -123,16 +122,14 @@ class Source:
         archive, scratch = self._own(f"{name}.tar"), self._own(f"{name}.unpacking")
         shutil.rmtree(scratch, ignore_errors=True)
         try:
-            with tarfile.open(archive) as content:
+            with images.opened(archive, Cause.SYSEXT_FETCH_FAILED, name) as content:
                 content.extractall(scratch, filter="tar")
             for path in (*sorted(scratch.glob("*/*.raw")), *scratch.glob("*/usr")):
                 if path.resolve() == path and _for_architecture(str(path.relative_to(scratch)), self.arch):
                     os.sync()
                     found = path.parent if path.name == "usr" else path
                     return found.replace(self._own(name if path.name == "usr" else f"{name}.raw"))
-            raise tarfile.TarError("it holds no extension")
-        except (tarfile.TarError, EOFError) as error:
-            raise Failure(Cause.SYSEXT_FETCH_FAILED, f"the archive of {name} is no use: {error}") from None
+            raise Failure(Cause.SYSEXT_FETCH_FAILED, f"the archive of {name} holds no extension")
         finally:
             archive.unlink()
             shutil.rmtree(scratch, ignore_errors=True)

@@ -13,8 +13,8 @@ import pytest
 
 from nodeagent import paths
 from nodeagent.config.schema import Registry
-from nodeagent.errors import Failure
-from nodeagent.host import images, oci
+from nodeagent.errors import Cause, Failure
+from nodeagent.host import http, images, oci
 from nodeagent.host.sysext_images import Source, tags_to_try
 
 VERSION = "3.0.20260809"
@@ -83,7 +83,7 @@ def serve(tmp_path, monkeypatch):
 
         def serve():
             server = stack.enter_context(Server())
-            threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+            threading.Thread(target=server.serve_forever, args=(0.002,)).start()
             stack.callback(server.shutdown)
             return server
 
@@ -217,3 +217,133 @@ def test_a_program_comes_from_the_topmost_layer_that_has_it_and_a_pinned_digest_
     server.put(f"/v2/r/gpu/manifests/{manifest['digest']}", {"layers": []})
     with pytest.raises(Failure, match="does not have the digest"):
         images.extract(reference, {"/usr/bin/x": tmp_path / "x"}, server.access())
+
+
+def listed(server):
+    return oci.Client(f"{server.host}/r/gpu", server.access(), Cause.DOWNLOAD_FAILED).tags()
+
+
+@pytest.mark.parametrize(
+    "link", ["", "<http://[>; rel=next", '<http://127.0.0.1:{port}/v2/>; title="t"; rel="next"']
+)
+def test_a_full_page_with_no_usable_link_is_followed_by_its_last_tag(serve, monkeypatch, link):
+    monkeypatch.setattr(oci, "_PAGE", 2)
+    server, other = serve(), serve()
+    server.put("/v2/r/gpu/tags/list?n=2", {"tags": ["a", "b"]}, {"Link": link.format(port=other.server_port)})
+    server.put("/v2/r/gpu/tags/list?n=2&last=b", {"tags": ["c"]})
+
+    assert (listed(server), other.seen) == (["a", "b", "c"], [])
+
+
+def test_pages_that_go_round_end_the_list(serve):
+    (server := serve()).put("/v2/r/gpu/tags/list", {"tags": ["a"]}, {"Link": "<?again>; rel=next"})
+
+    assert (listed(server), len(server.seen)) == (["a"], 2)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("_LIST_BYTES", 40), ("_LIST_SECONDS", -1)])
+def test_the_pages_share_one_size_and_one_deadline(serve, monkeypatch, limit, value):
+    monkeypatch.setattr(oci, limit, value)
+    server = serve()
+    for page in range(1000, 1005):
+        server.put(
+            f"/v2/r/gpu/tags/list?n={page}", {"tags": [str(page)]}, {"Link": f"<?n={page + 1}>; rel=next"}
+        )
+
+    with pytest.raises(Failure, match=r"more than it may|do not end"):
+        listed(server)
+
+
+@pytest.mark.parametrize(
+    "challenge",
+    [
+        'Bearer realm="{realm}",service="acr",scope="repository:r/gpu:metadata_read"',
+        'Basic realm="r", bearer Realm="{realm}", service=acr, scope="repository:r/gpu:metadata_read"',
+        'Bearer scope="repository:r/gpu:metadata_read",service=acr,realm="{realm}", Basic realm="r"',
+    ],
+)
+def test_the_token_is_asked_for_with_the_scope_that_the_challenge_names(serve, challenge):
+    server = serve()
+    server.wants, server.challenge = "Bearer t", challenge.format(realm=f"http://{server.host}/token")
+    scope = "scope=repository%3Ar%2Fgpu%3A"
+    server.put(f"/token?service=acr&{scope}metadata_read&{scope}pull", {"token": "t"})
+    server.put("/v2/r/gpu/tags/list", {"tags": ["a"]})
+
+    assert listed(server) == ["a"]
+
+
+@pytest.mark.parametrize("challenge", ["", "Bearer ", 'Bearer realm="http://["', 'Bearer realm="file:///x"'])
+def test_a_senseless_challenge_is_a_failure(serve, challenge):
+    server = serve()
+    server.wants, server.challenge = "Bearer t", challenge
+
+    with pytest.raises(Failure):
+        server.fetch()
+
+
+def test_a_challenge_from_behind_a_redirect_gets_no_password(serve, tmp_path):
+    server, storage = serve(), serve()
+    storage.wants, storage.challenge = "Bearer t", f'Bearer realm="http://{storage.host}/token"'
+    server.routes[server.publish()] = 307, {"Location": f"http://{storage.host}/v2/blob"}, b""
+    (tmp_path / "password").write_text("s3cret")
+
+    with pytest.raises(Failure, match="HTTP 401"):
+        server.fetch(username="user", password_file=str(tmp_path / "password"))
+
+    assert storage.seen == [("/v2/blob", None, "")]
+
+
+def test_an_index_with_no_platform_may_lead_to_another(serve):
+    server = serve()
+    entry = server.content(
+        "manifests", {"layers": [server.content("blobs", b"x", annotations={TITLE: "a.raw"})]}
+    )
+    inner = server.content("manifests", {"manifests": [entry | {"platform": {"architecture": "amd64"}}]})
+    server.put(f"/v2/r/gpu/manifests/{VERSION}", {"manifests": [inner]})
+
+    assert server.fetch().read_bytes() == b"x"
+
+
+def extracted(server, tmp_path, *layers):
+    server.put("/v2/r/gpu/manifests/v1", {"layers": [server.content("blobs", layer) for layer in layers]})
+    images.extract(f"{server.host}/r/gpu:v1", {"/usr/bin/x": tmp_path / "x"}, server.access())
+    return (tmp_path / "x").read_bytes()
+
+
+@pytest.mark.parametrize("whiteout", ["usr/bin/.wh.x", "usr/.wh.bin", "usr/bin/.wh..wh..opq", ".wh.usr"])
+def test_a_whiteout_hides_the_lower_layers_and_not_its_own(serve, tmp_path, whiteout):
+    server, lower = serve(), archive({"usr/bin/x": b"old"})
+
+    assert extracted(server, tmp_path, lower, archive({whiteout: b"", "usr/bin/x": b"new"})) == b"new"
+    with pytest.raises(Failure, match="deletes /usr/bin/x"):
+        extracted(server, tmp_path, lower, archive({whiteout: b""}))
+
+
+def header(name, **fields):
+    info = tarfile.TarInfo(name)
+    for field in fields.items():
+        setattr(info, *field)
+    return info.tobuf(tarfile.GNU_FORMAT)
+
+
+@pytest.mark.parametrize(
+    ("layer", "why"),
+    [
+        (b"<html>", "could not be opened"),
+        (archive({"usr/bin/x": bytes(range(256)) * 16})[:200], "no use"),
+        (header("usr/bin/x", type=tarfile.SYMTYPE, linkname="x") + bytes(1024), "recursion"),
+        (header("usr/bin/x", size=1 << 30), "larger than it may"),
+        (header("a", size=http.LARGEST_FILE), "more than it may"),
+        (header("a", size=1 << 32, type=tarfile.XHDTYPE), "more than it may"),
+        (header("a") * 101, "more than it may"),
+        (header("a") + header("b", size=-512), "no use|has no"),
+    ],
+    ids=["text", "cut", "link loop", "huge program", "huge file", "huge header", "many files", "backwards"],
+)
+def test_a_bad_layer_is_a_failed_download(serve, tmp_path, monkeypatch, layer, why):
+    monkeypatch.setattr(images, "_MOST_HEADER_BYTES", 100 * 512)
+
+    with pytest.raises(Failure, match=why) as caught:
+        extracted(serve(), tmp_path, layer)
+
+    assert caught.value.cause is Cause.DOWNLOAD_FAILED
