@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from nodeagent.config.schema import Cluster
 from nodeagent.host import kubeapi, statusfile
@@ -15,6 +15,26 @@ _OWNED = "nodeagent/labels"  # The annotation that lists the labels which the ag
 _OWNED_BY_NFD = "nfd.node.kubernetes.io/feature-labels"
 _CORDONED = "nodeagent/cordoned"
 _TIMESTAMP = "nvidia.com/gfd.timestamp"
+
+
+class _Metadata(TypedDict, total=False):
+    resourceVersion: str
+    labels: dict[str, str] | None
+    annotations: dict[str, str] | None
+
+
+class _Spec(TypedDict, total=False):
+    unschedulable: bool
+
+
+class _Status(TypedDict, total=False):
+    conditions: list[dict[str, str | None]] | None
+
+
+class _Node(TypedDict):
+    metadata: _Metadata
+    spec: NotRequired[_Spec]
+    status: _Status
 
 
 @dataclass(frozen=True)
@@ -41,7 +61,7 @@ def condition_of(status: Status) -> tuple[str, str, str]:
     return ready["status"], ready["reason"], ready["message"]
 
 
-def label_patch(metadata: dict[str, Any], wanted: Mapping[str, str]) -> dict[str, Any] | None:
+def label_patch(metadata: _Metadata, wanted: Mapping[str, str]) -> dict[str, Any] | None:
     labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
     theirs = set(annotations.get(_OWNED_BY_NFD, "").split(","))  # GPU Feature Discovery itself runs here.
     ours = {key: value for key, value in wanted.items() if key not in theirs}
@@ -56,7 +76,7 @@ def label_patch(metadata: dict[str, Any], wanted: Mapping[str, str]) -> dict[str
     return {"metadata": {"labels": changes, "annotations": {_OWNED: ",".join(owned) or None}}}
 
 
-def cordon_patch(node: dict[str, Any], news: News) -> dict[str, Any] | None:
+def cordon_patch(node: _Node, news: News) -> dict[str, Any] | None:
     """A cordon that was there first is somebody else's, and is never lifted."""
     ours, cordoned = (
         _CORDONED in (node["metadata"].get("annotations") or {}),
@@ -90,14 +110,14 @@ def _event(name: str, news: News, now: str) -> dict[str, Any]:
 def update(kubeconfig: Kubeconfig, name: str, news: News, announced: str | None) -> None:
     """`announced` is the reason that was last sent, for where no condition records it."""
     path, now = f"/api/v1/nodes/{name}", statusfile.timestamp()
-    if not (node := kubeapi.request(kubeconfig, "GET", path)):
+    if not (node := kubeapi.read(kubeconfig, path, _Node)):
         raise Unreachable(f"the cluster has no Node {name}")
     if patch := cordon_patch(node, news):
         kubeapi.request(kubeconfig, "PATCH", path, patch)
     if news.labels is not None and (patch := label_patch(node["metadata"], news.labels)):
         kubeapi.request(kubeconfig, "PATCH", path, patch)
-    old: dict[str, str] = next(
-        (each for each in node["status"].get("conditions") or [] if each["type"] == CONDITION), {}
+    old: dict[str, str | None] = next(
+        (each for each in node["status"].get("conditions") or [] if each.get("type") == CONDITION), {}
     )
     new: dict[str, str] = {
         "type": CONDITION,
@@ -110,8 +130,8 @@ def update(kubeconfig: Kubeconfig, name: str, news: News, announced: str | None)
     elif new.items() <= old.items():
         new = {}
     else:
-        since = old.get("lastTransitionTime", now) if old.get("status") == news.status else now
-        new |= {"lastHeartbeatTime": now, "lastTransitionTime": since}
+        since = old.get("lastTransitionTime") if old.get("status") == news.status else None
+        new |= {"lastHeartbeatTime": now, "lastTransitionTime": since or now}
     if new:
         kubeapi.request(kubeconfig, "PATCH", f"{path}/status", {"status": {"conditions": [new]}})
     changed = news.reason != old.get("reason", announced) and news.reason not in (

@@ -1,8 +1,11 @@
 """The Kubernetes API."""
 
 import json
+from collections import Counter
 from contextlib import ExitStack
-from typing import Any
+from typing import TypeVar
+
+import msgspec
 
 from nodeagent import __version__
 from nodeagent.errors import Cause, Failure
@@ -10,12 +13,63 @@ from nodeagent.host import http
 from nodeagent.host.kubeconfig import Kubeconfig, Unreachable
 
 RESOURCE_VERSIONS = ("v1", "v1beta2", "v1beta1")
+_SECONDS = 5
+T = TypeVar("T")
 
 
-def request(
-    kubeconfig: Kubeconfig, method: str, path: str, body: object = None, **query: str
-) -> dict[str, Any] | None:
+class _Object(msgspec.Struct):
+    pass
+
+
+class _Version(msgspec.Struct):
+    version: str
+
+
+class _Group(msgspec.Struct):
+    versions: list[_Version]
+
+
+class _Attribute(msgspec.Struct):
+    string: str = ""
+
+
+class _Device(msgspec.Struct):
+    name: str = ""
+    attributes: dict[str, _Attribute] = {}
+    basic: "_Device | None" = None  # v1beta1 has the attributes here.
+
+
+class _Pool(msgspec.Struct, frozen=True, rename="camel"):
+    name: str
+    generation: int
+    resource_slice_count: int
+
+
+class _Spec(msgspec.Struct):
+    pool: _Pool
+    devices: list[_Device] | None = None
+
+
+class _Slice(msgspec.Struct):
+    spec: _Spec
+
+
+class _Slices(msgspec.Struct):
+    items: list[_Slice] | None
+
+
+def request(kubeconfig: Kubeconfig, method: str, path: str, body: object = None, **query: str) -> object:
     """None where the server does not have it."""
+    return _exchange(kubeconfig, method, path, body, query, _Object)
+
+
+def read(kubeconfig: Kubeconfig, path: str, shape: type[T], **query: str) -> T | None:
+    return _exchange(kubeconfig, "GET", path, None, query, shape)
+
+
+def _exchange(
+    kubeconfig: Kubeconfig, method: str, path: str, body: object, query: dict[str, str], shape: type[T]
+) -> T | None:
     cause = Cause.DRA_CREDENTIAL_FAILED
     with ExitStack() as stack:
         server, options = kubeconfig.connection(stack)
@@ -26,7 +80,7 @@ def request(
         }
         options |= {"method": method, "params": query} | ({"data": json.dumps(body)} if body else {})
         try:
-            with http.opened(server + path, cause, direct=True, seconds=5, **options) as reply:
+            with http.opened(server + path, cause, direct=True, seconds=_SECONDS, **options) as reply:
                 answer = reply.body(8 << 20)
         except Failure as failure:
             raise Unreachable(failure.message) if failure.transient else failure from None
@@ -39,41 +93,40 @@ def request(
         raise Failure(cause, f"{why} with the credential in {kubeconfig.path}")
     try:
         if reply.status in (200, 201):
-            return dict(json.loads(answer))
-    except (ValueError, TypeError, RecursionError):
-        raise Unreachable(f"{server} did not answer in JSON") from None
+            return msgspec.json.decode(answer, type=shape)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise Unreachable(f"{server} does not answer as an API server does") from None
     raise Unreachable(f"{server} answered HTTP {reply.status}")
 
 
 def resource_version(kubeconfig: Kubeconfig) -> str | None:
     """The version of resource.k8s.io that has ResourceSlices, if the cluster serves one."""
-    group = request(kubeconfig, "GET", "/apis/resource.k8s.io") or {}
-    served = {entry.get("version") for entry in group.get("versions", [])}
+    group = read(kubeconfig, "/apis/resource.k8s.io", _Group)
+    served = {entry.version for entry in group.versions} if group else set()
     return next((version for version in RESOURCE_VERSIONS if version in served), None)
 
 
-def _slices(kubeconfig: Kubeconfig, method: str, version: str, node: str, driver: str) -> dict[str, Any]:
-    path, selector = f"/apis/resource.k8s.io/{version}/resourceslices", f"spec.nodeName={node}"
-    return request(kubeconfig, method, path, fieldSelector=f"{selector},spec.driver={driver}") or {}
+def _slices(version: str, node: str, driver: str) -> tuple[str, str]:
+    return f"/apis/resource.k8s.io/{version}/resourceslices", f"spec.nodeName={node},spec.driver={driver}"
 
 
 def published(kubeconfig: Kubeconfig, node: str, driver: str) -> set[str]:
-    """The devices in the newest generation of the node's ResourceSlices, by UUID or else by name."""
-    found = _slices(kubeconfig, "GET", resource_version(kubeconfig) or "v1", node, driver)
-    specs = [item["spec"] for item in found.get("items", [])]
-    newest = max((spec["pool"]["generation"] for spec in specs), default=0)
-    devices = [
-        device
-        for spec in specs
-        if spec["pool"]["generation"] == newest
-        for device in spec.get("devices") or []
-    ]
+    """The devices, by UUID or else by name, in each pool's newest generation once that is whole."""
+    path, selector = _slices(resource_version(kubeconfig) or "v1", node, driver)
+    found = read(kubeconfig, path, _Slices, fieldSelector=selector)
+    specs = [item.spec for item in (found.items if found else None) or []]
+    counts = Counter(spec.pool for spec in specs)
+    newest = {pool.name: pool for pool in sorted(counts, key=lambda pool: pool.generation)}
+    whole = {pool for pool in newest.values() if counts[pool] == pool.resource_slice_count}
     return {
-        device.get("basic", device).get("attributes", {}).get("uuid", {}).get("string") or device["name"]
-        for device in devices
-    }
+        (device.basic or device).attributes.get("uuid", _Attribute()).string or device.name
+        for spec in specs
+        if spec.pool in whole
+        for device in spec.devices or []
+    } - {""}
 
 
 def unpublish(kubeconfig: Kubeconfig, node: str, driver: str) -> None:
     if version := resource_version(kubeconfig):
-        _slices(kubeconfig, "DELETE", version, node, driver)
+        path, selector = _slices(version, node, driver)
+        request(kubeconfig, "DELETE", path, fieldSelector=selector)

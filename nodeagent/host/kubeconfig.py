@@ -17,6 +17,7 @@ from nodeagent.host.machines import HOST, Machine
 
 _CAUSE = Cause.DRA_CREDENTIAL_FAILED
 _RENEW_SECONDS = 60
+_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _issued: dict["Kubeconfig", tuple[object, float, dict[str, Any]]] = {}
 
 
@@ -62,7 +63,7 @@ class Kubeconfig:
         except OSError as error:
             # kubelet writes these files once it has joined the cluster.
             raise Unreachable(f"{error.filename}: {error.strerror}") from None
-        except (yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError, StopIteration):
+        except (yaml.YAMLError, StopIteration, *_MISSHAPEN):
             raise Failure(_CAUSE, f"{self.path} is not a valid kubeconfig") from None
 
     def distrust(self) -> None:
@@ -119,7 +120,7 @@ class Kubeconfig:
                 f"client-{part.lower()}-data": base64.b64encode(status.get(f"client{part}Data", "").encode())
                 for part in ("Certificate", "Key")
             }
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except _MISSHAPEN:
             raise Unreachable(f"the exec plugin {program} of {self.path} gave no credential") from None
         for stale in [key for key in _issued if key.path == self.path]:
             _issued.pop(stale, None)

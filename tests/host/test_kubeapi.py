@@ -11,19 +11,40 @@ from nodeagent.host import kubeapi, processes
 from nodeagent.host.kubeconfig import Kubeconfig, Unreachable
 
 
-def test_only_the_newest_generation_of_slices_counts_in_the_version_that_is_served(web, kubeconfig):
-    def spec(generation, *uuids):
-        devices = [{"name": "n", "basic": {"attributes": {"uuid": {"string": uuid}}}} for uuid in uuids]
-        return {"spec": {"pool": {"generation": generation}, "devices": devices}}
+def piece(uuid, generation=1, count=1, pool="n1"):
+    devices = [{"name": "n", "basic": {"attributes": {"uuid": {"string": uuid}}}}]
+    pool = {"name": pool, "generation": generation, "resourceSliceCount": count}
+    return {"spec": {"pool": pool, "devices": devices}}
 
-    slices = [spec(1, "old"), spec(2, "a"), spec(2, "b")]
-    web.answers = [(200, {"versions": [{"version": "v1beta1"}]}), (200, {"items": slices})]
 
-    assert kubeapi.published(kubeconfig(), "n1", "gpu.nvidia.com") == {"a", "b"}
+SERVED = 200, {"versions": [{"version": "v1beta1"}]}
+
+
+@pytest.mark.parametrize(
+    ("slices", "devices"),
+    [
+        ([piece("a", 2, 2), piece("old"), piece("b", 2, 2)], {"a", "b"}),
+        ([piece("old"), piece("a", 2, 2)], set()),
+        ([piece("a", 2), piece("b", pool="other")], {"a", "b"}),
+        (None, set()),
+    ],
+)
+def test_each_pools_newest_generation_counts_once_it_is_whole(web, kubeconfig, slices, devices):
+    web.answers = [SERVED, (200, {"items": slices})]
+
+    assert kubeapi.published(kubeconfig(), "n1", "gpu.nvidia.com") == devices
 
     assert web.requests[1][0].startswith(
         "/apis/resource.k8s.io/v1beta1/resourceslices?fieldSelector=spec.node"
     )
+
+
+@pytest.mark.parametrize("items", [7, [7], [{"spec": {}}], [piece(7)], [piece("a", "1")]])
+def test_slices_of_the_wrong_shape_are_an_outage(web, kubeconfig, items):
+    web.answers = [SERVED, (200, {"items": items})]
+
+    with pytest.raises(Unreachable):
+        kubeapi.published(kubeconfig(), "n1", "gpu.nvidia.com")
 
 
 @pytest.mark.parametrize(("status", "error"), [(401, Failure), (503, Unreachable), (200, Unreachable)])
