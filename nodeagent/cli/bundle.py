@@ -13,7 +13,7 @@ from nodeagent import paths
 from nodeagent.cli import doctor, observing, render
 from nodeagent.errors import Failure
 from nodeagent.health.diagnosis import diagnose
-from nodeagent.host import files, inventory, probes, records
+from nodeagent.host import files, probes, records
 from nodeagent.host.collectors import Entries, collectors
 
 _SECONDS = 10
@@ -30,7 +30,7 @@ def _cleaned(value: object, clean: Callable[[str], str], free: bool = False) -> 
 
 
 def _diagnosis(clean: Callable[[str], str]) -> Entries:
-    seen = observing.observe(inventory.ROOT, None, _SECONDS / 2)
+    seen = observing.observe(files.ROOT, None, _SECONDS / 2)
     documents = {
         observing.PROBES: seen.probes,
         "reports/doctor.json": doctor.document(seen, diagnose(seen)),
@@ -59,7 +59,7 @@ def _archive(entries: Entries) -> bytes:
 def run(options: Namespace) -> int:
     if os.geteuid():
         render.say("warning: without root, the configuration and the logs may be left out")
-    jobs, clean = collectors(observing.configuration(inventory.ROOT)[0], _SECONDS - 1)
+    jobs, clean = collectors(observing.configuration(files.ROOT)[0], _SECONDS - 1)
     jobs["doctor"] = lambda: _diagnosis(clean)
     results = probes.together(jobs, _SECONDS)
     entries: Entries = {}

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from argparse import Namespace
@@ -15,6 +16,9 @@ def run(options: Namespace) -> int:
     for name in _IMPORTED_BY_PART:
         if spec := find_spec(name):
             sys.modules.setdefault(name, module_from_spec(spec))
+    gc.disable()  # Imports leave no garbage, and collecting is a tenth of their time.
     from nodeagent.daemon.loop import serve
 
+    gc.freeze()
+    gc.enable()
     return serve()

@@ -6,7 +6,7 @@ from nodeagent.cli.observing import observe
 from nodeagent.errors import Cause, Failure, printable
 from nodeagent.health import diagnosis
 from nodeagent.health.diagnosis import Finding, Observations
-from nodeagent.host import inventory
+from nodeagent.host import files
 
 _PROBE_SECONDS = 1.1
 _SHOWN = 20
@@ -51,7 +51,7 @@ def _lines(finding: Finding) -> list[str]:
 def run(options: Namespace) -> int:
     if options.root and not options.root.is_dir():
         raise Failure(Cause.USAGE, f"--root {options.root} is not a directory")
-    root = options.root.resolve() if options.root else None if options.kernel_log else inventory.ROOT
+    root = options.root.resolve() if options.root else None if options.kernel_log else files.ROOT
     seen = observe(root, options.kernel_log, _PROBE_SECONDS)
     findings = diagnosis.diagnose(seen)
     report = document(seen, findings)

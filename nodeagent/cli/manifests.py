@@ -9,7 +9,7 @@ import yaml
 from nodeagent.cli import inputs, render
 from nodeagent.config.schema import Config
 from nodeagent.errors import Failure
-from nodeagent.host import inventory, kubeapi, kubelet
+from nodeagent.host import files, kubeapi, kubelet
 from nodeagent.host.kubeconfig import Unreachable
 from nodeagent.steps.plugins import COMPUTE_DOMAINS, DRA_DRIVER, Plugin
 
@@ -67,7 +67,7 @@ def _served(config: Config) -> str | None:
 
 
 def run(options: Namespace) -> int:
-    config = inputs.configuration(options.config, inventory.ROOT)
+    config = inputs.configuration(options.config, files.ROOT)
     version = options.api_version or _served(config) or kubeapi.RESOURCE_VERSIONS[0]
     objects = _objects(version, config.dra_driver.compute_domains.namespace)
     text = yaml.safe_dump_all(objects, explicit_start=True, sort_keys=False, width=1000)

@@ -93,7 +93,7 @@ def _boots(root: Path, log: Path | None) -> list[logs.Boot] | None:
     if log:
         return _ticket(log)
     try:
-        if root == inventory.ROOT:
+        if root == files.ROOT:
             return logs.read(kernel_log.records())
         names = (files.inside(root, name) for name in (KERNEL_LOG, "var/log/dmesg", "var/log/messages"))
         return next((logs.read(_lines(path)) for path in names if path.is_file()), None)
@@ -111,10 +111,10 @@ def configuration(root: Path) -> tuple[Config, Failure | None]:
 
 def observe(root: Path | None, log: Path | None, seconds: float) -> Observations:
     """With no `root`, only the log."""
-    config, invalid = configuration(root or inventory.ROOT)
+    config, invalid = configuration(root or files.ROOT)
     if not root:
-        return Observations(settings=config.health, boots=_boots(inventory.ROOT, log))
-    facts, live = inventory.gather(root), root == inventory.ROOT
+        return Observations(settings=config.health, boots=_boots(files.ROOT, log))
+    facts, live = inventory.gather(root), root == files.ROOT
     found = Probes() if live else _stored_probes(root)
     facts = replace(
         facts,

@@ -7,7 +7,7 @@ from nodeagent.cli import inputs, render
 from nodeagent.config.schema import Config
 from nodeagent.errors import Cause, Failure, printable
 from nodeagent.facts import Facts, System
-from nodeagent.host import inventory
+from nodeagent.host import files, inventory
 from nodeagent.plan import planner, tables
 
 
@@ -35,7 +35,7 @@ def run(options: Namespace) -> int:
 
     # A machine that is described in full owes nothing to this one's configuration.
     config = inputs.configuration(
-        options.config, root or (None if sku and options.os else inventory.ROOT), options.from_cse_env
+        options.config, root or (None if sku and options.os else files.ROOT), options.from_cse_env
     )
     planner.refuse_unworkable(config)
     config = msgspec.structs.replace(config, sku=sku or config.sku)

@@ -5,7 +5,7 @@ from typing import Any
 
 from nodeagent.cli import checks, inputs, render
 from nodeagent.errors import Cause, Failure, printable
-from nodeagent.host import inventory
+from nodeagent.host import files
 
 _MARK = {"OK": "done", "WARNING": "warning", "ERROR": "failed"}
 
@@ -16,7 +16,7 @@ def run(options: Namespace) -> int:
     } - {""}
     if unknown := ignored - {"all", *checks.NAMES}:
         raise Failure(Cause.USAGE, f"there is no check {min(unknown)!r}; they are {', '.join(checks.NAMES)}")
-    config = inputs.configuration(options.config, inventory.ROOT)
+    config = inputs.configuration(options.config, files.ROOT)
     if os.geteuid():
         render.say(
             "warning: without root, some of containerd's files and the remembered size may be out of sight"

@@ -15,7 +15,7 @@ from nodeagent.steps import removal
 
 def run(options: Namespace) -> int:
     require_root("reset")
-    config, facts = observing.configuration(inventory.ROOT)[0], inventory.gather()
+    config, facts = observing.configuration(files.ROOT)[0], inventory.gather()
     manager = manager_for(config, facts, "nvidia") if tables.system(facts).family else None
     removal.refuse_if_busy(options.keep_driver)
     systemd.stop(paths.SERVICE, Cause.UNIT_START_FAILED)

@@ -22,6 +22,7 @@ from nodeagent.status import Status
 
 _AKS_LABEL = "kubernetes.azure.com/dcgm-exporter"
 _LOOK_SECONDS = 5  # For a kubelet that has come or restarted, which costs the cluster nothing.
+_QUIET_SECONDS = 60  # The same, once all is told.
 _VERIFY_SECONDS = 900  # For a Node that was made anew or edited.
 _PASSING_SECONDS = 5  # "In progress" is told only if it lasts.
 _BURST, _REFILL_SECONDS = 10, 30
@@ -93,7 +94,7 @@ class Reporter:
                 return _LOOK_SECONDS
             silent = news.settings == Cluster(False, False, False) and not (news.labels or news.cordon)
             if self._sent == (running, latest) and (silent or now < self._verify_at):
-                return _LOOK_SECONDS
+                return _QUIET_SECONDS
             patience = _PASSING_SECONDS if news.reason == "InProgress" else 0
             # A node that flaps gets a burst, and then one update for each refill.
             due = max(self._not_before, self._since + patience, self._rested_at - _BURST * _REFILL_SECONDS)

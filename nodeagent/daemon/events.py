@@ -4,13 +4,13 @@ import os
 import select
 import signal
 import threading
-import time
 from contextlib import suppress
 from queue import SimpleQueue
 
 from nodeagent.errors import Failure
 from nodeagent.host import machines, systemd
 from nodeagent.host.bus import Bus
+from nodeagent.host.filewatch import FileWatch
 from nodeagent.host.machines import HOST, Machine
 from nodeagent.host.netlink import Uevents
 from nodeagent.log import log
@@ -19,7 +19,6 @@ from nodeagent.steps import HARDWARE
 RELOAD, STOP = "reload", "stop"
 _SIGNALS = {signal.SIGHUP: RELOAD, signal.SIGTERM: STOP, signal.SIGINT: STOP}
 _RECONNECT_SECONDS = 1.0
-_FILE_SECONDS = 0.4
 
 
 class Events:
@@ -27,12 +26,12 @@ class Events:
         self._queue: SimpleQueue[str] = SimpleQueue()
         self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._buses: dict[Machine, tuple[Bus, set[str]]] = {}
-        self._files: list[tuple[str, str]] = []
+        self._files = FileWatch()
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         for number in _SIGNALS:
             signal.signal(number, lambda number, _: self._queue.put(_SIGNALS[signal.Signals(number)]))
         threading.Thread(target=self._follow_hardware, name="uevents", daemon=True).start()
-        threading.Thread(target=self._follow_files, name="files", daemon=True).start()
+        threading.Thread(target=self._files.follow, args=(self.tell,), name="files", daemon=True).start()
 
     def tell(self, *events: str) -> None:
         for event in events:
@@ -47,7 +46,7 @@ class Events:
         """Sleeps until something happens. Returns signals, and what has changed among `watched`."""
         units = {name for name in watched if name.endswith((".service", ".path"))}
         places = ["", *(str(machine.disk) for machine in machines.running())]
-        self._files = [(name, place + name) for name in watched if name[0] == "/" for place in places]
+        self._files.watch({place + name: name for name in watched if name[0] == "/" for place in places})
         if not (events := self._unit_events(units)):
             if len(self._buses) <= len(machines.running()):
                 seconds = min(seconds, _RECONNECT_SECONDS)
@@ -84,21 +83,6 @@ class Events:
         changed = {unit for unit, _ in bus.signals()}
         # The agent is stopped late in a shutdown, and must not mend what systemd stops before it.
         return {STOP} if changed and systemd.is_shutting_down() else new | changed
-
-    def _follow_files(self) -> None:
-        """By stat, since inotify sees nothing of sysfs and loses a directory that is deleted."""
-        known: dict[str, object] = {}
-        while True:
-            for name, path in self._files:
-                try:
-                    found = os.stat(path)
-                    now: object = found.st_ino, found.st_mtime_ns
-                except OSError:
-                    now = None
-                if known.setdefault(path, now) != now:
-                    known[path] = now
-                    self.tell(name)
-            time.sleep(_FILE_SECONDS)
 
     def _follow_hardware(self) -> None:
         try:

@@ -34,7 +34,7 @@ from nodeagent.plan import inputs, planner
 from nodeagent.status import Status, blank, outcome, stopped
 from nodeagent.steps import EVIDENCE, HARDWARE, XID, Host, health
 
-_FACTS_SECONDS = 10.0
+_FACTS_SECONDS, _QUIET_FACTS_SECONDS = 10.0, 120.0
 _KEPT = "the running configuration stays, but after a reboot the agent will not start with these files"
 
 
@@ -67,7 +67,7 @@ class Daemon:
         self._upgrade: Upgrade | None = None  # One that is under way.
 
     def run(self) -> None:
-        heartbeat = watchdog_enabled(False) / 1e6 / 4 or _FACTS_SECONDS
+        heartbeat = watchdog_enabled(False) / 1e6 / 2 or _FACTS_SECONDS
         self._drop_superseded_upgrade()
         while True:
             notify(False, watchdog=1)
@@ -86,7 +86,7 @@ class Daemon:
                 return
             if RELOAD in events:
                 self._reload()
-            if events & {HARDWARE, RELOAD}:
+            if events & {HARDWARE, inventory.PCI, RELOAD}:
                 self._facts_due = 0
             for event in events:
                 self._engine.doubt(event)
@@ -114,7 +114,8 @@ class Daemon:
                 paths.UPGRADE.unlink()
 
     def _replan(self) -> None:
-        self._facts_due = time.monotonic() + _FACTS_SECONDS
+        quiet = self._status["state"] in ("ready", "no-gpu")
+        self._facts_due = time.monotonic() + (_QUIET_FACTS_SECONDS if quiet else _FACTS_SECONDS)
         try:
             self._follow_commands()
             facts = inventory.gather()
@@ -135,6 +136,7 @@ class Daemon:
             if not self._refusal or self._refusal.message != failure.message:
                 log_failure(failure, step="plan", exc_info=failure.cause is Cause.INTERNAL_ERROR)
             self._plan, self._refusal = None, failure
+            self._facts_due = min(self._facts_due, time.monotonic() + _FACTS_SECONDS)
             self._engine.follow(())
 
     def _publish(self) -> None:

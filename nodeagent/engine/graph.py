@@ -186,7 +186,7 @@ class Engine:
                 self._forget_below(entry)
             self._enter(entry, "done", result.message)
             entry.failure, entry.failures, entry.was_done = None, 0, True
-            pause = step.interval
+            pause = step.interval - now % step.interval  # Steps that come due together share one survey.
         entry.due = min(entry.due, now + pause)  # An event during the visit has already made it due.
 
     def _forget_below(self, parent: Progress) -> None:

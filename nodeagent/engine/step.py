@@ -50,10 +50,9 @@ class Step(ABC, Generic[H]):
     retry_seconds: float = 30  # How long transient failures are retried before they are reported.
 
     cause: ClassVar[Cause]  # Reported when `apply` returns and the outcome still does not hold.
-    watches: ClassVar[
-        tuple[str, ...]
-    ] = ()  # Events, units and files whose change makes the last verdict doubtful.
-    interval: ClassVar[float] = 120  # Covers lost events.
+    # Events, units and files whose change makes the last verdict doubtful.
+    watches: ClassVar[tuple[str, ...]] = ()
+    interval: ClassVar[float] = 600  # Covers lost events.
     repairs: ClassVar[bool] = True  # Whether applying it again means that something undid its work.
     backoff: ClassVar[float] = 4  # The first pause before applying again after a failure.
 

@@ -30,7 +30,7 @@ _UNITS = ("nodeagent*", "nvidia-*", "dra-driver-nvidia-*")
 
 
 def _matching(globs: list[str]) -> dict[str, str]:
-    found = {str(path)[1:]: files.tail(path, _MOST_BYTES) for glob in globs for path in Path("/").glob(glob)}
+    found = {str(path)[1:]: files.tail(path, _MOST_BYTES) for glob in globs for path in files.ROOT.glob(glob)}
     return {name: text for name, text in found.items() if text is not None}
 
 

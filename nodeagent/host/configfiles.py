@@ -23,7 +23,7 @@ def _read(path: Path) -> str:
         return jsonc.text_of(file.read(jsonc.MAX_BYTES + 1), str(path))
 
 
-def load(main: Path | None = None, root: Path | None = Path("/"), from_cse: bool = False) -> Loaded:
+def load(main: Path | None = None, root: Path | None = files.ROOT, from_cse: bool = False) -> Loaded:
     """`main` stands in for config.json, and the CSE's variables for their file. No `root` is no files."""
     cse_text = cse.text_of(os.environ) if from_cse else None
     directory, parts = paths.CSE_CONFIG.parent, dict[str, Path | None]()

@@ -13,7 +13,7 @@ _LIBRARY_DIRECTORIES = ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu",
 LIBRARY_LINKS = tuple(f"/{place}/libnvidia-ml.so.1" for place in _LIBRARY_DIRECTORIES[:3])
 
 
-def find_driver(root: Path = Path("/"), kernel: str | None = os.uname().release) -> Driver:
+def find_driver(root: Path = files.ROOT, kernel: str | None = os.uname().release) -> Driver:
     path = library(root)
     version = re.search(rf"\.so\.({_VERSION})$", path.name) if path else None
     grid = os.path.isfile(files.inside(root, "usr/bin/nvidia-gridd"))
@@ -88,7 +88,7 @@ def _describe(path: Path, _changed: object) -> KernelModule:
     return KernelModule(fields["version"], "open" if "GPL" in fields.get("license", "") else "proprietary")
 
 
-def library(root: Path = Path("/")) -> Path | None:
+def library(root: Path = files.ROOT) -> Path | None:
     """The file that libnvidia-ml.so.1 leads to, searched in the dynamic linker's order."""
     configured = [
         line.strip()
@@ -99,4 +99,4 @@ def library(root: Path = Path("/")) -> Path | None:
     candidates = (
         files.inside(root, f"{place}/libnvidia-ml.so.1") for place in (*configured, *_LIBRARY_DIRECTORIES)
     )
-    return next((path for path in candidates if os.path.isfile(path)), None)
+    return next((path.resolve() for path in candidates if os.path.isfile(path)), None)

@@ -7,6 +7,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+ROOT = Path("/")
+
 
 def read(path: Path | str) -> str | None:
     """None where the file is missing or cannot be read."""
@@ -73,7 +75,9 @@ def write(path: Path, content: str | bytes, mode: int = 0o644) -> bool:
 
 
 def inside(root: Path, path: str) -> Path:
-    """Resolves `path` as a process with that root would, so that an absolute link stays under `root`."""
+    """Where a process with that root finds `path`: an absolute link stays under `root`."""
+    if root == ROOT:
+        return root / path
     done: list[str] = []
     left = path.split("/")[::-1]
     links = 0

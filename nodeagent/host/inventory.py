@@ -15,8 +15,7 @@ from nodeagent.host.driverfiles import find_driver
 
 _AZURE_ASSET_TAG = "7783-7084-3265-9085-8269-3286-77"
 _SECURE_BOOT = "sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
-_PCI = "sys/bus/pci/devices"
-ROOT = Path("/")
+PCI = "/sys/bus/pci/devices"
 
 
 def _text(root: Path, path: str) -> str:
@@ -49,12 +48,12 @@ def parse_os_release(text: str) -> System:
     return System(name or "unknown", title or "an unknown OS", release if fields else None)
 
 
-def pci(root: Path = ROOT) -> tuple[tuple[PciDevice, ...] | None, tuple[PciDevice, ...]]:
+def pci(root: Path = files.ROOT) -> tuple[tuple[PciDevice, ...] | None, tuple[PciDevice, ...]]:
     """NVIDIA's GPUs and NVSwitches. The class tells them from each other and from audio functions."""
-    addresses = files.listing(files.inside(root, _PCI))
+    addresses = files.listing(files.inside(root, PCI))
     gpus, switches = [], []
     for address in addresses or []:
-        directory = files.inside(root, f"{_PCI}/{address}")
+        directory = files.inside(root, f"{PCI}/{address}")
         if _number(directory / "vendor") != 0x10DE or not (device := _number(directory / "device") & 0xFFFF):
             continue
         driver = None
@@ -76,11 +75,11 @@ def _number(path: Path) -> int:
         return 0
 
 
-def boot_id(root: Path = ROOT) -> str:
+def boot_id(root: Path = files.ROOT) -> str:
     return _text(root, "proc/sys/kernel/random/boot_id")
 
 
-def machine(root: Path = ROOT, gpus: tuple[PciDevice, ...] | None = None) -> str:
+def machine(root: Path = files.ROOT, gpus: tuple[PciDevice, ...] | None = None) -> str:
     """Tells this machine from the one that its image was made on, and with `gpus`, from itself resized."""
     # product_uuid is for root only, so other users merely find that nothing remembered applies.
     parts = [_text(root, "etc/machine-id"), _text(root, "sys/class/dmi/id/product_uuid")]
@@ -101,7 +100,7 @@ def _tags(root: Path) -> dict[str, str]:
         return {}
 
 
-def gather(root: Path = ROOT) -> Facts:
+def gather(root: Path = files.ROOT) -> Facts:
     gpus, switches = pci(root)
     kernel = _text(root, "proc/sys/kernel/osrelease") or None
     stored = state.load(root)
@@ -114,7 +113,7 @@ def gather(root: Path = ROOT) -> Facts:
     drop_ins = [path for place in units for path in place.glob(f"*.service.d/{paths.DROP_IN}")]
     return Facts(
         system=parse_os_release(_text(root, "etc/os-release") or _text(root, "usr/lib/os-release")),
-        arch=os.uname().machine if root == ROOT else _text(root, "proc/sys/kernel/arch") or "x86_64",
+        arch=os.uname().machine if root == files.ROOT else _text(root, "proc/sys/kernel/arch") or "x86_64",
         kernel=kernel,
         secure_boot=_secure_boot(root),
         azure=_text(root, "sys/class/dmi/id/chassis_asset_tag") == _AZURE_ASSET_TAG,

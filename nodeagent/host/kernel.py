@@ -21,7 +21,7 @@ def _private_index(module: str) -> list[str]:
     """With /usr read-only, the index of a sysext's modules is made in /run, over links to them."""
     release = os.uname().release
     source, mirror = Path(f"/lib/modules/{release}"), paths.MODULE_INDEX / f"lib/modules/{release}"
-    if driverfiles.is_indexed(release, "nvidia") or not driverfiles.unindexed(Path("/"), release):
+    if driverfiles.is_indexed(release, "nvidia") or not driverfiles.unindexed(files.ROOT, release):
         return []
     if module == "nvidia" or not mirror.exists():
         shutil.rmtree(mirror, ignore_errors=True)

@@ -14,6 +14,7 @@ from nodeagent.host.machines import HOST, Machine
 UNIT = "kubelet.service"
 # kubelet and the device plugin both hard-code this directory, whatever --root-dir says.
 DEVICE_PLUGINS = "/var/lib/kubelet/device-plugins"
+REGISTRY = "/var/lib/kubelet/plugins_registry"
 _RESOURCE = b"nvidia.com/"
 DRA_DRIVER_NAME = "gpu.nvidia.com"
 

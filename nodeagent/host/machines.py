@@ -16,7 +16,7 @@ class Machine:
 
     @property
     def disk(self) -> Path:
-        return Path("/var/lib/machines", self.name) if self.name else Path("/")
+        return Path("/var/lib/machines", self.name) if self.name else files.ROOT
 
     @property
     def leader(self) -> int | None:
@@ -27,7 +27,7 @@ class Machine:
     @property
     def view(self) -> Path:
         """With its own /dev, /run and binds. `files.write` would resolve it to the host's root."""
-        return Path(f"/proc/{self.leader or 0}/root") if self.name else Path("/")
+        return Path(f"/proc/{self.leader or 0}/root") if self.name else files.ROOT
 
     def file(self, path: Path | str) -> Path:
         """Where the host finds a file on its disk."""

@@ -44,15 +44,15 @@ def save(path: Path, record: Pause | Ledger | Upgrade) -> None:
 
 
 def pause() -> Pause | None:
-    found = _load(paths.PAUSE, Pause, Path("/"))
+    found = _load(paths.PAUSE, Pause, files.ROOT)
     return found if found and (found.until is None or found.until > time.time()) else None
 
 
-def ledger(root: Path = Path("/")) -> Ledger:
+def ledger(root: Path = files.ROOT) -> Ledger:
     return _load(paths.FAULTS, Ledger, root) or Ledger()
 
 
-def upgrade(root: Path = Path("/")) -> Upgrade | None:
+def upgrade(root: Path = files.ROOT) -> Upgrade | None:
     return _load(paths.UPGRADE, Upgrade, root)
 
 

@@ -54,7 +54,7 @@ def document(path: Path) -> dict[str, Any]:
     return found
 
 
-def load(root: Path = Path("/")) -> State:
+def load(root: Path = files.ROOT) -> State:
     """A damaged file counts as empty: the worst that follows is that an installed driver is adopted."""
     try:
         return msgspec.convert(document(files.inside(root, str(paths.STATE))), State)

@@ -29,7 +29,7 @@ def remove() -> None:
         if (loaded := driverfiles.find_driver().loaded) and loaded.version == version:
             replacement.unload()
         for release in files.listing("/lib/modules") or []:
-            if (module := driverfiles.on_disk(Path("/"), release)) and module.version == version:
+            if (module := driverfiles.on_disk(files.ROOT, release)) and module.version == version:
                 for path in Path(f"/lib/modules/{release}/updates/dkms").glob("nvidia*.ko*"):
                     path.unlink()
                 programs.run("depmod", release)

@@ -68,7 +68,7 @@ class DevicePluginServes(Serves):
         kubelet.DEVICE_PLUGINS,
         str(systemd.drop_in(DEVICE_PLUGIN.unit)),
     )
-    interval = 5
+    interval = 60
 
     def _wanted(self, host: Host) -> tuple[Strategy, TimeSlicing]:
         survey, slicing = host.nvml.knowing(set(), self.nvml_seconds), self.options.time_slicing

@@ -20,7 +20,6 @@ from nodeagent.steps.plugins import ALLOCATORS, COMPUTE_DOMAINS, DRA_DRIVER, TEM
 from nodeagent.steps.serving import Serves, api_is_down
 
 _SLICE_REMOVAL_SECONDS = 60
-_REGISTRY = "/var/lib/kubelet/plugins_registry"
 _TRUST_SECONDS = 300
 
 
@@ -57,7 +56,7 @@ def predates_boot_ids(text: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class _DraPlugin(Serves):
-    interval = 30
+    interval = 60
 
     def command(self, running: Kubelet, kubeconfig: str, *flags: str) -> str:
         found = None if running.machine.name else programs.find(self.plugin.program)
@@ -120,7 +119,7 @@ class DraDriverServes(_DraPlugin):
     watches = (
         *(each.unit for each in ALLOCATORS),
         kubelet.UNIT,
-        _REGISTRY,
+        kubelet.REGISTRY,
         str(systemd.drop_in(DRA_DRIVER.unit)),
     )
 
@@ -133,7 +132,12 @@ class ComputeDomainsServe(_DraPlugin):
     options: ComputeDomains
     plugin = COMPUTE_DOMAINS
     cause = Cause.COMPUTE_DOMAINS_FAILED
-    watches = (COMPUTE_DOMAINS.unit, kubelet.UNIT, _REGISTRY, str(systemd.drop_in(COMPUTE_DOMAINS.unit)))
+    watches = (
+        COMPUTE_DOMAINS.unit,
+        kubelet.UNIT,
+        kubelet.REGISTRY,
+        str(systemd.drop_in(COMPUTE_DOMAINS.unit)),
+    )
 
     def settings(self, host: Host, running: Kubelet) -> str:
         command = self.command(running, self.options.kubeconfig, f"--namespace={self.options.namespace}")

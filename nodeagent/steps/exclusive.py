@@ -10,7 +10,7 @@ from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import grpc, kubeapi, kubelet, processes, state, systemd
 from nodeagent.host.kubeconfig import Unreachable
-from nodeagent.host.kubelet import Kubelet
+from nodeagent.host.kubelet import DEVICE_PLUGINS, REGISTRY, Kubelet
 from nodeagent.steps import Host, HostStep
 from nodeagent.steps.plugins import ALLOCATORS, PLUGINS, Plugin
 
@@ -70,8 +70,7 @@ class OneAllocator(HostStep):
     keep: Plugin | None
     kubelet: KubeletSettings
     cause = Cause.FOREIGN_ALLOCATOR
-    watches = tuple(plugin.unit for plugin in ALLOCATORS)
-    interval = 10
+    watches = (*(plugin.unit for plugin in ALLOCATORS), DEVICE_PLUGINS, REGISTRY)
 
     def _unwanted(self, running: Kubelet) -> list[Plugin]:
         """The agent withdraws only what it started: where it is to run none, or would double a stranger."""

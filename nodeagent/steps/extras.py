@@ -33,7 +33,6 @@ class ExtraDrivers(HostStep):
     enabled: tuple[Extra, ...]
     cause = Cause.EXTRA_DRIVER_FAILED
     watches = (HARDWARE, str(FLAGS_FILE), *(f"/sys/module/{each.module}" for each in (GDRCOPY, GDS, RDMA)))
-    interval = 30
 
     def _flags(self) -> str:
         return "".join(f"{each.flag}: {str(each in self.enabled).lower()}\n" for each in (GDRCOPY, GDS, RDMA))

@@ -60,7 +60,7 @@ def _defect(machine: Machine, version: str | None) -> str | None:
 class MachineFits(HostStep):
     cause = Cause.MACHINE_OUTDATED
     watches = (HARDWARE, *machines.UNITS)
-    interval = 30
+    interval = 60
 
     def check(self, host: Host) -> Verdict:
         if not (running := kubelet.find()):

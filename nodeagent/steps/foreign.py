@@ -7,6 +7,7 @@ from nodeagent.engine.step import Verdict, Waiting
 from nodeagent.errors import Cause
 from nodeagent.host import kubelet
 from nodeagent.host.kubeconfig import Unreachable
+from nodeagent.host.kubelet import DEVICE_PLUGINS, REGISTRY, UNIT
 from nodeagent.steps import Host, HostStep, dra
 from nodeagent.steps.plugins import DRA_DRIVER
 from nodeagent.steps.serving import api_is_down, counted
@@ -20,7 +21,7 @@ class GpusListed(HostStep):
     nvml_seconds: float
     kubelet: KubeletSettings
     cause = Cause.DEVICE_PLUGIN_FAILED
-    watches = ("kubelet.service",)
+    watches = (UNIT, DEVICE_PLUGINS, REGISTRY)
     interval = 5
 
     def check(self, host: Host) -> Verdict:

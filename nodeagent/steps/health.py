@@ -119,7 +119,6 @@ class Healthy(HostStep):
     cluster: KubeletSettings
     cause = Cause.GPU_NEEDS_RESET
     watches = (EVIDENCE, FABRIC_MANAGER, *(each.unit for each in ALLOCATORS), kubelet.DEVICE_PLUGINS)
-    interval = 30
     repairs = False
 
     def _serving(self) -> tuple[Kubelet, Plugin] | None:
@@ -181,7 +180,7 @@ class Healthy(HostStep):
 class NvmlEventsHeard(HostStep):
     settings: Health
     cause = Cause.HEALTH_UNKNOWN
-    interval = 10
+    interval = 60
     repairs = False
 
     def check(self, host: Host) -> Verdict:

@@ -14,7 +14,6 @@ class KubeletListens(HostStep):
     in_machine: bool
     cause = Cause.KUBELET_DOWN
     watches = (kubelet.UNIT, *machines.UNITS, f"{kubelet.DEVICE_PLUGINS}/kubelet.sock")
-    interval = 10
 
     def check(self, host: Host) -> Verdict:
         if running := kubelet.find():

@@ -49,8 +49,7 @@ class GpusPresent(HostStep):
     promised_by: str
     patience: float
     cause = Cause.FILE_ACCESS_FAILED
-    watches = (HARDWARE,)
-    interval = 10
+    watches = (HARDWARE, inventory.PCI)
     repairs = False
 
     def check(self, host: Host) -> Verdict:

@@ -1,11 +1,10 @@
 """Whether the kernel that boots next has the module too. The node works meanwhile, so this only warns."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import driverfiles
+from nodeagent.host import driverfiles, files
 from nodeagent.host.packages.contract import Manager, Request
 from nodeagent.steps import Host, HostStep
 from nodeagent.steps.recipes import Recipe
@@ -15,7 +14,7 @@ from nodeagent.steps.transactions import build_module, headers, install, vetted
 def survives_reboot() -> str:
     """Raises what the next boot would meet."""
     kernel = driverfiles.newest_kernel()
-    module, library = driverfiles.on_disk(Path("/"), kernel), driverfiles.find_driver().library
+    module, library = driverfiles.on_disk(files.ROOT, kernel), driverfiles.find_driver().library
     if not module:
         raise Failure(Cause.NO_KERNEL_PACKAGE, f"the newest kernel, {kernel}, has no NVIDIA module")
     if module.version != library:
@@ -36,7 +35,7 @@ class NextKernelReady(HostStep):
     manager: Manager | None  # None where the driver is not the agent's to extend.
     recipes: tuple[Recipe, ...]
     cause = Cause.NO_KERNEL_PACKAGE
-    interval = 60
+    interval = 120
     backoff = 60
 
     def check(self, host: Host) -> Verdict:
@@ -82,5 +81,5 @@ class NextKernelReady(HostStep):
             request = Request(newest=[want.package] * want.is_missing(installed))
         if request.exact or request.newest:
             install(manager, request, vetted(manager, request))
-        if not recipe and not driverfiles.on_disk(Path("/"), kernel):
+        if not recipe and not driverfiles.on_disk(files.ROOT, kernel):
             build_module(manager, kernel)

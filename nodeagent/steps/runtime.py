@@ -57,7 +57,7 @@ class ContainerdRuntime(HostStep):
         unit = systemd.unit(UNIT)
         live = containerd.live(configuration.socket) if unit.active else None
         if live and not self._done(live):
-            if containerd.started_after(configuration):
+            if containerd.started_after(configuration) and not containerd.edit_is_open():
                 why = (
                     f"containerd does not follow {configuration.files[0].path}; its default is {live.default}"
                 )

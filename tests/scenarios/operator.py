@@ -64,7 +64,7 @@ class Operated(Node):
         """Leaves the pod `long` running with a GPU, from the device plugin or through a claim."""
         edits = 's/@NAME@/long/; s/command: .*/command: [sleep, "600"]/'
         self.run(f"sed '{edits}' /usr/share/lab/{kind}.yaml | kubectl apply -f -")
-        self.until("kubectl get pod long | grep Running")
+        self.until("kubectl get pod long | grep Running || { kubectl describe pod long; false; }")
 
     def release(self):
         self.run("kubectl delete pod long --grace-period=1")

@@ -176,7 +176,7 @@ def test_a_reinstall_restores_what_was_enabled_and_an_upgrade_spares_an_agent_wi
     agent = node.pids("nodeagent")
     node.write("/etc/nodeagent/config.json", "{oops")
 
-    node.run("dpkg -i /var/tmp/nodeagent*.deb")
+    node.run(f"dpkg -i {node.put(image.built('deb'))}")
 
     assert node.pids("nodeagent") == agent
 

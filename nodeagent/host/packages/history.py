@@ -28,6 +28,6 @@ def parse_dnf(text: str) -> str | None:
     return f"dnf at {changes[-1][0]}: {changes[-1][1].lower()} {changes[-1][2]}"[:300] if changes else None
 
 
-def last_change(root: Path = Path("/")) -> str | None:
+def last_change(root: Path = files.ROOT) -> str | None:
     apt, dnf = (files.tail(files.inside(root, name), 1 << 20) or "" for name in (APT, DNF))
     return parse_apt(apt) or parse_dnf(dnf)
