@@ -21,6 +21,7 @@ _CAUSES: dict[Kind, Cause] = {
 }
 _OF_ACTION: dict[str, Kind] = {"replace": "replace", "lost": "lost", "reset": "reset"}
 _RECOVERY = {1: "a GPU reset", 2: "a reboot", 3: "a drain of peer traffic", 4: "a drain and a reset"}
+_RECOVERY |= {5: "a recovery of its IMEX domain", 6: "a bus reset", 7: "a reboot"}
 
 
 class Fault(Struct, frozen=True, rename="camel"):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from nodeagent.config.schema import Kubelet as Settings
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import files, grpc, machines, processes
+from nodeagent.facts import version_key
+from nodeagent.host import files, grpc, machines, processes, programs
 from nodeagent.host.kubeconfig import Kubeconfig
 from nodeagent.host.machines import HOST, Machine
 
@@ -78,7 +79,15 @@ class Kubelet:
             return claims is not None and claims.encode() in grpc.fields(pod, 3, 5, 4, 2)
 
         pods = filter(holds, grpc.fields(self._ask("List"), 1))
-        return [f"{grpc.text(pod, 2)}/{grpc.text(pod, 1)}" for pod in pods]
+        names = [f"{grpc.text(pod, 2)}/{grpc.text(pod, 1)}" for pod in pods]
+        unseen = (
+            not names and claims == DRA_DRIVER_NAME and self.has_prepared_claims() and self._hides_claims()
+        )
+        return ["(one that this kubelet does not name)"] if unseen else names
+
+    def _hides_claims(self) -> bool:
+        """Before 1.34 it lists them only behind a feature gate."""
+        return (1,) < version_key(programs.run(f"/proc/{self.pid}/exe", "--version").output) < (1, 34)
 
     def has_prepared_claims(self) -> bool:
         """In this boot. After a reboot kubelet lists pods with their old claims, which nothing is using."""

@@ -116,11 +116,13 @@ def survey(persist: bool) -> dict[str, Any]:
         pynvml.nvmlInit()
         version, gpus, lost = pynvml.nvmlSystemGetDriverVersion(), [], []
         for index in range(pynvml.nvmlDeviceGetCount()):
-            where = f"GPU {index}"
+            where, handle = f"GPU {index}", None
             try:
-                gpus.append(_gpu(pynvml.nvmlDeviceGetHandleByIndex(index), persist))
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                gpus.append(_gpu(handle, persist))
             except pynvml.NVMLError as error:
-                if error.value not in _LOST:
+                # For a GPU that has left the bus, drivers also refuse the handle with "Unknown Error".
+                if error.value not in _LOST and (handle or error.value != pynvml.NVML_ERROR_UNKNOWN):
                     raise
                 lost.append(f"{where} returned {error.value} ({error})")
         return {

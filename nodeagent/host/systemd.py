@@ -175,17 +175,10 @@ def output(name: str) -> str:
     matches = [f"_SYSTEMD_UNIT={bare}", "+", f"SYSLOG_IDENTIFIER={bare.removesuffix('.service')}"]
     for command in get(name, "ExecStart", "a(sasbttttuii)", "Service")[:1]:
         matches.append(f"SYSLOG_IDENTIFIER={Path(command[0]).name}")
-    return programs.run(
-        *inside,
-        "journalctl",
-        "-q",
-        *["-b"] * (not inside),
-        "-ocat",
-        "-n200",
-        f"--since=@{since:.6f}",
-        *matches,
-        seconds=5,
-    ).output
+    # Before systemd 254, --lines with --since gives the first lines.
+    flags = ["-q", "-ocat", f"--since=@{since:.6f}", *["-b"] * (not inside)]
+    lines = programs.run(*inside, "journalctl", *flags, *matches, seconds=5).output.splitlines(keepends=True)
+    return "".join(lines[-200:])
 
 
 def obituary(name: str, result: str = "failed") -> str:

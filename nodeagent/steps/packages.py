@@ -132,7 +132,7 @@ class DriverPackages(HostStep):
                 manager.keep_installed(old, paths.KEPT / str(self._found().library))
             return str(request.driver)
 
-    def _transaction(self) -> tuple[bool, Request, Transaction]:
+    def _transaction(self, may_mend: bool = False) -> tuple[bool, Request, Transaction]:
         """First, whether the driver itself is part of it."""
         manager, found, installed = self.manager, self._found(), self.manager.installed()
         driver = self._lacks_driver(installed)
@@ -140,6 +140,9 @@ class DriverPackages(HostStep):
             replacement.refuse_foreign(found, manager)
         disk.require(disk.DRIVER if driver else disk.COMPANIONS)
         request = self._request(driver, installed, manager.update())
+        if may_mend and driver and request.driver == state.load().driver and manager.is_broken():
+            self._mend(Request(driver=request.driver, mend=True))
+            installed, found = manager.installed(), self._found()
 
         # With no module for this kernel, the agent's own driver may move to the version that has one.
         replacing = driver and (
@@ -154,9 +157,17 @@ class DriverPackages(HostStep):
         may_change = None if replacing or (driver and same) else () if driver else request.exact
         return driver, request, vetted(manager, request, may_change, may_remove=replacing)
 
+    def _mend(self, request: Request) -> None:
+        """A power cut in the agent's own transaction can leave parts of two drivers."""
+        transaction = vetted(self.manager, request, may_change=None, may_remove=True)
+        if kernel.has_loaded("nvidia"):
+            replacement.unload()
+        note("mending the dependencies of an interrupted install")
+        install(self.manager, request, transaction)
+
     def _install(self) -> None:
         manager, library = self.manager, self._found().library
-        driver, request, transaction = self._transaction()
+        driver, request, transaction = self._transaction(may_mend=True)
         if driver and kernel.has_loaded("nvidia") and (transaction.removed or request.driver != library):
             replacement.refuse_if_busy()
             manager.carry_out(request, download_only=True)

@@ -76,6 +76,13 @@ def test_cuda_is_never_mistaken_for_cuda_open():
         ("[MIRROR] a.rpm: Status code: 503 for http://a/a.rpm", Cause.DOWNLOAD_FAILED, True),
         ("  At least 900MB more space needed on the / filesystem.", Cause.DISK_FULL, False),
         ("Error: GPG check FAILED", Cause.UNTRUSTED_KEY, False),
+        (
+            "Error: 503 when downloading http://a/a.rpm\nError(1622) : Invalid argument",
+            Cause.DOWNLOAD_FAILED,
+            True,
+        ),
+        ("Error: 404 when downloading http://a/a.rpm", Cause.DOWNLOAD_FAILED, False),
+        ("Error(1207) : Couldn't resolve host name", Cause.DOWNLOAD_FAILED, True),
         ("Error(1011) : No matching packages", Cause.PACKAGE_INSTALL_FAILED, False),
     ],
 )

@@ -96,6 +96,9 @@ class Apt(Manager):
             note("finishing an interrupted dpkg run")
             self._run(["dpkg", "--configure", "-a", *_KEEP_EDITS])  # The install reports what stays broken.
 
+    def is_broken(self) -> bool:
+        return "Unmet dependencies" in programs.run("apt-get", "check", "--simulate", *self._options()).errors
+
     def update(self) -> Failure | None:
         repository, sources = self.repository, {}
         if self.uses_repository:
@@ -209,8 +212,15 @@ class Apt(Manager):
         flags = [f"-oDPkg::Lock::Timeout={self.lock_seconds}", "-oDpkg::Use-Pty=0", "--no-install-recommends"]
         flags += [f"-oDpkg::Options::={option}" for option in _KEEP_EDITS]
         flags += ["--allow-change-held-packages", "--allow-downgrades"]
-        flags += ["--ignore-hold"] * bool(request.driver) + ["--reinstall"] * request.reinstall
-        names = [f"{name}={version}" for name, version in request.exact.items()]
+        flags += ["--ignore-hold"] * bool(request.driver) + ["--fix-broken"] * request.mend
+        # apt takes a package that is half unpacked for installed, unless it is named to be reinstalled.
+        halves = {name: each.version for name, each in self.installed().items() if not each.whole}
+        exact = {n: v for n, v in halves.items() if upstream(v) == request.driver and not request.mend}
+        exact = {n: v for n, v in (exact | dict(request.exact)).items() if n not in request.remove}
+        flags += ["--reinstall"] * (
+            request.reinstall or not halves.keys().isdisjoint([*exact, *request.newest])
+        )
+        names = [f"{name}={version}" for name, version in exact.items()]
         names += [*request.newest, *(f"{name}-" for name in request.remove)]
         return ["apt-get", "install", "-qy", *flags, *self._options(), *names]
 

@@ -36,6 +36,7 @@ class Request:
     remove: Sequence[str] = ()
     driver: str | None = None  # The version that every driver package must have, as a dependency too.
     reinstall: bool = False
+    mend: bool = False  # Whatever it takes to meet the dependencies of what is installed.
     builds_for: str | None = None  # The kernel for which DKMS is to build.
 
 
@@ -135,6 +136,10 @@ class Manager(ABC):
 
     def finish_interrupted(self) -> None:  # noqa: B027
         pass
+
+    def is_broken(self) -> bool:
+        """Whether what is installed lacks dependencies, so that no transaction can begin."""
+        return False
 
     def cache_only(self) -> Self:
         return replace(self, offline=True, repository=replace(self.repository, named=False))

@@ -42,13 +42,14 @@ def classify(output: str, otherwise: Cause) -> Failure:
         return Failure(Cause.PACKAGE_LOCK_HELD, why, transient=True)
     if why := quote(output, "No space left|more space (needed )?on the|Insufficient disk space"):
         return Failure(Cause.DISK_FULL, why)
-    if why := quote(output, "GPG check FAILED|is not signed|failed to match with known keys"):
+    if why := quote(output, "GPG check FAILED|not signed|failed to match with known keys"):
         return Failure(Cause.UNTRUSTED_KEY, why)
     if why := quote(
         output,
-        r"Status code|Curl error|curl#|checksum doesn't match|Cannot download|Invalid address|Interrupted by",
+        r"Status code|Curl error|curl#|checksum doesn't match|Cannot download|Invalid address|Interrupted by"
+        r"|when downloading|Error\(12[0-9]{2}\)|Checksum FAILED",  # tdnf's number is 1201 plus curl's.
     ):
-        lasting = re.search(r"Status code: 40[0-7]|Invalid address|[Cc]ertificate", why)
+        lasting = re.search(r"(Status code|Error): 40[0-7]|Invalid address|[Cc]ertificate", why)
         cause = otherwise if otherwise is Cause.PACKAGE_INDEX_FAILED else Cause.DOWNLOAD_FAILED
         return Failure(cause, why, transient=not lasting)
     why = quote(output, r"^ ?(Error|error|Problem)|nothing provides|conflicts with|scriptlet failed")
@@ -109,6 +110,7 @@ class Dnf(Manager):
                 f"gpgkey=file://{key}",
                 "module_hotfixes=1",
                 "skip_if_unavailable=0",
+                "retries=1",  # tdnf ignores it on the command line.
             )
             sources[f"{_OWN}.repo"] = "\n".join(
                 (f"[{self._id}]", f"name={_OWN}", f"baseurl={self.repository.url}", *settings, "")
@@ -191,7 +193,7 @@ class Dnf(Manager):
 
     def _download(self, command: list[str], directory: Path) -> None:
         """dnf deletes the files that it has downloaded after its next transaction, unless they have moved."""
-        new = directory / "new"
+        (new := directory / "new").mkdir(exist_ok=True)  # tdnf does not make it.
         if not (result := self._run([*command, "-y", "--downloadonly", f"--downloaddir={new}"])).ok:
             raise classify(result.errors, Cause.DOWNLOAD_FAILED)
         for path in new.glob("*.rpm"):
