@@ -5,7 +5,7 @@ RELEASE ?= 1
 export MAINTAINER ?= The nodeagent maintainers <maintainers@nodeagent.example>
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
-.PHONY: bench demo test quick lint venv dist deb generate lock
+.PHONY: bench campaign demo test quick lint venv dist deb generate lock
 
 demo: venv
 	@$(BIN)/python -m tests.demo
@@ -15,6 +15,9 @@ test: lint
 
 bench: venv
 	@$(BIN)/python -m tests.bench $(ONLY)
+
+campaign: venv
+	@$(BIN)/python -m tests.campaign $(ONLY)
 
 quick: lint
 	$(BIN)/pytest -q -m 'not lab and not dist'

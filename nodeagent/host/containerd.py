@@ -3,17 +3,25 @@
 import json
 import os
 import re
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+
+import msgspec
 
 from nodeagent import paths
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import version_key
-from nodeagent.host import files, grpc, processes, programs, systemd
+from nodeagent.host import files, grpc, processes, programs, state, systemd
 from nodeagent.host.containerd_config import Configuration, File, Runtimes, binary_of
 
 UNIT = "containerd.service"
+
+
+class _Edit(msgspec.Struct):
+    path: str
+    before: str | None
+    after: str
+    version: int = 1
 
 
 def version() -> str | None:
@@ -71,33 +79,36 @@ def edit_is_open() -> bool:
 
 def edit(file: File, text: str) -> None:
     existed = file.path.exists()
-    backup = {"version": 1, "path": str(file.path), "before": file.text if existed else None, "after": text}
-    files.write(paths.CONTAINERD_BACKUP, json.dumps(backup), 0o600)  # The file may hold registry passwords.
+    _save(paths.CONTAINERD_BACKUP, _Edit(str(file.path), file.text if existed else None, text))
     files.write(file.path, text, file.path.stat().st_mode & 0o777 if existed else 0o644)
+
+
+def _save(record: Path, edit: _Edit) -> None:
+    files.write(record, msgspec.json.encode(edit), 0o600)  # The file may hold registry passwords.
+
+
+def _standing(record: Path) -> _Edit | None:
+    """The recorded edit, unless somebody has changed the file since."""
+    edit = state.read(record, _Edit)
+    return edit if edit and files.read(edit.path) == edit.after else None
 
 
 def close_edit() -> None:
     """An edit that has stayed is kept for `reset`, with the file from before the first of them."""
-    with suppress(ValueError):
-        backup = json.loads(files.read(paths.CONTAINERD_BACKUP) or "")
-        first = json.loads(files.read(paths.CONTAINERD_ORIGINAL) or "{}")
-        if files.read(backup["path"]) == backup["after"]:
-            before = first["before"] if first.get("after") == backup["before"] and first else backup["before"]
-            files.write(paths.CONTAINERD_ORIGINAL, json.dumps(backup | {"before": before}), 0o600)
+    if edit := _standing(paths.CONTAINERD_BACKUP):
+        first = state.read(paths.CONTAINERD_ORIGINAL, _Edit)
+        # The second case is this same edit, closed by an agent that was then killed.
+        before = first.before if first and first.after in (edit.before, edit.after) else edit.before
+        _save(paths.CONTAINERD_ORIGINAL, _Edit(edit.path, before, edit.after))
     paths.CONTAINERD_BACKUP.unlink(missing_ok=True)
 
 
 def undo_edit(record: Path = paths.CONTAINERD_BACKUP) -> bool:
-    """Puts the old file back, unless somebody has changed it since. The edit stays open."""
-    try:
-        backup = json.loads(files.read(record) or "")
-    except ValueError:
+    """Puts the old file back. The edit stays open."""
+    if not (edit := _standing(record)):
         return False
-    path = Path(backup["path"])
-    if files.read(path) != backup["after"]:
-        return False
-    if backup["before"] is None:
-        path.unlink()
+    if edit.before is None:
+        os.unlink(edit.path)
     else:
-        files.write(path, backup["before"], path.stat().st_mode & 0o777)
+        files.write(Path(edit.path), edit.before, os.stat(edit.path).st_mode & 0o777)
     return True

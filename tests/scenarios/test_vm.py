@@ -58,7 +58,11 @@ def assert_the_driver_serves(vm):
 def test_a_driver_sysext_displaces_nouveau_is_kept_loaded_and_also_comes_from_the_cache(vm):
     vm.run("test -d /sys/module/nouveau")
 
+    # Only a kernel of its own lets a test set the clock. It jumps a year back and forth in every step.
+    jumps = "while sleep 2; do date -s '1 year ago'; sleep 2; date -s '1 year'; done"
+    vm.run(f"systemd-run --quiet --unit=clock sh -c {shlex.quote(jumps)}")
     start(vm, REGISTRY)
+    vm.run("systemctl stop clock && journalctl --sync && journalctl -u clock -o cat | grep -c UTC")
 
     assert_the_driver_serves(vm)
     assert "2 × H100" in vm.out("nodeagent status")

@@ -17,5 +17,5 @@ make_node() {
     [ ! -c "/dev/$1" ] || return 0
     ! fault device-nodes || return 1
     set -- "/dev/$1"
-    as_init "[ -c $1 ] || { mkdir -p ${1%/*} && touch $1 && mount --bind /dev/null $1; }"
+    as_init "trap '' TERM; [ -c $1 ] || { mkdir -p ${1%/*} && touch $1 && mount --bind /dev/null $1; }"
 }

@@ -39,6 +39,11 @@ static inline int injected(const char *path) {
     return *word(path, value) ? atoi(value) : 999;
 }
 
+static inline void delay(const char *path) {
+    char seconds[64];
+    usleep(atof(word(path, seconds)) * 1e6);
+}
+
 /* Fabric manager trains a board's own switches. A rack's train by themselves, once the module has loaded. */
 static inline int fabric_trained(void) {
     char seconds[64];

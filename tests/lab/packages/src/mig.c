@@ -142,6 +142,7 @@ int nvmlDeviceCreateGpuInstanceWithPlacement(Gpu *gpu, unsigned id, Placement *p
     *(*out = &boards[gpu->domain][number]) = (Instance){1, gpu->domain, number, kind, start};
     show_capability(gpu, number, -1, 1);
     log_call("mig create %u %s", gpu->minor, profile_name(gpu, kind, 7, name));
+    delay(DELAYS "mig");
     return OK;
 }
 
@@ -159,6 +160,7 @@ int nvmlGpuInstanceDestroy(Instance *instance) {
     instance->live = 0;
     show_capability(gpu, instance->id, -1, 0);
     log_call("mig destroy %u", gpu->minor);
+    delay(DELAYS "mig");
     return OK;
 }
 

@@ -1,0 +1,22 @@
+# Prints all that a bring-up decides about a host, less what differs from one boot or guest to the next.
+cd /
+nodeagent status | sed -E 's/ +[0-9.]+ s  / /; s/pid [0-9]+/pid/'
+find etc opt run/cdi run/nvidia -type f ! -path 'etc/kubernetes/pki/*' ! -name machine-id ! -name 'nvidia.yaml' \
+    -exec cksum {} + 2>/dev/null | sort -k3
+find etc -type l -printf '%p -> %l\n' | sort
+find var/lib/nodeagent -maxdepth 1 -printf '%p\n' | sort
+find var/lib/nodeagent -name '*.partial' -o -name '*.unpacking' -o -name '*.tar'
+sed -E 's/"(bootId|machine|cudaPassed|fabricRun)":"[^"]*"/\1/g' var/lib/nodeagent/state.json
+cat var/lib/nodeagent/upgrade.json usr/.systemd-sysext/extensions 2>/dev/null
+dpkg-query -Wf '${db:Status-Abbrev} ${Package} ${Version}\n'
+ls var/lib/dpkg/updates sys/module
+find lib/modules/ -name '*.ko' | sort
+find dev -name 'nvidia*' ! -path 'dev/nvidia-caps*' -printf '%p\n' | sort
+nvidia-smi -L | sed 's/(UUID: MIG-.*//'
+systemctl list-units --plain --no-legend --type=service --state=running,failed,activating \
+    'nvidia*' 'dra*' 'nodeagent*' 'containerd*' 'kubelet*'
+kubectl get nodes,resourceslices -o go-template='{{range .items}}{{if eq .kind "Node"}}
+{{- range $name, $value := .metadata.labels}}{{$name}}={{$value}}{{"\n"}}{{end}}
+{{- range $name, $value := .status.allocatable}}{{if ne $value "0"}}{{$name}} {{$value}}{{"\n"}}{{end}}{{end}}
+{{- range .status.conditions}}{{.type}} {{.status}}{{"\n"}}{{end}}
+{{- else}}{{range .spec.devices}}{{.name}}{{"\n"}}{{end}}{{end}}{{end}}' | grep -v gfd.timestamp

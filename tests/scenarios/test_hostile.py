@@ -1,0 +1,82 @@
+"""A host that works against the agent. The VM's test has the clock that jumps."""
+
+import json
+
+import pytest
+
+from nodeagent.errors import Cause
+from tests.scenarios.operator import PLUGIN_UNIT, T4
+
+HOME = "/var/lib/nodeagent"
+RECORDS = ("state", "faults", "upgrade", "pause", "containerd-backup", "containerd-original")
+
+
+@pytest.mark.parametrize("blow", ["daemon-reexec", "restart dbus"])
+def test_a_bring_up_outlasts_systemd_and_dbus_coming_and_going_in_every_step(boot, blow):
+    node = boot(T4, kubernetes=False)
+    node.delay("dkms", 1)
+    node.start(None, "--wait=none")
+    node.write("/run/systemd/system/dbus.service.d/x.conf", "[Unit]\nStartLimitIntervalSec=0\n")
+    daemon = node.pids("nodeagent")
+
+    node.run(
+        f"systemctl daemon-reload; while ! grep -q ^cuInit /var/log/lab/calls; do systemctl {blow}; sleep 0.7; done"
+    )
+
+    node.until("nodeagent wait --for driver")
+    assert (node.pids("nodeagent"), node.out("dpkg --audit")) == (daemon, "")
+    assert len(node.calls("postinst nvidia-dkms")) == 1
+
+
+@pytest.mark.parametrize(
+    ("spoil", "mount", "cause"),
+    [
+        (
+            f"mkdir -p {HOME}; mount -t tmpfs -o size=4k full {HOME}; echo > {HOME}/ballast",
+            HOME,
+            Cause.DISK_FULL,
+        ),
+        ("mount --bind /var /var; mount -o remount,bind,ro /var", "/var", Cause.FILE_ACCESS_FAILED),
+    ],
+    ids=["full", "read-only"],
+)
+def test_a_var_that_takes_no_writes_is_named_and_costs_a_working_node_nothing(boot, spoil, mount, cause):
+    node = boot(T4)
+    node.run(spoil)
+
+    assert HOME in node.refused(code=cause.code)
+
+    node.run(f"umount --lazy {mount}")
+    node.becomes("ready")
+    plugin = node.pids(PLUGIN_UNIT)
+    node.run(f"{spoil}; systemctl restart nodeagent")
+    assert node.run("nodeagent wait --for ready", check=False).returncode in (0, cause.code)
+    assert node.pids(PLUGIN_UNIT) == plugin
+    node.has_allocatable(1)
+
+
+def test_damaged_records_count_as_empty_and_newer_ones_are_refused_and_kept(boot):
+    node = boot(T4)
+    node.start()
+    pids = node.pids(PLUGIN_UNIT, "containerd", "nvidia-persistenced")
+
+    for damage in ("\0" * 200, "[]", '{"version": 1, "size": 7, "faults": 7, "until": []}', "[" * 100_000):
+        for name in RECORDS:
+            node.write(f"{HOME}/{name}.json", damage)
+        assert node.start()["state"] == "ready", damage[:50]
+
+    node.write(f"{HOME}/state.json", newer := json.dumps({"version": 2, "gpus": "new"}))
+    node.run("systemctl restart nodeagent")
+    assert "from a later release" in node.becomes("failed")["error"]["message"]
+    assert "from a later release" in node.refused(code=108)
+    assert (node.read(f"{HOME}/state.json"), node.pids(*pids)) == (newer, pids)
+
+
+def test_starts_at_once_share_one_bring_up(boot):
+    node = boot(T4, kubernetes=False)
+    node.write("/root/c.json", "{}")
+
+    codes = node.out("for _ in 1 2 3; do (nodeagent start --config /root/c.json >&2; echo $?) & done; wait")
+
+    assert codes.split() == ["0"] * 3
+    assert (len(node.calls("postinst nvidia-dkms")), node.journal().count("is starting")) == (1, 1)
