@@ -2,7 +2,6 @@
 
 import time
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -10,8 +9,6 @@ from nodeagent import paths
 from nodeagent.facts import Upgrade
 from nodeagent.health.faults import Fault
 from nodeagent.host import files, state
-
-T = TypeVar("T")
 
 
 class Pause(msgspec.Struct, frozen=True):
@@ -31,29 +28,21 @@ class Ledger(msgspec.Struct, frozen=True, rename="camel"):
         return self.cleared_at if self.cleared_boot == boot_id else -1
 
 
-def _load(path: Path, kind: type[T], root: Path) -> T | None:
-    try:
-        document = state.document(files.inside(root, str(path)))
-        return msgspec.convert(document, kind) if document else None
-    except msgspec.DecodeError:
-        return None
-
-
 def save(path: Path, record: Pause | Ledger | Upgrade) -> None:
     files.write(path, msgspec.json.encode(record) + b"\n")
 
 
 def pause() -> Pause | None:
-    found = _load(paths.PAUSE, Pause, files.ROOT)
+    found = state.read(paths.PAUSE, Pause)
     return found if found and (found.until is None or found.until > time.time()) else None
 
 
 def ledger(root: Path = files.ROOT) -> Ledger:
-    return _load(paths.FAULTS, Ledger, root) or Ledger()
+    return state.read(paths.FAULTS, Ledger, root) or Ledger()
 
 
 def upgrade(root: Path = files.ROOT) -> Upgrade | None:
-    return _load(paths.UPGRADE, Upgrade, root)
+    return state.read(paths.UPGRADE, Upgrade, root)
 
 
 def is_upgrading() -> bool:

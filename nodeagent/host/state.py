@@ -2,7 +2,7 @@
 
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -42,24 +42,28 @@ class State(msgspec.Struct, frozen=True, rename="camel"):
     packages: frozenset[str] = frozenset()  # Those that the agent has added. Noted before it does.
 
 
+T = TypeVar("T")
 _writing = threading.RLock()
 
 
-def document(path: Path) -> dict[str, Any]:
-    """Any of the agent's records. Raises `DecodeError` for a damaged one."""
-    found = msgspec.json.decode(files.read(path) or "{}", type=dict[str, Any])
-    if isinstance(version := found.get("version"), int) and version > 1:
-        why = f"{path} has format {version}, from a later release; install that release or remove the file"
-        raise Failure(Cause.FILE_ACCESS_FAILED, why)
-    return found
+def read(path: Path, kind: type[T], root: Path = files.ROOT) -> T | None:
+    """Any of the agent's records. None for one that is missing or damaged."""
+    path = files.inside(root, str(path))
+    try:
+        found = msgspec.json.decode(files.read(path) or "{}", type=dict[str, Any])
+        if isinstance(version := found.get("version"), int) and version > 1:
+            why = (
+                f"{path} has format {version}, from a later release; install that release or remove the file"
+            )
+            raise Failure(Cause.FILE_ACCESS_FAILED, why)
+        return msgspec.convert(found, kind) if found else None
+    except (msgspec.DecodeError, RecursionError):
+        return None
 
 
 def load(root: Path = files.ROOT) -> State:
     """A damaged file counts as empty: the worst that follows is that an installed driver is adopted."""
-    try:
-        return msgspec.convert(document(files.inside(root, str(paths.STATE))), State)
-    except msgspec.DecodeError:
-        return State()
+    return read(paths.STATE, State, root) or State()
 
 
 def update(**fields: Any) -> None:
