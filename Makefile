@@ -5,7 +5,7 @@ RELEASE ?= 1
 export MAINTAINER ?= The nodeagent maintainers <maintainers@nodeagent.example>
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
-.PHONY: bench campaign demo test quick lint venv dist deb generate lock
+.PHONY: bench campaign demo fuzz test quick lint venv dist deb generate lock
 
 demo: venv
 	@$(BIN)/python -m tests.demo
@@ -18,6 +18,14 @@ bench: venv
 
 campaign: venv
 	@$(BIN)/python -m tests.campaign $(ONLY)
+
+FUZZ_SECONDS ?= 10
+fuzz: build/fuzz/atheris.done
+	PYTHONPATH=build/fuzz/atheris $(BIN)/python -m tests.fuzz $(FUZZ_SECONDS) $(ONLY)
+
+build/fuzz/atheris.done: requirements/fuzz.txt | venv
+	$(BIN)/pip install -q --upgrade --require-hashes --target build/fuzz/atheris -r $<
+	@touch $@
 
 quick: lint
 	$(BIN)/pytest -q -m 'not lab and not dist'
@@ -72,4 +80,5 @@ lock:
 	$(LOCK) pyproject.toml -o requirements/runtime.txt
 	$(LOCK) --group dev -c requirements/runtime.txt -o requirements/dev.txt
 	$(LOCK) --group build -o requirements/build.txt
+	$(LOCK) --group fuzz -o requirements/fuzz.txt
 	$(BIN)/python packaging/tree/conda.py lock
