@@ -30,7 +30,8 @@ def read(records: Iterable[tuple[int, str]]) -> list[Boot]:
     """From (position, line) pairs. The latest boot is the last."""
     boots, begun = [Boot()], False
     for position, line in records:
-        if _BOOT.search(line[:200]) and begun:
+        # The plain tests come first, because the pattern would take a third of a flood's time.
+        if begun and (line.startswith("-- ") or "Linux version" in line) and _BOOT.search(line[:200]):
             boots, begun = [*boots[-_BOOTS_KEPT:], Boot()], False
         if not ("NVRM" in line or "Xid" in line or "is rejected" in line):
             continue

@@ -2,9 +2,11 @@
 
 import re
 import tomllib
-from dataclasses import dataclass
+from functools import lru_cache
 from importlib.resources import files
 from typing import Literal
+
+from msgspec import Struct
 
 from nodeagent.config.schema import Health, XidAction
 
@@ -24,22 +26,21 @@ _GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_ADDRESS}", re.
 _MOST_KINDS, _LONGEST_LINE = 2000, 2000
 
 
-@dataclass(frozen=True)
-class Event:
+class Event(Struct, frozen=True):
     kind: Kind
     pci: str | None
     number: int
     fatal: bool | None = None  # What the line itself says.
 
 
-@dataclass(frozen=True)
-class Sighting:
+class Sighting(Struct, frozen=True):
     text: str
     count: int
     position: int  # Of the latest.
     at: float
 
 
+@lru_cache(maxsize=64)
 def _address(domain: str | None, device: str, function: str | None) -> str:
     return f"{int(domain or '0', 16):04x}:{device.lower()}.{function or 0}"
 
@@ -90,11 +91,12 @@ class Tally:
         )
 
     def add(self, event: Event, text: str, position: int, now: float = 0) -> Sighting | None:
-        old = self.seen.get(event)
+        if old := self.seen.get(event):
+            self.seen[event] = sighting = Sighting(old.text, old.count + 1, position, now)
+            return sighting
         grave = event.fatal or _ACTIONS[event.kind].get(event.number) in ("reset", "lost")
-        if not old and len(self.seen) >= _MOST_KINDS * (2 if grave else 1):
+        if len(self.seen) >= _MOST_KINDS * (2 if grave else 1):
             return None
         start = max(text.find("NVRM"), text.find("nvidia-nvswitch"), 0)
-        first = old.text if old else text[start : start + 300].strip()
-        self.seen[event] = Sighting(first, old.count + 1 if old else 1, position, now)
+        self.seen[event] = Sighting(text[start : start + 300].strip(), 1, position, now)
         return self.seen[event]
