@@ -8,12 +8,50 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict
+
+import msgspec
 
 from nodeagent.errors import Cause, Failure
 
 _RUNC = "io.containerd.runc.v2"
 _V1, _V2, _V3 = "cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"
+
+
+class _Runtime(TypedDict, total=False):
+    runtime_type: str
+    options: dict[str, Any]
+
+
+class _Section(TypedDict, total=False):
+    default_runtime_name: str
+    runtimes: dict[str, _Runtime]
+
+
+class _Cri(TypedDict, total=False):
+    enable_cdi: bool
+    containerd: _Section
+
+
+class _Grpc(TypedDict, total=False):
+    address: str
+
+
+_Plugins = TypedDict(
+    "_Plugins",
+    {"cri": _Cri, "io.containerd.grpc.v1.cri": _Cri, "io.containerd.cri.v1.runtime": _Cri},
+    total=False,
+)
+
+
+class _Shape(TypedDict, total=False):
+    """The keys that are read here."""
+
+    version: int
+    imports: list[Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]]
+    disabled_plugins: list[str]
+    grpc: _Grpc
+    plugins: _Plugins
 
 
 @dataclass(frozen=True)
@@ -53,8 +91,9 @@ def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
 def _parse(path: Path, fallback: str | None = None) -> File:
     try:
         text = fallback if fallback and not path.exists() else path.read_bytes().decode()
-        return File(path, text, tomllib.loads(text))
-    except (OSError, ValueError) as error:
+        msgspec.convert(data := tomllib.loads(text), _Shape)
+        return File(path, text, data)
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise Failure(
             Cause.CONTAINERD_FAILED, f"{path}: {getattr(error, 'strerror', None) or error}"
         ) from None
