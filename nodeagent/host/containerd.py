@@ -67,8 +67,18 @@ def live(socket: str) -> Runtimes | None:
         binaries = {
             name: binary_of(r.get("runtimeType"), r.get("options")) for name, r in section["runtimes"].items()
         }
-        return Runtimes(section["defaultRuntimeName"], binaries, config.get("enableCDI", False) is not False)
-    except (grpc.CallFailed, StopIteration, ValueError, LookupError):
+        return Runtimes(
+            str(section["defaultRuntimeName"]), binaries, config.get("enableCDI", False) is not False
+        )
+    except (
+        grpc.CallFailed,
+        StopIteration,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ):
         return None
 
 

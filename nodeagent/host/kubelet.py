@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +67,8 @@ class Kubelet:
 
     def allocatable(self) -> set[str]:
         """What a device plugin offers now. The checkpoint would list a dead plugin's too."""
-        return _devices(list(grpc.fields(self._ask("GetAllocatableResources"), 1)))
+        with self._asked("GetAllocatableResources") as answer:
+            return _devices(list(grpc.fields(answer, 1)))
 
     def pods_with_gpus(
         self, *, devices: bool | set[str] = True, claims: str | None = DRA_DRIVER_NAME
@@ -78,8 +81,9 @@ class Kubelet:
                 return True
             return claims is not None and claims.encode() in grpc.fields(pod, 3, 5, 4, 2)
 
-        pods = filter(holds, grpc.fields(self._ask("List"), 1))
-        names = [f"{grpc.text(pod, 2)}/{grpc.text(pod, 1)}" for pod in pods]
+        with self._asked("List") as answer:
+            pods = filter(holds, grpc.fields(answer, 1))
+            names = [f"{grpc.text(pod, 2)}/{grpc.text(pod, 1)}" for pod in pods]
         unseen = (
             not names and claims == DRA_DRIVER_NAME and self.has_prepared_claims() and self._hides_claims()
         )
@@ -101,13 +105,15 @@ class Kubelet:
             registered = json.loads(files.read(checkpoint) or "")["Data"]["RegisteredDevices"]
             healthy = [ids for name, ids in registered.items() if name.encode().startswith(_RESOURCE)]
             return bool(healthy) and not any(healthy) and checkpoint.stat().st_mtime > since
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return False
 
-    def _ask(self, method: str) -> bytes:
+    @contextmanager
+    def _asked(self, method: str) -> Iterator[bytes]:
+        """A damaged answer shows only as it is read."""
         socket = self.machine.file(self.root / "pod-resources/kubelet.sock")
         try:
-            return grpc.call(socket, f"/v1.PodResourcesLister/{method}")
+            yield grpc.call(socket, f"/v1.PodResourcesLister/{method}")
         except grpc.CallFailed as error:
             raise Failure(Cause.KUBELET_DOWN, str(error), transient=True) from None
 
