@@ -20,8 +20,21 @@ def publish(status: Status) -> None:
 def last(path: Path = paths.STATUS) -> Status | None:
     try:
         status: Status = json.loads(files.read(path) or "")
-        return blank("stopped") | status if status["version"] == 1 else None
-    except (ValueError, LookupError, TypeError):
+        if status["version"] != 1:
+            return None
+        status = blank("stopped") | status
+        return status if path == paths.STATUS else _checked(status)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+
+
+def _checked(status: Status) -> Status | None:
+    """For a copy, as in a bundle. The daemon's own file is spared the import, which would slow `status`."""
+    import msgspec
+
+    try:
+        return msgspec.convert(status, Status)
+    except msgspec.ValidationError:
         return None
 
 
