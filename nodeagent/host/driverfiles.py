@@ -49,7 +49,7 @@ def unindexed(root: Path, kernel: str) -> Path | None:
 
 def parse_version_file(text: str) -> KernelModule | None:
     match = re.match(
-        rf"NVRM version: NVIDIA UNIX (Open )?[^\n]*?Kernel Module[^\n]*?\s({_VERSION})\s", text + "\n"
+        rf"NVRM version: NVIDIA UNIX (Open )?[^\n]*?Kernel Module[^\n]*?\s({_VERSION})\s", text[:500] + "\n"
     )
     return KernelModule(match[2], "open" if match[1] else "proprietary") if match else None
 

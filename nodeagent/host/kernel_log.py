@@ -33,7 +33,7 @@ def _read(descriptor: int, rest: bytearray) -> Iterator[tuple[int, str]]:
         for line in lines:
             head, _, text = line.decode(errors="replace").partition(";")
             if (number := head.partition(",")[2].partition(",")[0]).isdecimal():
-                yield int(number), text.replace("\\x0a", " ")
+                yield int(number[:20]), text.replace("\\x0a", " ")
 
 
 def records() -> Iterator[tuple[int, str]]:

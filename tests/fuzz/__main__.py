@@ -52,7 +52,7 @@ def stretch(name, seconds, directory):
     while time.monotonic() < deadline:
         words = re.findall(rb"\w+|\W", random.choice(targets()[name].seeds))
         start, runs = random.randrange(len(words)), runs + 1
-        end = start + random.choice((1, 2, 3, 5, 12))
+        end = start + random.choice((1, 2, 3, 5, 12, 20))
         head, piece, tail = map(b"".join, (words[:start], words[start:end], words[end:]))
         tail = random.choice((tail, b""))
         small, large = (head + piece * (size // len(piece)) + tail for size in (16_000, 64_000))

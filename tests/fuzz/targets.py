@@ -128,7 +128,8 @@ def dnf_output(data, path):
     dnf.parse_versions("cuda", text(data))
     dnf.parse_transaction(text(data))
     dnf.classify(text(data), Cause.PACKAGE_INSTALL_FAILED)
-    dnf.Dnf._of_host(SimpleNamespace(offline=False), path)
+    if len(data) <= 5000:  # configparser itself takes quadratic time over thousands of broken lines.
+        dnf.Dnf._of_host(SimpleNamespace(offline=False), path)
 
 
 def package_history(data, _):

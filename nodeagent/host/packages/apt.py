@@ -143,7 +143,9 @@ class Apt(Manager):
         rows = [[part.strip() for part in line.split("|", 2)] for line in lines if line.endswith("Packages")]
         unsuitable = {"own": False, "others": True}.get(origin) if not self.offline else None
         return [
-            row[1] for row in rows if row[0] == name and (self.repository.place in row[2]) is not unsuitable
+            row[1]
+            for row in rows
+            if len(row) == 3 and row[0] == name and (self.repository.place in row[2]) is not unsuitable
         ]
 
     def precompiled(self, name: str, kernel: str) -> dict[str, str]:

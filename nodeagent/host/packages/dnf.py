@@ -73,7 +73,7 @@ def parse_transaction(output: str) -> Transaction:
             index = _SECTIONS.get(words[0].rstrip(":"))
             group = None if index is None else groups[index]
         elif group is not None and words[0] == "replacing":
-            groups[2].add(words[1].rpartition(".")[0])
+            groups[2].update(word.rpartition(".")[0] for word in words[1:2])
         elif group is not None and not line.startswith("  "):  # dnf wraps the rest of a long row, indented.
             group.add(words[0])
     return Transaction(*map(frozenset, groups))

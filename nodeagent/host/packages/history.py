@@ -12,7 +12,9 @@ _DRIVER = r"(?:lib)?nvidia-(?!container|device-plugin)|(?:kmod|linux-modules)-nv
 def parse_apt(text: str) -> str | None:
     for entry in reversed(text.split("Start-Date: ")[1:]):
         if found := re.search(
-            rf"^(Install|Upgrade|Downgrade|Reinstall|Remove|Purge): .*?\b((?:{_DRIVER}).*?\))", entry, re.M
+            rf"^(Install|Upgrade|Downgrade|Reinstall|Remove|Purge): .*?\b((?:{_DRIVER}).{{0,200}}?\))",
+            entry,
+            re.M,
         ):
             command = re.search(r"^Commandline: (\S+)", entry, re.M)
             who = command[1].rpartition("/")[2] if command else "apt"

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterator
 
 _PUBLIC_KEY = 6
-_ARMOUR = re.compile(rb"-----BEGIN PGP PUBLIC KEY BLOCK-----(.*?)-----END", re.DOTALL)
+_ARMOUR = re.compile(
+    rb"-----BEGIN PGP PUBLIC KEY BLOCK-----((?:(?!-----BEGIN|-----END).)*+)-----END", re.DOTALL
+)
 
 
 def _unarmoured(data: bytes) -> bytes:
@@ -46,7 +48,7 @@ def _packets(data: bytes) -> Iterator[tuple[int, bytes, bytes]]:
 
 def keys(data: bytes) -> dict[str, bytes]:
     """Each primary key by fingerprint, with its subkeys and signatures. Raises ValueError."""
-    found: dict[str, bytes] = {}
+    found: dict[str, list[bytes]] = {}
     fingerprint = None
     for tag, body, whole in _packets(_unarmoured(data)):
         if tag == _PUBLIC_KEY:
@@ -55,8 +57,8 @@ def keys(data: bytes) -> dict[str, bytes]:
             fingerprint = hashlib.sha1(b"\x99" + len(body).to_bytes(2) + body).hexdigest().upper()
         if fingerprint is None:
             raise ValueError("it does not begin with a public key")
-        found[fingerprint] = found.get(fingerprint, b"") + whole
-    return found
+        found.setdefault(fingerprint, []).append(whole)
+    return {fingerprint: b"".join(packets) for fingerprint, packets in found.items()}
 
 
 def armoured(data: bytes) -> str:
