@@ -92,7 +92,8 @@ def _parse(path: Path, fallback: str | None = None) -> File:
     try:
         text = fallback if fallback and not path.exists() else path.read_bytes().decode()
         msgspec.convert(data := tomllib.loads(text), _Shape)
-        return File(path, text, data)
+        # A key of a thousand dotted parts is to overflow the stack here, and not in the middle of an edit.
+        return File(path, text, copy.deepcopy(data))
     except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise Failure(
             Cause.CONTAINERD_FAILED, f"{path}: {getattr(error, 'strerror', None) or error}"
@@ -205,7 +206,7 @@ def _edited(file: File, changes: dict[str, Any]) -> str:
 
     # Below a dotted key, tomlkit puts a new [table] in the wrong place.
     for style in (copy.copy, inline):
-        with suppress(ValueError, tomlkit.exceptions.TOMLKitError):
+        with suppress(ValueError, RecursionError, tomlkit.exceptions.TOMLKitError):
             update(document := tomlkit.parse(file.text), changes, style)
             if tomllib.loads(text := tomlkit.dumps(document)) == _merged(file.data, changes):
                 return text

@@ -31,6 +31,7 @@ def short(value):
         ('plugins.cri.containerd.runtimes.runc = "a"', "runtimes"),
         ('plugins."io.containerd.cri.v1.runtime".containerd.runtimes.runc.options = 1', "options"),
         (f"a = {DEEP}", "recursion"),
+        (f"[{'a.' * 600}a]", "recursion"),
     ],
     ids=short,
 )
