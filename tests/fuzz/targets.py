@@ -174,6 +174,8 @@ def cri_status(data, _):
 def credentials(data, path):
     """What follows `---` is the exec plugin's output. Nothing is run, and every path leads to the input."""
     document, _, printed = data.partition(b"\n---\n")
+    if document.count(b"[") > 50:  # PyYAML takes a second for each of these, which starves the fuzzer.
+        return
     path.unlink()
     path.write_bytes(document)
     with (
