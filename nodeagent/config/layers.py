@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -50,7 +51,7 @@ def load(files: Iterable[tuple[str, str]]) -> Config:
 def _contradiction(mig: Mig) -> str:
     indices = [index for rule in mig.gpus for index in rule.indices]
     if len(indices) > len(set(indices)):
-        return f"mig.gpus names GPU {max(indices, key=indices.count)} twice"
+        return f"mig.gpus names GPU {Counter(indices).most_common(1)[0][0]} twice"
     if not all(rule.indices for rule in mig.gpus):
         return "an entry of mig.gpus has no index"
     if mig.profile and mig.layout:

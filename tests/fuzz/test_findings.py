@@ -6,6 +6,8 @@ import time
 import pytest
 
 from nodeagent import paths
+from nodeagent.config import layers
+from nodeagent.config.schema import Mig, MigRule
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import containerd, grpc, kubelet, state, statusfile
 from nodeagent.host.containerd_config import Configuration
@@ -108,4 +110,12 @@ def test_a_line_that_never_ends_is_read_quickly(tmp_path, target, head, piece, t
 
     TARGETS[target].run(head + piece * times, tmp_path)
 
+    assert time.process_time() - start < 0.5
+
+
+def test_a_gpu_that_is_named_twice_is_found_quickly_in_a_long_list():
+    mig = Mig(gpus=(MigRule(tuple(range(1000)) * 15, "MIG1g"),))
+    start = time.process_time()
+
+    assert layers._contradiction(mig) == "mig.gpus names GPU 0 twice"
     assert time.process_time() - start < 0.5
