@@ -70,7 +70,7 @@ def _expectation(config: Config, facts: Facts) -> Expectation | Failure | None:
 
 
 def _stored_probes(root: Path) -> Probes:
-    with suppress(msgspec.DecodeError):
+    with suppress(msgspec.DecodeError, RecursionError):
         return msgspec.json.decode(files.read(files.inside(root, PROBES)) or "", type=Probes)
     return Probes(fabric_manager=probes.packaged_fabric_manager(root))
 

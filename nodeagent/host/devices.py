@@ -48,7 +48,7 @@ def numbers(path: str) -> Numbers | None:
     """Those of the file that is there: 0:0 if it is not a device, and None if there is none."""
     try:
         number = os.stat(path).st_rdev
-    except OSError:
+    except (OSError, ValueError):
         return None
     return os.major(number), os.minor(number)
 

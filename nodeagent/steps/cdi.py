@@ -23,11 +23,13 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], devices.Number
         spec = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         edits = [spec["containerEdits"], *(device["containerEdits"] for device in spec["devices"])]
         nodes = {
-            node.get("hostPath") or node["path"]: node for e in edits for node in e.get("deviceNodes") or []
+            str(node.get("hostPath") or node["path"]): node
+            for e in edits
+            for node in e.get("deviceNodes") or []
         }
         mounts = [str(mount["hostPath"]) for edit in edits for mount in edit.get("mounts") or []]
         sliced = {name for device in spec["devices"] if (name := str(device.get("name"))).startswith("MIG-")}
-    except (yaml.YAMLError, LookupError, TypeError, AttributeError):
+    except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError):
         return "is not a CDI specification"
     if not any(path.endswith(f".so.{survey.version}") for path in mounts):
         return f"has no library of driver {survey.version}"

@@ -14,6 +14,7 @@ BENCHMARKS = {
     "slice": reactions.resource_slice,
     "verdict": reactions.verdict,
     "idle": footprint.idle,
+    "growth": footprint.growth,
     "status": footprint.status,
     "scale": footprint.scale,
 }

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from tests.bench.measuring import PYTHON, Figure, guest, moments, seconds, typical
+from tests.bench.measuring import PYTHON, Figure, guest, moments, program, seconds, typical
 from tests.scenarios.operator import H100
 
 # Each of these is waited for once, and none can begin before the one before it has ended.
@@ -11,21 +11,27 @@ DOWNLOAD = 1
 LIBRARIES = "import pystemd, pyroute2, pynvml, requests, structlog, tenacity"
 
 
-def _bring_up():
+def _bring_up(serial=False):
     with guest() as node:
         for name, delay in (DELAYS | {"download": DOWNLOAD}).items():
             node.delay(name, delay)
+        if serial:
+            _override(node, f"ExecStart=\nExecStart={program(node)} daemon")
         took = seconds(node, "nodeagent start --wait ready")
         # The plugin's package can come while the driver loads.
         debs = [call for call in node.calls("archive GET") if ".deb" in call and "plugin" not in call]
-        serial = sum(step["seconds"] for step in node.status()["steps"] if step["milestone"] != "none")
-        return took, sum(DELAYS.values()) + DOWNLOAD * len(debs), serial
+        return took, sum(DELAYS.values()) + DOWNLOAD * len(debs)
+
+
+def _override(node, settings):
+    node.write("/etc/systemd/system/nodeagent.service.d/bench.conf", f"[Service]\n{settings}\n")
+    node.run("systemctl daemon-reload")
 
 
 def bring_up():
-    took, path, serial = map(median, zip(*(_bring_up() for _ in range(3)), strict=True))
+    took, path = map(median, zip(*(_bring_up() for _ in range(3)), strict=True))
     yield Figure("First bring-up, against its delays' critical path", "s", took, path, 1.1 * path)
-    yield Figure("  its steps' times, added up", "s", serial)
+    yield Figure("  one step at a time", "s", typical(lambda: _bring_up(serial=True)[0], 3))
 
 
 def work():
@@ -50,11 +56,16 @@ def warm():
 
         def reboot():
             node.reboot()
-            node.run("sleep 4; nodeagent wait --for driver")  # Watching sooner would take a core from it.
-            return moments(node, "^the driver is ready")[-1] - moments(node, "^Starting ")[-1]
+            node.run("sleep 6; nodeagent wait --for driver")  # Watching sooner would take a core from it.
+            began = int(node.show("nodeagent", "ExecMainStartTimestampMonotonic")) / 1e6
+            return moments(node, "^the driver is ready", clock="MONOTONIC")[-1] - began
 
+        amid = typical(reboot)
+        # As the baseline does, it then has the cores to itself.
+        _override(node, "ExecStartPre=sleep 3")
         took = typical(reboot)
-        baseline = typical(lambda: seconds(node, f"{PYTHON} -c '{LIBRARIES}'"))
+        baseline = typical(lambda: seconds(node, f"{PYTHON} -c '{LIBRARIES}'"), 9)
         yield Figure(
             "Warm boot to driver, against importing six libraries", "s", took, baseline, 2 * baseline
         )
+        yield Figure("  while the rest of the boot runs", "s", amid, baseline, 2 * baseline)

@@ -2,13 +2,12 @@
 
 import time
 
-from tests.bench.measuring import PYTHON, Figure, guest, seconds, typical
+from tests.bench.measuring import PYTHON, Figure, guest, program, seconds, typical
 
-IDLE_SECONDS = 120  # The longest interval of a step.
+IDLE_SECONDS = 600  # The longest interval of a step.
 PASSES = 2000
 GROUP = "/sys/fs/cgroup/system.slice/nodeagent.service"
-PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL);"
-PEAK += " print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000)"
+TAGGED = "azurelinux/3.0/azure-container-linux/nvidia-driver-cuda-open"
 
 
 def _megabytes(node):
@@ -29,15 +28,18 @@ def idle():
         yield Figure("Idle CPU", "% of a core", 100 * (_cpu_seconds(node) - before) / IDLE_SECONDS, limit=0.1)
         yield Figure("Idle memory", "MB PSS", _megabytes(node), limit=50)
 
+
+def growth():
+    with guest() as node:
+        node.start()
+
         def after_passes(count):
-            pid = node.pids("nodeagent")["nodeagent"]
-            node.run(
-                f"for _ in $(seq {count}); do kill -HUP {pid}; sleep 0.03; done; nodeagent start", timeout=600
-            )
+            node.run(f"{program(node)} passes {count} {node.show('nodeagent', 'MainPID')}", timeout=1800)
+            time.sleep(1)
             return _megabytes(node)
 
-        warmed = after_passes(200)
-        yield Figure(f"  growth over {PASSES} SIGHUPs", "MB", after_passes(PASSES) - warmed, limit=1)
+        warmed = after_passes(100)
+        yield Figure(f"Memory's growth over {PASSES} passes", "MB", after_passes(PASSES) - warmed, limit=1)
 
 
 def status():
@@ -49,7 +51,7 @@ def status():
 
 
 def _cost(node, command):
-    peak = float(node.out(f"{PYTHON} -c '{PEAK}' {command}"))
+    peak = float(node.out(f"{program(node)} peak {command}"))
     return typical(lambda: seconds(node, command), 3), peak
 
 
@@ -60,7 +62,7 @@ def _tenfold(name, usual, large):
 
 def _with_gpus(count):
     with guest(gpus=count) as node:
-        node.start()
+        assert node.start()["gpus"]["advertised"] == count
         return typical(lambda: seconds(node, "nodeagent start"), 3), _megabytes(node)
 
 
@@ -73,3 +75,14 @@ def scale():
             return _cost(node, "nodeagent doctor --kernel-log /root/log")
 
         yield from _tenfold("A log of 1,000,000 Xids, against 100,000", reading(100_000), reading(1_000_000))
+
+        def listing(count):
+            node.run(
+                f"cd /srv/registry/docker/registry/v2/repositories/{TAGGED}/_manifests/tags;"
+                f" seq -f v3.0.20260809-%g-azlinux3-x86-64 {count} | xargs mkdir -p"
+            )
+            command = f"{program(node)} tags 127.0.0.1:5000/{TAGGED}"
+            assert f"-{count}-azlinux3" in node.run(command).stdout
+            return _cost(node, command)
+
+        yield from _tenfold("10,000 registry tags, against 1,000", listing(1000), listing(10_000))

@@ -1,6 +1,7 @@
 import json
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 
 from tests.scenarios.operator import H100, Operated
@@ -32,6 +33,11 @@ def guest(sku=H100, **options):
     return Operated(f"bench-{os.getpid()}", sku, **options)
 
 
+def program(node):
+    """The command that runs one of guest_programs.py."""
+    return f"{PYTHON} {node.put(Path(__file__).with_name('guest_programs.py'))}"
+
+
 def typical(measure, runs=5):
     return median(measure() for _ in range(runs))
 
@@ -42,7 +48,7 @@ def seconds(node, command, before=":"):
     return int(node.run(script + "echo $(($(date +%s%N) - began))").stdout.split()[-1]) / 1e9
 
 
-def moments(node, pattern, matches="-u nodeagent"):
-    """When the journal got each such entry of this boot, in seconds since 1970."""
+def moments(node, pattern, matches="-u nodeagent", clock="REALTIME"):
+    """When the journal got each such entry of this boot, in seconds."""
     lines = node.journal(f"-o json {matches} -g '{pattern}'").splitlines()
-    return sorted(int(json.loads(line)["__REALTIME_TIMESTAMP"]) / 1e6 for line in lines)
+    return sorted(int(json.loads(line)[f"__{clock}_TIMESTAMP"]) / 1e6 for line in lines)

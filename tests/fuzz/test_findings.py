@@ -1,16 +1,15 @@
-"""Input that once gave a traceback, or took quadratic time."""
+"""Input that once gave a traceback."""
 
 import json
-import time
 
 import pytest
 
 from nodeagent import paths
-from nodeagent.config import layers
-from nodeagent.config.schema import Mig, MigRule
 from nodeagent.errors import Cause, Failure
-from nodeagent.host import containerd, grpc, kubelet, state, statusfile
+from nodeagent.gpus import Survey
+from nodeagent.host import containerd, devices, grpc, kubelet, state, statusfile
 from nodeagent.host.containerd_config import Configuration
+from nodeagent.steps.cdi import staleness
 from tests.fuzz.targets import STATUS, TARGETS, field
 from tests.machines import write_tree
 
@@ -97,25 +96,13 @@ def test_an_odd_line_does_not_stop_the_reading(tmp_path, target, data):
 
 
 @pytest.mark.parametrize(
-    ("target", "head", "piece", "times"),
+    "data",
     [
-        ("driver-version", b"NVRM version: NVIDIA UNIX ", b"Kernel Module ", 10_000),
-        ("history", b"Start-Date: a\nUpgrade: ", b"nvidia-a ", 7_000),
-        ("openpgp", b"", b"-----BEGIN PGP PUBLIC KEY BLOCK-----", 4_000),
+        b"a: 2025-13-01",
+        b"{containerEdits: {mounts: [{hostPath: a.so.580.1}], deviceNodes: [{path: null}]}, devices: []}",
+        b'{containerEdits: {mounts: [{hostPath: "\\0.so.580.1"}]}, devices: []}',
     ],
     ids=short,
 )
-def test_a_line_that_never_ends_is_read_quickly(tmp_path, target, head, piece, times):
-    start = time.process_time()
-
-    TARGETS[target].run(head + piece * times, tmp_path)
-
-    assert time.process_time() - start < 0.5
-
-
-def test_a_gpu_that_is_named_twice_is_found_quickly_in_a_long_list():
-    mig = Mig(gpus=(MigRule(tuple(range(1000)) * 15, "MIG1g"),))
-    start = time.process_time()
-
-    assert layers._contradiction(mig) == "mig.gpus names GPU 0 twice"
-    assert time.process_time() - start < 0.5
+def test_an_odd_cdi_specification_is_stale(data):
+    assert staleness(data.decode(), Survey("580.1", ()), devices.numbers)

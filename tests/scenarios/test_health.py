@@ -176,7 +176,7 @@ def test_a_restarted_fabric_manager_and_a_fatal_sxid_ask_for_a_reset(boot):
     node.until("nodeagent status | grep 'advertised 8'")
     assert (node.status()["state"], node.pids(PLUGIN_UNIT)) == ("degraded", plugin)
     assert len(node.calls("nv-fabricmanager -c")) <= 2
-    node.run("lab kmsg 'nvidia-nvswitch0: SXid (PCI:0021:00:00.0): 20034, Fatal, Link 30 LTSSM Fault Up'")
+    node.run("lab kmsg 'nvidia-nvswitch0: SXid (PCI:0061:00:00.0): 20034, Fatal, Link 30 LTSSM Fault Up'")
     assert "SXid 20034" in has_error(node, "gpu-needs-reset")["message"]
     node.until(f"! systemctl is-active {PLUGIN_UNIT}")
 

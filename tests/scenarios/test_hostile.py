@@ -17,11 +17,10 @@ def test_a_bring_up_outlasts_systemd_and_dbus_coming_and_going_in_every_step(boo
     node.delay("dkms", 1)
     node.start(None, "--wait=none")
     node.write("/run/systemd/system/dbus.service.d/x.conf", "[Unit]\nStartLimitIntervalSec=0\n")
+    node.run("systemctl daemon-reload")
     daemon = node.pids("nodeagent")
 
-    node.run(
-        f"systemctl daemon-reload; while ! grep -q ^cuInit /var/log/lab/calls; do systemctl {blow}; sleep 0.7; done"
-    )
+    node.run(f"until grep -q ^cuInit /var/log/lab/calls; do systemctl {blow}; sleep 0.7; done")
 
     node.until("nodeagent wait --for driver")
     assert (node.pids("nodeagent"), node.out("dpkg --audit")) == (daemon, "")

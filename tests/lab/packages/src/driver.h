@@ -10,6 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#define MOST_GPUS 80
 #define DRIVER "/run/lab/driver/"
 #define MIG_MODE DRIVER "mig-mode/"
 #define FAULTS "/var/lib/lab/faults/"

@@ -6,7 +6,7 @@ enum { XID = 0x8, SUPPORTED = 0xb, POLL_MILLISECONDS = 50 };
 
 typedef struct { Gpu *gpu; unsigned long long type, data; unsigned instance, compute; } Event;
 /* Offsets into the queue. A GPU's events count from where it was registered. */
-typedef struct { long next; struct { int on; long since; } watched[32]; } Set;
+typedef struct { long next; struct { int on; long since; } watched[MOST_GPUS]; } Set;
 
 static long queued(void) {
     struct stat queue;

@@ -16,7 +16,7 @@ static inline int suffers(Gpu *gpu, const char *fault) { return gpu->minor == 0 
 static inline int has_process(Gpu *gpu) { return suffers(gpu, FAULTS "gpu-process"); }
 
 #pragma GCC visibility push(hidden)
-extern Gpu gpus[32];
+extern Gpu gpus[MOST_GPUS];
 extern unsigned count, sessions;
 
 void mig_attach(void);

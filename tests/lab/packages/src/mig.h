@@ -17,7 +17,7 @@ typedef Instance Board[GPU_INSTANCES];
     __attribute__((unused)) Instance *instance = &boards[compute->domain][compute->instance]
 
 /* Indexed by PCI domain, which starts at 1. */
-enum { BOARDS = 33 };
+enum { BOARDS = MOST_GPUS + 1 };
 __attribute__((visibility("hidden"))) extern Board *boards;
 
 static inline int is_state(void *handle) { return handle >= (void *)boards && handle < (void *)(boards + BOARDS); }

@@ -9,7 +9,7 @@ typedef struct { unsigned code, state; char info[128], product[128]; unsigned en
 typedef struct { int supported; unsigned count; Feature features[3]; } Features;
 typedef struct { unsigned pid; unsigned long long bytes; unsigned instance, compute; } Process;
 
-Gpu gpus[32];
+Gpu gpus[MOST_GPUS];
 unsigned count, sessions;
 static int in_use = -1;
 
@@ -42,7 +42,7 @@ static void discover(void) {
     char node[32];
     count = 0;
     if (!table) return;
-    for (Gpu g; count < 32 && fscanf(table, "%u %u %47s %x %u %d.%d %95[^\n]", &g.domain, &g.minor, g.uuid,
+    for (Gpu g; count < MOST_GPUS && fscanf(table, "%u %u %47s %x %u %d.%d %95[^\n]", &g.domain, &g.minor, g.uuid,
                                      &g.id, &g.mib, &g.major_cc, &g.minor_cc, g.name) == 8;) {
         snprintf(node, sizeof node, "/dev/nvidia%u", g.minor);
         if (!in_pod() || exists(node)) gpus[count++] = g;

@@ -1,0 +1,53 @@
+"""Runs in a guest, under the agent's own interpreter: `guest_programs.py NAME ARGUMENT…`."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+
+def peak(*command):
+    subprocess.run(command, stdout=subprocess.DEVNULL)
+    print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000)
+
+
+def passes(count, pid):
+    """Has the daemon check every step, and waits until it has, so many times."""
+    from nodeagent.host import statusfile
+
+    for _ in range(int(count)):
+        asked = time.monotonic()
+        os.kill(int(pid), signal.SIGHUP)
+        while statusfile.current()["checkedSince"] < asked:
+            time.sleep(0.02)
+
+
+def tags(repository):
+    from nodeagent.config.schema import Registry
+    from nodeagent.errors import Cause
+    from nodeagent.host import oci, sysext_images
+
+    access = oci.Access((Registry(repository.partition("/")[0], plain_http=True),), "http://127.0.0.1:8169")
+    found = oci.Client(repository, access, Cause.SYSEXT_FETCH_FAILED).tags()
+    print(len(found), *sysext_images.tags_to_try(found, "3.0.20260809", "x86_64"))
+
+
+def daemon():
+    """The daemon, with one step at a time."""
+    from nodeagent.cli import main
+    from nodeagent.engine import graph
+
+    turn, attempt = threading.Lock(), graph.attempt
+
+    def in_turn(*arguments):
+        with turn:
+            return attempt(*arguments)
+
+    graph.attempt = in_turn
+    main()
+
+
+{each.__name__: each for each in (peak, passes, tags, daemon)}[sys.argv[1]](*sys.argv[2:])
