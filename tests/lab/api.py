@@ -145,11 +145,11 @@ class Node:
 
     def until(self, cmd: str, timeout: float = 60) -> subprocess.CompletedProcess[str]:
         """Repeat a command until it succeeds."""
-        deadline = time.monotonic() + timeout
+        began = time.monotonic()
         while (result := self.run(cmd, check=False, timeout=timeout + 10)).returncode:
-            if time.monotonic() > deadline:
+            if (waited := time.monotonic() - began) > timeout:
                 raise TimeoutError(f"{cmd!r} still fails after {timeout} s:\n{result.stdout}{result.stderr}")
-            time.sleep(0.25)
+            time.sleep(min(0.25 + waited / 4, 1))
         return result
 
     def write(self, path: str, content: str | bytes) -> None:

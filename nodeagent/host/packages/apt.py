@@ -70,15 +70,22 @@ class Apt(Manager):
     def headers(self, kernel: str) -> str:
         return f"linux-headers-{kernel}"
 
-    def installed(self) -> dict[str, Package]:
+    def _rows(self) -> list[list[str]]:
         fields = "${Package} ${Version} ${db:Status-Want} ${db:Status-Status}\n"
         if not (result := programs.run("dpkg-query", "-Wf", fields)).ok:
             raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why, transient=True)
+        return [row for row in map(str.split, result.output.splitlines()) if len(row) == 4]
+
+    def installed(self) -> dict[str, Package]:
         return {
-            row[0]: Package(row[1], row[2] == "hold", row[3] in _WHOLE)
-            for row in map(str.split, result.output.splitlines())
-            if len(row) == 4 and row[3] not in ("not-installed", "config-files")
+            name: Package(version, want == "hold", status in _WHOLE)
+            for name, version, want, status in self._rows()
+            if status not in ("not-installed", "config-files")
         }
+
+    def _half_unpacked(self) -> dict[str, str]:
+        """apt takes these for installed, unless they are named to be reinstalled."""
+        return {name: version for name, version, _, status in self._rows() if status == "half-installed"}
 
     def owns(self, path: Path) -> bool:
         return programs.run("dpkg-query", "-S", f"*/{path.name}").ok
@@ -97,7 +104,8 @@ class Apt(Manager):
             self._run(["dpkg", "--configure", "-a", *_KEEP_EDITS])  # The install reports what stays broken.
 
     def is_broken(self) -> bool:
-        return "Unmet dependencies" in programs.run("apt-get", "check", "--simulate", *self._options()).errors
+        check = programs.run("apt-get", "check", "--simulate", *self._options())
+        return "Unmet dependencies" in check.errors or bool(self._half_unpacked())
 
     def update(self) -> Failure | None:
         repository, sources = self.repository, {}
@@ -215,13 +223,10 @@ class Apt(Manager):
         flags += [f"-oDpkg::Options::={option}" for option in _KEEP_EDITS]
         flags += ["--allow-change-held-packages", "--allow-downgrades"]
         flags += ["--ignore-hold"] * bool(request.driver) + ["--fix-broken"] * request.mend
-        # apt takes a package that is half unpacked for installed, unless it is named to be reinstalled.
-        halves = {name: each.version for name, each in self.installed().items() if not each.whole}
-        exact = {n: v for n, v in halves.items() if upstream(v) == request.driver and not request.mend}
-        exact = {n: v for n, v in (exact | dict(request.exact)).items() if n not in request.remove}
-        flags += ["--reinstall"] * (
-            request.reinstall or not halves.keys().isdisjoint([*exact, *request.newest])
-        )
+        exact = dict(request.exact)
+        if request.mend:
+            exact = {name: v for name, v in self._half_unpacked().items() if upstream(v) == request.driver}
+        flags += ["--reinstall"] * (request.reinstall or request.mend)
         names = [f"{name}={version}" for name, version in exact.items()]
         names += [*request.newest, *(f"{name}-" for name in request.remove)]
         return ["apt-get", "install", "-qy", *flags, *self._options(), *names]

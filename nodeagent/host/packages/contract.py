@@ -138,7 +138,7 @@ class Manager(ABC):
         pass
 
     def is_broken(self) -> bool:
-        """Whether what is installed lacks dependencies, so that no transaction can begin."""
+        """Whether an interrupted transaction has left what an ordinary one cannot put right."""
         return False
 
     def cache_only(self) -> Self:

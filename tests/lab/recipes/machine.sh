@@ -16,7 +16,9 @@ python3 -m compileall -q $python/lib/python3/dist-packages/standins
 cp -r units/* /usr/lib/systemd/system
 systemctl enable lab-hardware.service lab-booted.service lab-imds.socket lab-archive.socket lab-registry.socket
 systemctl mask console-getty.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer \
-    ldconfig.service systemd-update-done.service
+    ldconfig.service systemd-update-done.service systemd-logind.service
+# A guest has nothing for them to find, and they would run at every reload.
+rm /usr/lib/systemd/system-generators/*
 # Empty, not missing: a first boot would apply presets and enable every unit.
 : > /etc/machine-id
 

@@ -6,6 +6,8 @@ authentication:
   x509:
     clientCAFile: /etc/kubernetes/pki/ca.crt
 nodeStatusUpdateFrequency: 1s
+# A pod whose claim kubelet could not prepare at once is tried again only after this long.
+syncFrequency: 5s
 # The rest lets kubelet run in a user namespace that has no cgroup controllers.
 cgroupDriver: cgroupfs
 cgroupsPerQOS: false
