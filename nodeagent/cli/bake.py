@@ -7,10 +7,9 @@ import msgspec
 
 from nodeagent import paths
 from nodeagent.cli import render
-from nodeagent.engine.attempt import attempt
+from nodeagent.engine.attempt import converge
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import configfiles, driverfiles, files, install, inventory, locks, proxy
-from nodeagent.host.driverfiles import find_driver
 from nodeagent.plan import planner
 from nodeagent.steps import Host
 
@@ -20,7 +19,7 @@ def run(options: Namespace) -> int:
     config = msgspec.structs.replace(loaded.config, sku=options.sku)
     # The image boots its newest kernel on the named size, whatever the builder runs and is.
     kernel = driverfiles.newest_kernel()
-    facts = replace(inventory.gather(), kernel=kernel, driver=find_driver(kernel=kernel))
+    facts = replace(inventory.gather(), kernel=kernel, driver=driverfiles.find_driver(kernel=kernel))
     plan = planner.plan(config, replace(facts, gpus=None, switches=(), remembered_gpus=None, azure=True))
     if not plan.hardware.kinds:
         raise Failure(Cause.USAGE, plan.driver.reason)
@@ -33,9 +32,7 @@ def run(options: Namespace) -> int:
     render.say("\n".join([*plan.story(), *(f"warning: {warning}" for warning in plan.warnings)]))
     steps = []
     for step in planner.bake_steps(plan):
-        result = attempt(step, Host(), lambda _: True, lambda: True, lambda _: None)
-        if isinstance(result, Failure):
-            raise result
+        result = converge(step, Host())
         print(f"  {render.mark('done', sys.stderr)} {step.summary:<22}  {result.message}", file=sys.stderr)
         steps.append({"id": step.id, "message": result.message})
 

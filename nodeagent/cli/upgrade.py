@@ -11,7 +11,7 @@ from nodeagent.cli.control import nudge, refuse_if_paused, require_root
 from nodeagent.cli.follow import Story
 from nodeagent.config.schema import Config
 from nodeagent.daemon import upgrades
-from nodeagent.engine.attempt import attempt
+from nodeagent.engine.attempt import converge
 from nodeagent.engine.retry import retried
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import Facts, Release, Upgrade, satisfies
@@ -59,16 +59,10 @@ def _stage(plan: planner.Plan, wanted: str, keep_old: bool) -> Release:
         if isinstance(step, DriverPackages) and step.installs_driver:
             return Release(retried(lambda: step.stage(keep_old), step.retry_seconds))  # noqa: B023
         if isinstance(step, SysextsMerged | RunfileInstalled):
-            result = attempt(
-                replace(step, cache_only=True), Host(), lambda _: True, lambda: True, lambda _: None
-            )
-            if isinstance(result, Failure):
-                raise result
-            return (
-                Release(step.runfile.version)
-                if isinstance(step, RunfileInstalled)
-                else Release(wanted, wanted)
-            )
+            converge(replace(step, cache_only=True), Host())
+            if isinstance(step, RunfileInstalled):
+                return Release(step.runfile.version)
+            return Release(wanted, wanted)
     if (found := plan.facts.driver.usable) and satisfies(found.version, wanted):
         return Release(found.version)  # Somebody else has installed it, and it has yet to be loaded.
     raise Failure(

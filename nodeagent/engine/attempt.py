@@ -49,3 +49,11 @@ def attempt(
         if failure.cause is Cause.INTERNAL_ERROR:
             log.error("unexpected exception", exc_info=error)
         return failure
+
+
+def converge(step: Step[Any], host: object) -> Verdict:
+    """For a command that runs a step with no engine. Raises the step's failure."""
+    result = attempt(step, host, may_apply=lambda _: True, wanted=lambda: True, progress=lambda _: None)
+    if isinstance(result, Failure):
+        raise result
+    return result
