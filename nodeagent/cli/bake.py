@@ -1,4 +1,3 @@
-import os
 import sys
 from argparse import Namespace
 from dataclasses import replace
@@ -7,6 +6,7 @@ import msgspec
 
 from nodeagent import paths
 from nodeagent.cli import render
+from nodeagent.cli.privileges import require_root
 from nodeagent.engine.attempt import converge
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import configfiles, driverfiles, files, install, inventory, locks, proxy
@@ -23,8 +23,7 @@ def run(options: Namespace) -> int:
     plan = planner.plan(config, replace(facts, gpus=None, switches=(), remembered_gpus=None, azure=True))
     if not plan.hardware.kinds:
         raise Failure(Cause.USAGE, plan.driver.reason)
-    if os.geteuid():
-        raise Failure(Cause.NOT_ROOT, "bake installs packages")
+    require_root("bake", "installs packages")
     if locks.take(paths.LOCK) is None or facts.driver.loaded:
         raise Failure(Cause.GPUS_BUSY, "bake is for a builder, and the agent or the driver runs here")
 

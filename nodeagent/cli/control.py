@@ -1,16 +1,10 @@
 """What the commands that steer the daemon share."""
 
-import os
 import signal
 
 from nodeagent import paths
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import locks, records, systemd
-
-
-def require_root(command: str) -> None:
-    if os.geteuid():
-        raise Failure(Cause.NOT_ROOT, f"{command} changes this machine")
 
 
 def refuse_if_paused() -> None:

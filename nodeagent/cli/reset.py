@@ -2,7 +2,7 @@ from argparse import Namespace
 
 from nodeagent import paths
 from nodeagent.cli import observing, render
-from nodeagent.cli.control import require_root
+from nodeagent.cli.privileges import require_root
 from nodeagent.daemon import metrics, node
 from nodeagent.daemon.outputs import REBOOT_MARK
 from nodeagent.errors import Cause, Failure

@@ -3,7 +3,8 @@ from argparse import Namespace
 
 from nodeagent import paths
 from nodeagent.cli import render
-from nodeagent.cli.control import nudge, require_root
+from nodeagent.cli.control import nudge
+from nodeagent.cli.privileges import require_root
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import statusfile
 

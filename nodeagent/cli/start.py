@@ -5,8 +5,9 @@ from argparse import Namespace
 
 from nodeagent import paths
 from nodeagent.cli import render
-from nodeagent.cli.control import refuse_if_paused, require_root
+from nodeagent.cli.control import refuse_if_paused
 from nodeagent.cli.follow import conclude, follow
+from nodeagent.cli.privileges import require_root
 from nodeagent.engine.retry import retried
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import configfiles, files, install, inventory, kubelet, locks, statusfile, systemd

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from nodeagent import paths
 from nodeagent.cli import render
-from nodeagent.cli.control import nudge, refuse_if_paused, require_root
+from nodeagent.cli.control import nudge, refuse_if_paused
 from nodeagent.cli.follow import Story
+from nodeagent.cli.privileges import require_root
 from nodeagent.config.schema import Config
 from nodeagent.daemon import upgrades
 from nodeagent.engine.attempt import converge
