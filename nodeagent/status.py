@@ -83,6 +83,11 @@ def stopped(last: Status | None, when: str) -> Status:
     return status
 
 
+def reason_of(error: ErrorDocument) -> str:
+    """The error's name in CamelCase, as a condition has it."""
+    return error["name"].title().replace("-", "")
+
+
 def steps_of(status: Status, milestone: Milestone) -> list[StepStatus]:
     return [step for step in status["steps"] if step["milestone"] in ("driver", milestone)]
 

@@ -27,7 +27,7 @@ def run(options: Namespace) -> int:
                 Cause.WAIT_TIMED_OUT, f"the pause holds, but this has yet to end: {', '.join(busy)}"
             )
         time.sleep(0.05)
-    end = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(until)) if until else None
+    end = statusfile.timestamp(until) if until else None
     render.report(
         options.output, {"paused": True, "until": end}, [f"paused until {end or '`nodeagent resume`'}"]
     )

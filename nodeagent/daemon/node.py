@@ -8,7 +8,7 @@ from typing import Any, NotRequired, TypedDict
 from nodeagent.config.schema import Cluster
 from nodeagent.host import kubeapi, statusfile
 from nodeagent.host.kubeconfig import Kubeconfig, Unreachable
-from nodeagent.status import Status
+from nodeagent.status import Status, reason_of
 
 CONDITION = "GPUReady"
 _OWNED = "nodeagent/labels"  # The annotation that lists the labels which the agent may remove.
@@ -54,8 +54,7 @@ def condition_of(status: Status) -> tuple[str, str, str]:
     """Its message stays the same through a bring-up, so that the steps cost no request each."""
     ready, error = status["conditions"][0], status["error"]
     if ready["status"] == "False" and error:
-        reason = error["name"].title().replace("-", "")
-        return "False", reason, f"E{error['code']} {error['name']}: {error['message']}"[:1000]
+        return "False", reason_of(error), f"E{error['code']} {error['name']}: {error['message']}"[:1000]
     if ready["reason"] == "InProgress":
         return "False", "InProgress", "the GPUs are not ready yet; see `nodeagent status`"
     return ready["status"], ready["reason"], ready["message"]

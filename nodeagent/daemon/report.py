@@ -5,7 +5,18 @@ from collections.abc import Sequence
 from nodeagent.engine.graph import Progress
 from nodeagent.errors import Cause, Failure, printable
 from nodeagent.plan.planner import Plan
-from nodeagent.status import PASSED, Condition, Milestone, State, Status, StepStatus, blank, outcome, steps_of
+from nodeagent.status import (
+    PASSED,
+    Condition,
+    Milestone,
+    State,
+    Status,
+    StepStatus,
+    blank,
+    outcome,
+    reason_of,
+    steps_of,
+)
 
 _UNCOUNTED = ("pending", "degraded")
 
@@ -37,7 +48,7 @@ def _condition(kind: str, milestone: Milestone, status: Status, before: Status |
     result = outcome(status, milestone)
     steps = steps_of(status, milestone)
     if isinstance(result, dict):
-        truth, reason, message = "False", result["name"].title().replace("-", ""), result["message"]
+        truth, reason, message = "False", reason_of(result), result["message"]
     elif status["state"] == "no-gpu":
         truth, reason, message = "False", "NoGpu", "this host has no NVIDIA GPU"
         message = status["story"][-1] if status["gpus"]["pci"] and status["story"] else message

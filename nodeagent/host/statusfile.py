@@ -9,8 +9,8 @@ from nodeagent.host import files, locks
 from nodeagent.status import Status, blank, stopped
 
 
-def timestamp() -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+def timestamp(moment: float | None = None) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
 def publish(status: Status) -> None:
