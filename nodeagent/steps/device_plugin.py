@@ -22,7 +22,6 @@ from nodeagent.steps.plugins import ALLOCATORS, DEVICE_PLUGIN
 from nodeagent.steps.serving import Serves
 
 _SHARING = paths.STATE.parent / "device-plugin.json"
-_REREGISTRATION_SECONDS = 0.6
 
 
 def sharing(strategy: Strategy, slicing: TimeSlicing, survey: Survey) -> dict[str, Any]:
@@ -69,6 +68,7 @@ class DevicePluginServes(Serves):
         str(systemd.drop_in(DEVICE_PLUGIN.unit)),
     )
     interval = 60
+    grace = 0.6  # It registers again when kubelet comes back.
 
     def _wanted(self, host: Host) -> tuple[Strategy, TimeSlicing]:
         survey, slicing = host.nvml.knowing(set(), self.nvml_seconds), self.options.time_slicing
@@ -114,11 +114,6 @@ class DevicePluginServes(Serves):
         if not running.nvidia_sockets():
             return None  # kubelet keeps the connection that it has, and could not make another.
         return running.allocatable() or (set() if running.reported_all_unhealthy() else None)
-
-    def is_registered(self, host: Host, unit: str) -> bool:
-        return self.registers_within(
-            host, _REREGISTRATION_SECONDS, unit
-        )  # As it does when kubelet comes back.
 
     def start(self, host: Host, running: Kubelet) -> None:
         after_boot = state.load().allocator == self.plugin.unit and not systemd.started_at(self.unit(running))

@@ -62,6 +62,7 @@ class Serves(HostStep):
     kubelet: KubeletSettings
     health: Health
     plugin: ClassVar[Plugin]
+    grace: ClassVar[float] = 0  # How long one that runs gets to register by itself, before it is restarted.
 
     @abstractmethod
     def settings(self, host: Host, running: Kubelet) -> str:
@@ -86,7 +87,7 @@ class Serves(HostStep):
         unit = self.unit(running)
         systemd.start(unit, self.cause, restart=True)
         state.settle(unit)
-        if not self.registers_within(host, self.patience, unit):
+        if not self._registers_within(host, self.patience, unit):
             words = programs.last_lines(systemd.output(unit), 2)
             why = f"{unit} runs, but kubelet has no devices from it after {self.patience:g} s: {words}"
             raise Failure(self.cause, why)
@@ -169,16 +170,14 @@ class Serves(HostStep):
         if rival := self._rival(running):
             exclusive.withdraw(running, rival, self.kubelet)
         try:
-            if state.owes(unit) or not (systemd.unit(unit).active and self.is_registered(host, unit)):
+            may_stay = not state.owes(unit) and systemd.unit(unit).active
+            if not (may_stay and self._registers_within(host, self.grace, unit)):
                 self.start(host, running)
         except Failure as failure:
             raise self._give_up(host, running, failure) from None
         with suppress(Unreachable):
             if self.plugin in ALLOCATORS and self.listed(host, running) is not None:
                 state.update(allocator=self.plugin.unit)
-
-    def is_registered(self, host: Host, unit: str) -> bool:
-        return self.registers_within(host, 0, unit)
 
     def _give_up(self, host: Host, running: Kubelet, failure: Failure) -> Failure:
         """Puts the allocator that last worked back. Each further try would take its GPUs away for a while."""
@@ -193,7 +192,7 @@ class Serves(HostStep):
         host.given_up[self.circumstances(running)] = failure
         return failure
 
-    def registers_within(self, host: Host, seconds: float, unit: str) -> bool:
+    def _registers_within(self, host: Host, seconds: float, unit: str) -> bool:
         """Also true where it can no longer be told, which the next check reports."""
         began = time.monotonic()
         while True:
