@@ -63,7 +63,7 @@ class Outputs:
         if status["state"] == "no-gpu" or not (plan or status["error"]):
             return self.reporter.tell(config.kubelet, node.NOTHING if status["gpus"]["pci"] else None)
         # A survey from before CUDA works may be of a layout that is about to go.
-        slicing = self._host.served.get("time-slicing")
+        slicing = self._host.time_slicing
         works = any(entry.step.id == "cuda" and entry.state in PASSED for entry in progress)
         survey = self._host.nvml.last if works else None
         if (basis := (plan and plan.config, survey, slicing)) != self._labelled[0]:

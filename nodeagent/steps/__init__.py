@@ -15,7 +15,7 @@ XID = "xid"
 EVIDENCE = "evidence"  # An Xid, or a survey with news of the GPUs' health.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Host:
     """What the steps of one daemon share."""
 
@@ -26,11 +26,14 @@ class Host:
     given_up: dict[object, Failure] = field(default_factory=dict)  # Likewise, but only until `start`.
     # What each DRA driver had published: on what occasion, for how long that is trusted, and its devices.
     slices: dict[str, tuple[object, float, set[str]]] = field(default_factory=dict)
-    served: dict[str, TimeSlicing] = field(default_factory=dict)  # Which may lag behind the configuration.
+    # The compute-domain kubeconfig that last worked: its mtime, and until when that is trusted.
+    credential: tuple[int, float] | None = None
+    time_slicing: TimeSlicing | None = None  # As it is served, which may lag behind the configuration.
 
     def start_over(self) -> None:
         self.given_up.clear()
         self.slices.clear()
+        self.credential = None
 
 
 HostStep = Step[Host]

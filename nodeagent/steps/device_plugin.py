@@ -81,7 +81,7 @@ class DevicePluginServes(Serves):
         if (strategy, slicing) != old and exclusive.grantees(running, self.plugin):
             there = layouts.strategy(Mig(), host.nvml.knowing(set(), self.nvml_seconds))
             strategy, slicing = old[0] if there != "none" and old[0] in ("mixed", there) else strategy, old[1]
-        host.served["time-slicing"] = slicing
+        host.time_slicing = slicing
         return strategy, slicing
 
     def _sharing(self, host: Host, running: Kubelet) -> str | None:

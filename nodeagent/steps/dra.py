@@ -165,14 +165,14 @@ class ComputeDomainsServe(_DraPlugin):
     def _try_credential(self, host: Host) -> None:
         """Without the right or the kind, the plugin would wait in silence. A token also expires."""
         occasion, now = os.stat(self.options.kubeconfig).st_mtime_ns, time.monotonic()
-        tried_on, until, _ = host.slices.get(self.id, (None, 0, set()))
+        tried_on, until = host.credential or (None, 0)
         if tried_on != occasion or now > until:
             path = "/apis/resource.nvidia.com/v1beta1/computedomains"
             if kubeapi.request(Kubeconfig(self.options.kubeconfig), "GET", path, limit="1") is None:
                 raise Failure(
                     self.cause, "the cluster has no ComputeDomain kind; install NVIDIA's controller"
                 )
-            host.slices[self.id] = occasion, now + _TRUST_SECONDS, set()
+            host.credential = occasion, now + _TRUST_SECONDS
 
     def judge(self, host: Host, listed: set[str]) -> Verdict:
         return Fine(f"it publishes {', '.join(sorted(listed)[:4])}")
