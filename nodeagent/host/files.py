@@ -36,9 +36,10 @@ def tail(path: Path, size: int) -> str | None:
 
 def remove(path: Path | str) -> None:
     """A file, a link or a whole directory, if it is there."""
-    shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else Path(path).unlink(
-        missing_ok=True
-    )
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    else:
+        Path(path).unlink(missing_ok=True)
 
 
 def remove_if_empty(directory: Path) -> None:

@@ -88,11 +88,13 @@ def is_masked(name: str) -> bool:
 
 
 def set_masked(name: str, masked: bool) -> None:
-    if is_masked(name) != masked:
-        _call(
-            name, *(("MaskUnitFiles", "asbb", False, False) if masked else ("UnmaskUnitFiles", "asb", False))
-        )
-        reload()
+    if is_masked(name) == masked:
+        return
+    if masked:
+        _call(name, "MaskUnitFiles", "asbb", False, False)
+    else:
+        _call(name, "UnmaskUnitFiles", "asb", False)
+    reload()
 
 
 def reset_failed(name: str) -> None:

@@ -22,4 +22,7 @@ class AksMarker(HostStep):
         return Fine(f"the managed GPU experience is {'on' if self.managed else 'off'}")
 
     def apply(self, host: Host) -> None:
-        files.write(_MARKER, "") if self.managed else _MARKER.unlink(missing_ok=True)
+        if self.managed:
+            files.write(_MARKER, "")
+        else:
+            _MARKER.unlink(missing_ok=True)

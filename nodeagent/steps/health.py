@@ -167,7 +167,10 @@ class Healthy(HostStep):
         spoiled = [fault for fault, _ in verdicts(host, self.settings) if fault.spoils_gpu]
         withhold = bool(withholding(host, self.settings))
         for flag in _flags():
-            flag.touch() if withhold else flag.unlink(missing_ok=True)
+            if withhold:
+                flag.touch()
+            else:
+                flag.unlink(missing_ok=True)
         if withhold and self._exposes(host, spoiled):
             time.sleep(
                 max(0, min(_PLUGIN_SECONDS, max(f.at for f in spoiled) + _PLUGIN_SECONDS - time.time()))
@@ -193,4 +196,7 @@ class NvmlEventsHeard(HostStep):
         return Fine("NVML's events and the kernel's log" if wanted else "the kernel's log")
 
     def apply(self, host: Host) -> None:
-        kernel_log.stop_listening() if host.kernel_log.hears_nvml else host.kernel_log.listen_to_nvml()
+        if host.kernel_log.hears_nvml:
+            kernel_log.stop_listening()
+        else:
+            host.kernel_log.listen_to_nvml()

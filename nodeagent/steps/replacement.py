@@ -110,8 +110,10 @@ def unload(upgrading: bool = False) -> None:
         if unit == DRA_DRIVER.unit:
             refuse_if_busy(upgrading)  # No pod can get a GPU now, but one may have got it just before.
     if inventory.pci()[1]:
-        # Azure gives a guest no way to reset its GPUs.
-        state.update(reboot_after=inventory.boot_id()) if inventory.gather().azure else state.owe(GPU_RESET)
+        if inventory.gather().azure:  # It gives a guest no way to reset its GPUs.
+            state.update(reboot_after=inventory.boot_id())
+        else:
+            state.owe(GPU_RESET)
     for module in modules:
         if not (result := kernel.unload(module)).ok:
             # A user inside the kernel shows in no list. The node goes back to how it was.

@@ -164,7 +164,10 @@ class Serves(HostStep):
             state.owe(unit)
             flex.copy(copies)
             for path, text in outdated.items():
-                files.write(path, text) if text else path.unlink(missing_ok=True)
+                if text:
+                    files.write(path, text)
+                else:
+                    path.unlink(missing_ok=True)
         if not self.plugin.driver and self._may_forget(host, running, self.listed(host, running)):
             state.owe(unit)
         if rival := self._rival(running):
