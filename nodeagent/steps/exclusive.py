@@ -15,6 +15,11 @@ from nodeagent.steps import Host, HostStep
 from nodeagent.steps.plugins import ALLOCATORS, PLUGINS, Plugin
 
 
+def is_ours(running: Kubelet, plugin: Plugin) -> bool:
+    """The agent's drop-in is the sign that it, and not the site, runs the unit."""
+    return systemd.drop_in(running.machine.unit(plugin.unit)).exists()
+
+
 def is_up(running: Kubelet, plugin: Plugin) -> bool:
     unit = systemd.unit(running.machine.unit(plugin.unit))
     return unit.running or unit.crashed
@@ -35,7 +40,7 @@ def predecessor(running: Kubelet, plugin: Plugin) -> Plugin | None:
     """The allocator that served last, if `plugin` is to take its place and has not yet worked."""
     last = state.load().allocator if plugin in ALLOCATORS else None
     others = (each for each in ALLOCATORS if each.unit == last and each is not plugin)
-    return next((each for each in others if systemd.drop_in(running.machine.unit(each.unit)).exists()), None)
+    return next((each for each in others if is_ours(running, each)), None)
 
 
 def withdraw(running: Kubelet, plugin: Plugin, settings: KubeletSettings) -> None:
@@ -74,7 +79,7 @@ class OneAllocator(HostStep):
 
     def _unwanted(self, running: Kubelet) -> list[Plugin]:
         """The agent withdraws only what it started: where it is to run none, or would double a stranger."""
-        ours = [each for each in ALLOCATORS if systemd.drop_in(running.machine.unit(each.unit)).exists()]
+        ours = [each for each in ALLOCATORS if is_ours(running, each)]
         # kubelet keeps only the later of two of one kind, and the one that left would take the socket.
         strangers = {each for each in ALLOCATORS if _foreigner(_sockets(running, each))}
         return [each for each in ours if (not self.keep or strangers - {each}) and is_up(running, each)]

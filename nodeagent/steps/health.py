@@ -124,9 +124,7 @@ class Healthy(HostStep):
     def _serving(self) -> tuple[Kubelet, Plugin] | None:
         if running := kubelet.find():
             for plugin in ALLOCATORS:
-                if systemd.drop_in(running.machine.unit(plugin.unit)).exists() and exclusive.is_up(
-                    running, plugin
-                ):
+                if exclusive.is_ours(running, plugin) and exclusive.is_up(running, plugin):
                     return running, plugin
         return None
 

@@ -44,7 +44,7 @@ def refuse_if_busy(keep_driver: bool) -> None:
     if not keep_driver and _owns_driver():
         replacement.refuse_if_busy(upgrading=True)
     if running := kubelet.find():
-        ours = [each for each in PLUGINS if systemd.drop_in(running.machine.unit(each.unit)).exists()]
+        ours = [each for each in PLUGINS if exclusive.is_ours(running, each)]
         if pods := [pod for plugin in ours for pod in exclusive.grantees(running, plugin)]:
             raise Failure(Cause.GPUS_BUSY, f"the plugin has granted devices to {', '.join(pods[:8])}")
         if not keep_driver and (pods := list(running.pods_with_gpus())):
@@ -134,7 +134,7 @@ def remove(manager: Manager | None, settings: KubeletSettings, keep_driver: bool
     sliced = state.load().mig
     if running := kubelet.find():
         for plugin in PLUGINS:
-            if systemd.drop_in(running.machine.unit(plugin.unit)).exists():
+            if exclusive.is_ours(running, plugin):
                 exclusive.withdraw(running, plugin, settings)
     _remove_units([*(plugin.unit for plugin in PLUGINS), EXPORTER.unit, DCGM.unit, IMEX])
     systemd.stop(jobs.REBOOT, _CAUSE)
