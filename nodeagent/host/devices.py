@@ -31,7 +31,7 @@ def expected() -> dict[str, Numbers]:
     """The nodes of the modules that are loaded. The driver numbers its GPUs from 0."""
     nodes = {}
     if major := major_of("nvidia") or major_of("nvidia-frontend"):
-        count = sum(not gpu.reserved for gpu in inventory.pci()[0] or ())
+        count = sum(not gpu.reserved for gpu in inventory.pci_gpus())
         nodes = {f"/dev/nvidia{minor}": (major, minor) for minor in range(count)} | {
             "/dev/nvidiactl": (major, 255)
         }

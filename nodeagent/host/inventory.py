@@ -68,6 +68,11 @@ def pci(root: Path = files.ROOT) -> tuple[tuple[PciDevice, ...] | None, tuple[Pc
     return None if addresses is None else tuple(gpus), tuple(switches)
 
 
+def pci_gpus() -> tuple[PciDevice, ...]:
+    """This machine's. Empty too where the bus cannot be seen."""
+    return pci()[0] or ()
+
+
 def _number(path: Path) -> int:
     try:
         return int(files.read(path) or "", 16)

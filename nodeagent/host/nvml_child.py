@@ -32,6 +32,10 @@ def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
         raise
 
 
+def _address(handle: Any) -> str:
+    return str(pynvml.nvmlDeviceGetPciInfo(handle).busId.lower()[-12:])
+
+
 def _fabric(handle: Any) -> dict[str, Any]:
     for call, info in (
         (pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfoV_t()),
@@ -93,7 +97,7 @@ def _gpu(handle: Any, persist: bool) -> dict[str, Any]:
         pynvml.nvmlDeviceSetPersistenceMode(handle, 1)
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return {
-        "address": pynvml.nvmlDeviceGetPciInfo(handle).busId.lower()[-12:],
+        "address": _address(handle),
         "minor": pynvml.nvmlDeviceGetMinorNumber(handle),
         "persistent": _optional(pynvml.nvmlDeviceGetPersistenceMode, handle) != 0,
         "licensed": _licensed(handle),
@@ -142,7 +146,7 @@ def partition(changes: dict[str, list[list[int]] | None]) -> dict[str, Any]:
         pynvml.nvmlInit()
         for name, instances in changes.items():
             gpu, wanted = pynvml.nvmlDeviceGetHandleByUUID(name), int(instances is not None)
-            address = pynvml.nvmlDeviceGetPciInfo(gpu).busId.lower()[-12:]
+            address = _address(gpu)
             current, pending = pynvml.nvmlDeviceGetMigMode(gpu)
             if current:
                 where = f"destroying the instances of {address}"
@@ -168,9 +172,7 @@ def events() -> None:
     for index in range(pynvml.nvmlDeviceGetCount()):
         with suppress(pynvml.NVMLError):
             gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
-            addresses[ctypes.cast(gpu, ctypes.c_void_p).value] = pynvml.nvmlDeviceGetPciInfo(
-                gpu
-            ).busId.lower()[-12:]
+            addresses[ctypes.cast(gpu, ctypes.c_void_p).value] = _address(gpu)
             pynvml.nvmlDeviceRegisterEvents(gpu, pynvml.nvmlEventTypeXidCriticalError, waiting)
     while os.getppid() == parent:
         with suppress(pynvml.NVMLError_Timeout):

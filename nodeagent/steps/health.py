@@ -30,9 +30,7 @@ _PLUGIN_SECONDS = 1.5  # The plugin hears of an Xid as the agent does, and gets 
 def _observed(host: Host, settings: Health, after: int) -> list[Fault]:
     found = faults.in_log(host.kernel_log.seen(), settings, after)
     if survey := host.nvml.last:
-        found += faults.in_survey(
-            survey, (gpu.address for gpu in inventory.pci()[0] or () if not gpu.reserved)
-        )
+        found += faults.in_survey(survey, (gpu.address for gpu in inventory.pci_gpus() if not gpu.reserved))
     first, now = state.load().fabric_run, fabric_run() if kernel.has_loaded("nvidia") else None
     if first and now and first != now and first.rpartition(":")[0] == now.rpartition(":")[0]:
         why = "it has been restarted with no GPU reset, so NCCL's NVLS allocations fail"

@@ -19,7 +19,7 @@ _REBUILDERS = (("update-initramfs", "-u", "-k", "all"), ("dracut", "--force"))
 
 
 def _nouveau_gpus() -> list[str]:
-    return [gpu.address for gpu in inventory.pci()[0] or () if gpu.driver == "nouveau"]
+    return [gpu.address for gpu in inventory.pci_gpus() if gpu.driver == "nouveau"]
 
 
 @dataclass(frozen=True, kw_only=True)

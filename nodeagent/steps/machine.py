@@ -33,7 +33,7 @@ class SizeKnown(HostStep):
                 failure.severity = "warning"
             raise
         files.write(paths.TAGS, json.dumps(instance.tags), 0o600)
-        machine = inventory.machine(gpus=inventory.pci()[0])
+        machine = inventory.machine(gpus=inventory.pci_gpus())
         state.update(size=state.Size(instance.size, inventory.boot_id(), machine, switched_on(instance.tags)))
 
 
@@ -53,7 +53,7 @@ class GpusPresent(HostStep):
     repairs = False
 
     def check(self, host: Host) -> Verdict:
-        count = len(inventory.pci()[0] or ())
+        count = len(inventory.pci_gpus())
         if why := shortfall(count, self.expected, self.promised_by):
             then = Failure(Cause.GPUS_MISSING, why, severity="degraded" if count else "error")
             return Waiting(f"waiting for GPUs: {why}", patience=self.patience, then=then, poll=0.5)
@@ -62,4 +62,4 @@ class GpusPresent(HostStep):
         return Fine(f"{count} found")
 
     def apply(self, host: Host) -> None:
-        state.update(gpus=state.GpuCount(len(inventory.pci()[0] or ()), inventory.machine()))
+        state.update(gpus=state.GpuCount(len(inventory.pci_gpus()), inventory.machine()))

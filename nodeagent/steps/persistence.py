@@ -67,11 +67,11 @@ class PersistenceOn(HostStep):
         survey = host.nvml.survey(self.nvml_seconds)
         answering = {gpu.address for gpu in survey.gpus}
         silent = [
-            g.address for g in inventory.pci()[0] or () if not g.reserved and g.address[-12:] not in answering
+            g.address for g in inventory.pci_gpus() if not g.reserved and g.address[-12:] not in answering
         ]
         if survey.lost:
             raise Failure(Cause.GPU_LOST, f"{', '.join(silent) or 'a GPU'}: NVML: {survey.lost[0]}")
-        if silent and len(survey.gpus) < sum(not gpu.reserved for gpu in inventory.pci()[0] or ()):
+        if silent and len(survey.gpus) < sum(not gpu.reserved for gpu in inventory.pci_gpus()):
             said = kernel.messages("NVRM: GPU")[-1:]
             why = "; ".join([f"the driver has {len(survey.gpus)} GPUs, and not {', '.join(silent)}", *said])
             raise Failure(Cause.NVML_FAILED, why)
