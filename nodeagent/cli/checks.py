@@ -54,9 +54,8 @@ def _driver(config: Config, plan: Plan) -> str:
 
 def _secure_boot(config: Config, plan: Plan) -> str:
     state = {True: "on", False: "off", None: "unknown"}[plan.facts.secure_boot]
-    return state + ", so only a signed module is installed" * (
-        state == "on" and config.driver.build != "dkms"
-    )
+    signed = state == "on" and config.driver.build != "dkms"
+    return f"{state}, so only a signed module is installed" if signed else state
 
 
 def _disk(config: Config, plan: Plan) -> str:
@@ -77,16 +76,16 @@ def _repositories(config: Config, plan: Plan) -> str:
         ):
             fetch_key(step.manager.repository)
             names.append(step.manager.repository.name)
-    return (
-        f"the keys of {' and '.join(dict.fromkeys(names))} are reachable and match"
-        if names
-        else "none is needed"
-    )
+    if not names:
+        return "none is needed"
+    return f"the keys of {' and '.join(dict.fromkeys(names))} are reachable and match"
 
 
 def _containerd(config: Config, plan: Plan) -> str:
-    if not config.toolkit.enabled or not (version := containerd.version()):
-        return "not managed" if not config.toolkit.enabled else "not installed; it is configured once it is"
+    if not config.toolkit.enabled:
+        return "not managed"
+    if not (version := containerd.version()):
+        return "not installed; it is configured once it is"
     try:
         configuration = containerd.configuration()
     except Failure as failure:

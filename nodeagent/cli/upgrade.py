@@ -122,7 +122,7 @@ def run(options: Namespace) -> int:
     wish = replace(record_for(config, facts, Release(options.to, options.to), current), phase="done")
     plan = planner.plan(config, replace(facts, upgrade=wish))
     target = _stage(plan, options.to, keep_old=not options.without_rollback)
-    recorded = [each.driver for each in (facts.upgrade.previous,) if each] if facts.upgrade else []
+    recorded = [facts.upgrade.previous.driver] if facts.upgrade and facts.upgrade.previous else []
     for name in set(files.listing(paths.KEPT) or []) - {target.driver, current.driver, *recorded}:
         shutil.rmtree(paths.KEPT / name)
     if options.stage_only:

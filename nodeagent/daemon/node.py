@@ -77,10 +77,8 @@ def label_patch(metadata: _Metadata, wanted: Mapping[str, str]) -> dict[str, Any
 
 def cordon_patch(node: _Node, news: News) -> dict[str, Any] | None:
     """A cordon that was there first is somebody else's, and is never lifted."""
-    ours, cordoned = (
-        _CORDONED in (node["metadata"].get("annotations") or {}),
-        node.get("spec", {}).get("unschedulable"),
-    )
+    ours = _CORDONED in (node["metadata"].get("annotations") or {})
+    cordoned = node.get("spec", {}).get("unschedulable")
     if not ((news.cordon and not cordoned) or (news.cordon is False and ours)):
         return None
     # With the version, the patch fails if somebody has cordoned the Node meanwhile.
@@ -133,9 +131,6 @@ def update(kubeconfig: Kubeconfig, name: str, news: News, announced: str | None)
         new |= {"lastHeartbeatTime": now, "lastTransitionTime": since or now}
     if new:
         kubeapi.request(kubeconfig, "PATCH", f"{path}/status", {"status": {"conditions": [new]}})
-    changed = news.reason != old.get("reason", announced) and news.reason not in (
-        "InProgress",
-        "AgentStopped",
-    )
+    changed = news.reason not in (old.get("reason", announced), "InProgress", "AgentStopped")
     if changed and news.settings.events:
         kubeapi.request(kubeconfig, "POST", "/api/v1/namespaces/default/events", _event(name, news, now))

@@ -57,12 +57,8 @@ def _condition(kind: str, milestone: Milestone, status: Status, before: Status |
     elif result:
         truth, reason, message = "True", "DriverWorks", "the driver, the fabric and the runtime work"
     else:
-        busy = [step for step in steps if step["state"] in ("running", "waiting")]
-        truth, reason, message = (
-            "False",
-            "InProgress",
-            "; ".join(step["message"] for step in busy) or "checking",
-        )
+        busy = [step["message"] for step in steps if step["state"] in ("running", "waiting")]
+        truth, reason, message = "False", "InProgress", "; ".join(busy) or "checking"
     previous = [
         c for c in (before["conditions"] if before else []) if (c["type"], c["status"]) == (kind, truth)
     ]
@@ -83,9 +79,8 @@ def report(
     failures = [failure for failure in (refusal, *(entry.error for entry in progress)) if failure]
     worst = [f for severity in ("error", "degraded") for f in failures if f.severity == severity]
     status["error"] = worst[0].document() if worst else None
-    status["warnings"] = [f"E{f.cause.code} {f.message}" for f in failures if f.severity == "warning"] + list(
-        notices
-    )
+    status["warnings"] = [f"E{f.cause.code} {f.message}" for f in failures if f.severity == "warning"]
+    status["warnings"] += notices
     if plan:
         facts, seen = plan.facts, {key: value for entry in progress for key, value in entry.seen.items()}
         status["sku"], status["allocator"] = plan.hardware.sku, plan.allocator

@@ -32,9 +32,8 @@ def expected() -> dict[str, Numbers]:
     nodes = {}
     if major := major_of("nvidia") or major_of("nvidia-frontend"):
         count = sum(not gpu.reserved for gpu in inventory.pci_gpus())
-        nodes = {f"/dev/nvidia{minor}": (major, minor) for minor in range(count)} | {
-            "/dev/nvidiactl": (major, 255)
-        }
+        nodes = {f"/dev/nvidia{minor}": (major, minor) for minor in range(count)}
+        nodes["/dev/nvidiactl"] = (major, 255)
         if kernel.has_loaded("nvidia_modeset"):
             nodes["/dev/nvidia-modeset"] = (major, 254)
     if major := major_of("nvidia-uvm"):

@@ -36,9 +36,8 @@ class State(msgspec.Struct, frozen=True, rename="camel"):
     mig: bool = False  # Whether the agent has sliced the GPUs. Noted before it does.
     mig_reboots: tuple[str, ...] = ()  # The boots that ended with the MIG mode pending.
     allocator: str | None = None  # The unit of the one that served last.
-    fabric_run: str | None = (
-        None  # The run of fabric manager under which this load of the driver first worked.
-    )
+    # The run of fabric manager under which this load of the driver first worked.
+    fabric_run: str | None = None
     packages: frozenset[str] = frozenset()  # Those that the agent has added. Noted before it does.
 
 

@@ -50,18 +50,13 @@ class Source:
 
     def _own(self, name: str) -> Path:
         """Kept apart by repository, so that naming another one fetches its images."""
-        return (
-            self._home
-            / (f"tag-{self.tag}" if self.tag else "")
-            / hashlib.sha256(str(self.repository).encode()).hexdigest()[:12]
-            / name
-        )
+        origin = hashlib.sha256(str(self.repository).encode()).hexdigest()[:12]
+        return self._home / (f"tag-{self.tag}" if self.tag else "") / origin / name
 
     def local(self, name: str) -> Path | None:
         if self.tag:
-            return next(self._own(name).parent.parent.glob(f"*/{name}.raw"), None) or next(
-                self._own(name).parent.parent.glob(f"*/{name}"), None
-            )
+            tagged = self._own(name).parent.parent
+            return next(tagged.glob(f"*/{name}.raw"), None) or next(tagged.glob(f"*/{name}"), None)
         for file in (f"{name}.raw", name):
             for own in [self._own(file)] if self.repository else sorted(self._home.glob(f"*/{file}")):
                 if own.exists():

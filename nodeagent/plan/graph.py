@@ -180,13 +180,11 @@ def extra_steps(config: Config, software: Software, installed: str) -> Steps:
 def imex_steps(config: Config, software: Software, installed: str) -> Steps:
     if config.imex.enabled:
         after = ("imex-package", "cuda")
-        return software.imex_step(installed), HostImexRuns(
-            id="imex", summary="IMEX", after=after, nodes=config.imex.nodes
-        )
+        runs = HostImexRuns(id="imex", summary="IMEX", after=after, nodes=config.imex.nodes)
+        return software.imex_step(installed), runs
     if config.dra_driver.compute_domains.enabled:
-        return software.imex_step(installed), HostImexMasked(
-            id="imex", summary="IMEX", after=("imex-package",)
-        )
+        masked = HostImexMasked(id="imex", summary="IMEX", after=("imex-package",))
+        return software.imex_step(installed), masked
     return ()
 
 

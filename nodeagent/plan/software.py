@@ -321,9 +321,8 @@ class Software:
     def _sysexts(self, after: tuple[str]) -> HostStep:
         config, driver = self._config, self._driver
         names = tables.first_set([config.sources.sysext, tables.DATA.sysext])
-        version = re.sub(
-            r"[^\w.-]", "_", self._facts.system.release or ""
-        )  # It becomes a tag and a file name.
+        # It becomes a tag and a file name.
+        version = re.sub(r"[^\w.-]", "_", self._facts.system.release or "")
         repository = sources.sysext_repository(config, self._facts) or ""
         repository = repository.replace("{majorMinor}", version.rpartition(".")[0])
         reachable = config.sources.sysext.repository or not config.sources.offline

@@ -89,9 +89,8 @@ def _restore_containerd() -> str | None:
     """Returns why the runtime stays. The toolkit then stays too, or no container would start."""
     if not paths.CONTAINERD_ORIGINAL.exists():
         return None
-    if (running := systemd.unit(containerd.UNIT).active) and (
-        others := systemd.stopped_with(containerd.UNIT)
-    ):
+    running = systemd.unit(containerd.UNIT).active
+    if running and (others := systemd.stopped_with(containerd.UNIT)):
         return f"restarting containerd would take {', '.join(others)} with it"
     if not containerd.undo_edit(paths.CONTAINERD_ORIGINAL):
         return "containerd's configuration has been edited since"

@@ -37,9 +37,8 @@ def api_is_down(error: Unreachable) -> Waiting:
 def counted(host: Host, listed: set[str], wanted: int, cause: Cause, nvml_seconds: float) -> Verdict:
     survey = host.nvml.knowing(listed, nvml_seconds)
     by_uuid = any(name.startswith(("GPU-", "MIG-")) for name in listed)
-    count = (
-        survey.whole(listed) if by_uuid else min(len(listed), wanted)
-    )  # A stranger may have its own names.
+    # A stranger may have its own names.
+    count = survey.whole(listed) if by_uuid else min(len(listed), wanted)
     message = f"kubelet lists {count} of {wanted} GPUs"
     if by_uuid and (gone := listed - survey.uuids):
         message += f"; its plugin offers {len(gone)} devices that are gone, and needs a restart"
@@ -147,12 +146,8 @@ class Serves(HostStep):
         return self.postponed(host, running) or self.judge(host, listed)
 
     def _may_forget(self, host: Host, running: Kubelet, listed: set[str] | None) -> bool:
-        if (
-            listed is None
-            or self.plugin.driver
-            or not host.nvml.last
-            or host.nvml.last.whole(listed) >= self.gpus
-        ):
+        last = host.nvml.last
+        if listed is None or self.plugin.driver or not last or last.whole(listed) >= self.gpus:
             return False
         host.nvml.survey(self.nvml_seconds)
         return health.has_recovered(host, self.health, listed, systemd.started_at(self.unit(running)))
