@@ -18,7 +18,7 @@ def _identity(path: str) -> object:
         found = os.stat(path)
     except OSError:
         return None
-    return found.st_ino, found.st_mtime_ns
+    return found.st_ino, found.st_ctime_ns
 
 
 def _places(path: str) -> Iterator[str]:

@@ -108,7 +108,7 @@ class ModulesLoaded(HostStep):
 @dataclass(frozen=True, kw_only=True)
 class DeviceNodes(HostStep):
     cause = Cause.DEVICE_NODES_FAILED
-    watches = (HARDWARE,)
+    watches = (HARDWARE, "/dev/nvidiactl", "/dev/nvidia0", "/dev/nvidia-uvm", "/dev/char")
 
     def check(self, host: Host) -> Verdict:
         if "/dev/nvidiactl" not in (expected := devices.expected()):

@@ -12,7 +12,7 @@ from nodeagent.host.packages.contract import Manager, Package, Request, Transact
 from nodeagent.log import note
 from nodeagent.steps import Host, HostStep, replacement
 from nodeagent.steps.fabric import FABRIC_MANAGER
-from nodeagent.steps.recipes import Offers, Recipe, Versions
+from nodeagent.steps.recipes import Offers, Recipe, Versions, is_of_driver
 from nodeagent.steps.transactions import Want, build_module, headers, install, unavailable, vetted
 
 Installed = dict[str, Package]
@@ -160,7 +160,12 @@ class DriverPackages(HostStep):
     def _mend(self, request: Request) -> None:
         """A power cut in the agent's own transaction can leave parts of two drivers."""
         transaction = vetted(self.manager, request, may_change=None, may_remove=True)
-        if kernel.has_loaded("nvidia"):
+        touched = transaction.added | transaction.changed | transaction.removed
+        if not touched or not all(is_of_driver(name) or name in state.load().packages for name in touched):
+            return  # Somebody else's packages are broken, which the install then reports.
+        if kernel.has_loaded("nvidia") and any(map(is_of_driver, touched)):
+            replacement.refuse_if_busy()
+            self.manager.carry_out(request, download_only=True)
             replacement.unload()
         note("mending the dependencies of an interrupted install")
         install(self.manager, request, transaction)

@@ -38,7 +38,6 @@ class PersistenceOn(HostStep):
     nvml_seconds: float
     cause = Cause.NVML_FAILED
     watches = (HARDWARE, XID, PERSISTENCED, str(systemd.drop_in(PERSISTENCED)), *driverfiles.LIBRARY_LINKS)
-    interval = 300  # Its survey is also the evidence of the GPUs' health.
 
     def _needs_start(self) -> bool:
         unit = systemd.unit(PERSISTENCED)

@@ -41,7 +41,8 @@ def main():
         cuts = sum(isinstance(each.blow, trials.Cut) for each in runs)
         in_dpkg, failed = sum(each.in_dpkg for each in runs), sum(bool(each.problem) for each in runs)
         print(f"{leg:24}{len(runs) - cuts:8}{cuts:8}{in_dpkg:9}{failed:8}")
-    return int(not outcomes or any(each.problem for each in outcomes))
+    # A few points depend on the order of steps that run side by side. Many would mean a broken saboteur.
+    return int(any(each.problem for each in outcomes) or len(runs) <= 0.9 * len(outcomes))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,10 @@ dpkg-query -Wf '${db:Status-Abbrev} ${Package} ${Version}\n'
 ls var/lib/dpkg/updates sys/module
 find lib/modules/ -name '*.ko' | sort
 find dev -name 'nvidia*' ! -path 'dev/nvidia-caps*' -printf '%p\n' | sort
+readlink dev/char/* | grep -v caps | sort -u
+grep -E 'hostPath|name: GPU' run/cdi/nvidia.yaml | grep -v caps
+dpkg --verify $(dpkg-query -Wf '${db:Status-Status} ${Package}\n' '*nvidia*' | sed -n 's/^installed //p') dpkg |
+    grep -v /usr/share/
 nvidia-smi -L | sed 's/(UUID: MIG-.*//'
 systemctl list-units --plain --no-legend --type=service --state=running,failed,activating \
     'nvidia*' 'dra*' 'nodeagent*' 'containerd*' 'kubelet*'

@@ -66,34 +66,35 @@ class Trial(Operated):
         if len(story.legs) > 1:
             self.start(story.first or {})
             for leg in story.legs:  # The first time round leaves packages and records behind.
-                self.finish(self.begin(leg))
+                self.begin(leg)
+                assert not (said := self.finish()), said
 
     def dpkg_bytes(self):
         log = self.guest.dir / "disk/var/log/dpkg.log"
         return log.stat().st_size if log.exists() else 0
 
     def begin(self, leg, point=""):
-        """Returns once the daemon has been told, with the command that waits for the end."""
+        """Returns once the daemon has been told."""
         self.write("/run/campaign/target", point)
         self.run(": > /run/campaign/points")
         if leg.config is not None:
-            self.start(leg.config, "--wait=none")
-            return "nodeagent wait --for ready"
-        self.run(f"(nodeagent {leg.command}; echo exit $?) > /run/campaign/said 2>&1 &")
-        self.until("grep -q swapping /var/lib/nodeagent/upgrade.json || grep ^exit /run/campaign/said")
-        return "until grep ^exit /run/campaign/said; do sleep 0.1; done | grep -x 'exit 0'"
+            self.write("/root/config.json", json.dumps(leg.config))
+        self.run(f"(nodeagent {leg.command} --timeout {PATIENCE}; echo exit $?) > /run/campaign/said 2>&1 &")
+        self.run(f"until {leg.told} || grep -q ^exit /run/campaign/said; do sleep 0.02; done")
 
-    def finish(self, command):
-        self.run(f"timeout {PATIENCE} sh -c {json.dumps(command)}")
+    def finish(self):
+        """What the operator's command said, if it failed."""
+        self.run("until grep -q ^exit /run/campaign/said; do sleep 0.1; done", timeout=PATIENCE + 30)
+        return "" if (said := self.read("/run/campaign/said")).endswith("exit 0\n") else said
 
     def snapshot(self):
         return self.run("sh 2>&1", input=(HERE / "snapshot.sh").read_text(), check=False).stdout
 
     def reference(self, leg):
-        logged, waiting = self.dpkg_bytes(), self.begin(leg)
+        logged = self.dpkg_bytes()
+        self.begin(leg)
         began = time.monotonic()
-        time.sleep(0.5)
-        self.finish(f"{waiting} && nodeagent start")
+        assert not (said := self.finish()), said
         seconds = time.monotonic() - began
         # kubelet and the cluster hear a moment later.
         self.has_condition("GpusAdvertised")
@@ -102,11 +103,13 @@ class Trial(Operated):
             time.sleep(2)
             previous, snapshot = snapshot, self.snapshot()
         assert snapshot.startswith("ready"), snapshot
+        assert "GPUReady True" in snapshot, snapshot
         points = self.read("/run/campaign/points").splitlines()
         return Reference(snapshot, points, seconds, self.dpkg_bytes() - logged)
 
     def endure(self, leg, blow, reference):
         outcome, logged = Outcome(leg.name, blow), self.dpkg_bytes()
+        kubelet = self.pids("kubelet")
         self.begin(leg, blow if isinstance(blow, str) else "")
         if isinstance(blow, Cut):
             deadline = time.monotonic() + (blow.seconds or PATIENCE)
@@ -115,18 +118,20 @@ class Trial(Operated):
             self.guest.kill()
             outcome.in_dpkg = any(self.guest.dir.glob("disk/var/lib/dpkg/updates/[0-9]*"))
             self.guest.start()
-        outcome.problem = self._difference(reference.snapshot)
+        else:
+            outcome.problem = self.finish() or "kubelet was restarted" * (self.pids("kubelet") != kubelet)
+        outcome.problem += self._difference(reference.snapshot)
         outcome.struck = isinstance(blow, Cut) or not self.read("/run/campaign/target")
-        journal = self.journal("-u 'nodeagent*' -o short-monotonic --no-hostname -n 150")
-        if outcome.problem or "Traceback" in journal:
-            outcome.problem += f"\n{journal}"
+        outcome.problem += self.journal("-u 'nodeagent*' -o cat -g Traceback")
+        if outcome.problem:
+            outcome.problem += "\n" + self.journal("-u 'nodeagent*' -o short-monotonic --no-hostname -n 150")
         return outcome
 
     def _difference(self, wanted):
         """Only looks, so the node gets no help."""
         deadline = time.monotonic() + PATIENCE
         while True:
-            self.run("sleep 0.5; nodeagent wait --for ready --timeout 20", check=False)
+            self.run("nodeagent wait --for ready --timeout 20", check=False)
             if (found := self.snapshot()) == wanted or time.monotonic() > deadline:
                 return "\n".join(
                     difflib.unified_diff(wanted.splitlines(), found.splitlines(), n=0, lineterm="")
