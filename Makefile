@@ -11,7 +11,7 @@ demo: venv
 	@$(BIN)/python -m tests.demo
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 4 --dist worksteal
 
 bench: venv
 	@$(BIN)/python -m tests.bench $(ONLY)
@@ -28,7 +28,7 @@ build/fuzz/atheris.done: requirements/fuzz.txt | venv
 	@touch $@
 
 quick: lint
-	$(BIN)/pytest -q -m 'not lab and not dist'
+	$(BIN)/pytest -q -n 2 -m 'not lab and not dist'
 
 lint: venv
 	$(BIN)/ruff check .

@@ -98,7 +98,7 @@ class Cause(Enum):
     NO_MATCHING_VERSION = (
         57,
         "no driver version has all of its companion packages",
-        "Set driver.version to one that every package in the message has, or complete the mirror.",
+        "Ask for a version that every package in the message has, or complete the mirror.",
     )
     DEVICE_NODES_FAILED = (
         58,

@@ -14,7 +14,6 @@ journal, and stays up. `nodeagent explain 86` and `journalctl -xu nodeagent` sho
 
 A number never changes its meaning. Causes with a like remedy share a number, and the name tells them apart.
 4, 9, 10, 34, 83 to 87, 99, 123, 129 and those above 200 mean what they do in AgentBaker.
-228 and 229 are reserved: this release does not raise them.
 
 <!-- Written by `make generate` from nodeagent/errors.py. -->
 

@@ -1,3 +1,4 @@
+import os
 from argparse import Namespace
 from typing import Any
 
@@ -52,6 +53,8 @@ def run(options: Namespace) -> int:
     if options.root and not options.root.is_dir():
         raise Failure(Cause.USAGE, f"--root {options.root} is not a directory")
     root = options.root.resolve() if options.root else None if options.kernel_log else files.ROOT
+    if root == files.ROOT and os.geteuid():
+        render.say("warning: without root, kubelet is not asked which GPUs it has")
     seen = observe(root, options.kernel_log, _PROBE_SECONDS)
     findings = diagnosis.diagnose(seen)
     report = document(seen, findings)

@@ -112,7 +112,7 @@ def conclude(status: Status, milestone: Milestone, output: str, then: str = "", 
     if status["state"] == "no-gpu":
         left_alone = status["gpus"]["pci"] and status["story"]
         line = status["story"][-1] if left_alone else "no NVIDIA GPU: nothing to do"
-    elif status["state"] == "ready":
+    elif status["conditions"][0]["status"] == "True":
         line = f"ready: {status['conditions'][0]['message']}"
     else:
         line = f"the driver is ready{then}"

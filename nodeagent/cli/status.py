@@ -9,7 +9,9 @@ from nodeagent.status import Status
 def _lines(status: Status) -> list[str]:
     conditions = status["conditions"]
     lines = [
-        f"{status['state']}: {conditions[0]['message']}" if conditions else status["state"],
+        f"{status['state']}: {conditions[0]['message'].removeprefix('paused: ')}"
+        if conditions
+        else status["state"],
         *status["story"][:1],
     ]
     if status["state"] == "stopped":

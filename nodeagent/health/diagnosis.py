@@ -218,7 +218,14 @@ def diagnose(seen: Observations) -> list[Finding]:
             chain.append(
                 Finding("warning", Cause.GPU_CLAIMED, f"{gpu.driver} owns {gpu.address}", gpu.address)
             )
-    if seen.status and seen.status["state"] == "stopped":
+    if (
+        seen.status
+        and seen.status["state"] == "stopped"
+        and not seen.status["steps"]
+        and facts.driver == Driver()
+    ):
+        chain.insert(0, Finding("error", Cause.AGENT_NOT_RUNNING, "it has not brought this node up"))
+    elif seen.status and seen.status["state"] == "stopped":
         chain.append(Finding("warning", Cause.AGENT_NOT_RUNNING, "nothing repairs or watches this node"))
     elif seen.status and seen.status["state"] == "paused":
         undone = [step["message"] for step in seen.status["steps"] if step["message"].startswith("paused:")]

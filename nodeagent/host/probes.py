@@ -1,5 +1,6 @@
 """Looks at the live machine for `doctor` and `bundle`: all at once, and within a time limit."""
 
+import os
 import re
 import threading
 import time
@@ -11,7 +12,7 @@ from typing import Any
 from nodeagent.errors import Cause, Failure
 from nodeagent.facts import Facts
 from nodeagent.health.diagnosis import Probes
-from nodeagent.host import files, kubelet, nvml, systemd
+from nodeagent.host import files, kubelet, machines, nvml, systemd
 from nodeagent.host.machines import HOST
 
 
@@ -36,8 +37,10 @@ def together(jobs: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str,
 
 def _down(units: Iterable[str]) -> dict[str, str]:
     running, down = kubelet.find(), dict[str, str]()
+    if os.geteuid() and machines.running():
+        raise Failure(Cause.NOT_ROOT, "only root may look into Flex Node's machine")
     for name in units:
-        if name == kubelet.UNIT:
+        if name == kubelet.UNIT and not os.geteuid():  # Only root may connect to its socket.
             down |= {} if running else {name: "nothing accepts connections on its device plugin socket"}
             continue
         places = {HOST, running.machine} if running else {HOST}

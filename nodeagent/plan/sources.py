@@ -52,7 +52,7 @@ def _unwanted(
     if found.kind and ({"open", "proprietary"} - {found.kind}) & {driver.flavor, driver.kernel_module_type}:
         return "the configuration asks for the other module"
     if driver.version and not satisfies(found.version, driver.version):
-        return f"the configuration asks for {driver.version}"
+        return f"{'an upgrade' if facts.upgrade else 'the configuration'} asks for {driver.version}"
     return objection(kinds, found.kind, branch_of(found.version))
 
 

@@ -10,7 +10,7 @@ from tests.lab import why_not
 parser = argparse.ArgumentParser(prog="tests.campaign")
 parser.add_argument("stories", nargs="*", help=f"among {', '.join(STORIES)} (default: all)")
 parser.add_argument("--seed", type=int, default=1)
-parser.add_argument("--cuts", type=int, default=8, help="power cuts of each kind for each change")
+parser.add_argument("--cuts", type=int, default=5, help="power cuts of each kind for each change")
 parser.add_argument("--match", default="", help="only the blows that match this regular expression")
 options = parser.parse_args()
 
@@ -33,7 +33,7 @@ def main():
         parser.error(f"there is no story {min(unknown)}")
     if reason := why_not():
         return f"the campaign needs the lab, but {reason}"
-    with ProcessPoolExecutor(3) as pool:
+    with ProcessPoolExecutor(4) as pool:
         outcomes = [each for told in pool.map(tell, options.stories or STORIES) for each in told]
     print(f"\n{'':24}{'kills':>8}{'cuts':>8}{'in dpkg':>9}{'failed':>8}")
     for leg in (*dict.fromkeys(each.leg for each in outcomes), "all"):

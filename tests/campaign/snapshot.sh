@@ -1,6 +1,6 @@
 # Prints all that a bring-up decides about a host, less what differs from one boot or guest to the next.
 cd /
-nodeagent status | sed -E 's/ +[0-9.]+ s  / /; s/pid [0-9]+/pid/'
+nodeagent status | grep -v '^warning: E247' | sed -E 's/ +[0-9.]+ s  .*//'
 find etc opt run/cdi run/nvidia -type f ! -path 'etc/kubernetes/pki/*' ! -name machine-id ! -name 'nvidia.yaml' \
     -exec cksum {} + 2>/dev/null | sort -k3
 find etc -type l -printf '%p -> %l\n' | sort
@@ -19,7 +19,7 @@ dpkg --verify $(dpkg-query -Wf '${db:Status-Status} ${Package}\n' '*nvidia*' | s
 nvidia-smi -L | sed 's/(UUID: MIG-.*//'
 systemctl list-units --plain --no-legend --type=service --state=running,failed,activating \
     'nvidia*' 'dra*' 'nodeagent*' 'containerd*' 'kubelet*'
-kubectl get nodes,resourceslices -o go-template='{{range .items}}{{if eq .kind "Node"}}
+[ ! -e etc/lab/kubernetes ] || kubectl get nodes,resourceslices -o go-template='{{range .items}}{{if eq .kind "Node"}}
 {{- range $name, $value := .metadata.labels}}{{$name}}={{$value}}{{"\n"}}{{end}}
 {{- range $name, $value := .status.allocatable}}{{if ne $value "0"}}{{$name}} {{$value}}{{"\n"}}{{end}}{{end}}
 {{- range .status.conditions}}{{.type}} {{.status}}{{"\n"}}{{end}}

@@ -31,6 +31,7 @@ class Story:
     legs: tuple[Leg, ...]
     first: dict | None = None
     kills: bool = True
+    cluster: bool = False  # Otherwise kubelet runs standalone, which takes half the time.
 
 
 STORIES = {
@@ -54,11 +55,15 @@ STORIES = {
         kills=False,
     ),
     "switch": Story(
-        NC_H100, "ubuntu-24.04", (Leg("to DRA", config=DRA), Leg("to the device plugin", config={}))
+        NC_H100,
+        "ubuntu-24.04",
+        (Leg("to DRA", config=DRA), Leg("to the device plugin", config={})),
+        cluster=True,
     ),
     "mig": Story(
         NC_H100,
         "ubuntu-24.04",
         (Leg("MIG on", config={"mig": {"profile": "MIG3g"}}), Leg("MIG off", config={})),
+        cluster=True,
     ),
 }

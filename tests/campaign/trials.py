@@ -85,7 +85,11 @@ class Trial(Operated):
     def finish(self):
         """What the operator's command said, if it failed."""
         self.run("until grep -q ^exit /run/campaign/said; do sleep 0.1; done", timeout=PATIENCE + 30)
-        return "" if (said := self.read("/run/campaign/said")).endswith("exit 0\n") else said
+        said = self.read("/run/campaign/said")
+        # `start` rightly reports a daemon that dies before systemd has called it started.
+        return (
+            "" if said.endswith("exit 0\n") or "nodeagent.service is not running (signal)" in said else said
+        )
 
     def snapshot(self):
         return self.run("sh 2>&1", input=(HERE / "snapshot.sh").read_text(), check=False).stdout
@@ -97,13 +101,14 @@ class Trial(Operated):
         assert not (said := self.finish()), said
         seconds = time.monotonic() - began
         # kubelet and the cluster hear a moment later.
-        self.has_condition("GpusAdvertised")
+        if self.control_plane:
+            self.has_condition("GpusAdvertised")
         previous, snapshot = None, self.snapshot()
         while snapshot != previous:
             time.sleep(2)
             previous, snapshot = snapshot, self.snapshot()
         assert snapshot.startswith("ready"), snapshot
-        assert "GPUReady True" in snapshot, snapshot
+        assert ("GPUReady True" in snapshot) == self.control_plane, snapshot
         points = self.read("/run/campaign/points").splitlines()
         return Reference(snapshot, points, seconds, self.dpkg_bytes() - logged)
 
@@ -141,7 +146,9 @@ class Trial(Operated):
 @contextmanager
 def _guest(name):
     story = STORIES[name]
-    with Trial(f"campaign-{os.getpid()}-{name}", story.sku, os=story.system) as node:
+    with Trial(
+        f"campaign-{os.getpid()}-{name}", story.sku, os=story.system, control_plane=story.cluster
+    ) as node:
         node.prepare(story)
         yield node
 

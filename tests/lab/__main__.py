@@ -47,6 +47,7 @@ def parser() -> argparse.ArgumentParser:
         "azure": "bare metal, with no IMDS",
         "kubernetes": "only containerd runs",
         "kubelet": "kubelet is neither started nor enabled",
+        "control_plane": "kubelet runs standalone",
         "dra_api": "the API server does not serve resource.k8s.io",
     }.items():
         up.add_argument(f"--no-{option.replace('_', '-')}", dest=option, action="store_false", help=effect)

@@ -39,6 +39,7 @@ class Node:
     device_id: int | str | None = None
     kubernetes: bool = True
     kubelet: bool = True
+    control_plane: bool = True
     dra_api: bool = True
     nouveau: bool = False
     preinstalled: str | None = None
@@ -94,7 +95,7 @@ class Node:
                 self.run(f"/usr/lib/lab/preinstall {self.preinstalled}")
             if self.agent == "checkout":
                 self.run("install /usr/lib/lab/from-checkout /usr/bin/nodeagent")
-            self.await_cluster(registered=self.kubelet)
+            self.await_cluster(registered=self.kubernetes and self.kubelet)
         except BaseException:
             self.down()
             raise
@@ -208,7 +209,11 @@ class Node:
             "VGPU": str(board.vgpu).lower(),
             "DRA": str(self.dra_api).lower(),
         }
-        features = {"azure": self.azure, "nouveau": self.nouveau, "kubernetes": self.kubernetes}
+        features = {
+            "azure": self.azure,
+            "nouveau": self.nouveau,
+            "kubernetes": self.kubernetes and self.control_plane,
+        }
         features["secure-boot"] = self.secure_boot
         files = {
             "/etc/hostname": f"{self.hostname}\n",
@@ -216,6 +221,9 @@ class Node:
             "/usr/lib/os-release": (LAB / "os-release" / self.os).read_text(),
             "/etc/lab/node": "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in settings.items()),
         }
+        if not self.control_plane:
+            standalone = (LAB / "cluster/units/standalone.conf").read_text()
+            files["/usr/lib/systemd/system/kubelet.service.d/standalone.conf"] = standalone
         if self.tags:
             files["/etc/lab/tags"] = "".join(f"{name}={value}\n" for name, value in self.tags.items())
         return files | {f"/etc/lab/{feature}": "" for feature, wanted in features.items() if wanted}
@@ -232,7 +240,7 @@ class Node:
     def _units(self) -> list[str]:
         if not self.kubernetes:
             return []
-        return ["etcd", "kube-apiserver", "kube-scheduler", *(["kubelet"] if self.kubelet else [])]
+        return ["etcd", "kube-apiserver", "kube-scheduler"] * self.control_plane + ["kubelet"] * self.kubelet
 
 
 def unwind_on_signals() -> None:

@@ -37,7 +37,7 @@ def test_a_kubelet_that_is_active_before_its_socket_exists_does_not_lose_the_plu
 
 
 def test_ready_ends_with_kubelet_and_returns_with_it_without_restarting_the_plugin(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=False)
     node.start()
     plugin = node.pids(PLUGIN_UNIT)
 

@@ -70,7 +70,7 @@ def assert_reported(node, document, step, cause, evidence):
 def test_a_permanent_fault_is_reported_without_a_retry_and_passes_unaided(
     boot, fault, value, step, cause, evidence
 ):
-    node = boot()
+    node = boot(control_plane=step == "dra-driver")
     pids = node.pids("kubelet")
     node.fault(fault, value)
     limits = dict.fromkeys(SHORT["timeouts"], 30) if fault in ("plugin", "dra") else SHORT["timeouts"]

@@ -71,7 +71,7 @@ def test_a_fault_that_returns_after_reboots_says_to_replace_the_node_and_a_stran
 
 
 def test_an_applications_fault_costs_no_gpu_even_where_the_plugin_gives_one_up(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, control_plane=False)
     node.start()
     plugin = node.pids(PLUGIN_UNIT)
 
@@ -198,7 +198,7 @@ def test_nvmls_events_are_heard_and_a_hung_nvml_is_never_healthy(boot):
 
 
 def test_a_flood_of_xids_keeps_memory_flat_the_journal_short_and_the_watchdog_fed(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=False)
     node.write("/etc/systemd/system/nodeagent.service.d/short.conf", "[Service]\nWatchdogSec=8\n")
     node.start()
     agent = node.pids("nodeagent")

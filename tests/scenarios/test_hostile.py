@@ -47,15 +47,15 @@ def test_a_var_that_takes_no_writes_is_named_and_costs_a_working_node_nothing(bo
 
     node.run(f"umount --lazy {mount}")
     node.becomes("ready")
-    plugin = node.pids(PLUGIN_UNIT)
-    node.run(f"{spoil}; systemctl restart nodeagent")
-    assert node.run("nodeagent wait --for ready", check=False).returncode in (0, cause.code)
-    assert node.pids(PLUGIN_UNIT) == plugin
+    pids = node.pids(PLUGIN_UNIT, "containerd")
+    node.run(f"{spoil}; systemctl restart nodeagent; nodeagent wait --for ready --timeout 4", check=False)
     node.has_allocatable(1)
+    node.run(f"umount --lazy {mount}")
+    assert (node.start()["state"], node.pids(*pids)) == ("ready", pids)
 
 
 def test_damaged_records_count_as_empty_and_newer_ones_are_refused_and_kept(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=False)
     node.start()
     pids = node.pids(PLUGIN_UNIT, "containerd", "nvidia-persistenced")
 

@@ -117,7 +117,7 @@ def test_a_failure_to_create_is_not_hidden_and_a_claim_gets_a_slice(boot):
 
 
 def test_slices_that_are_gone_do_not_count(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, control_plane=False)
     node.start(SINGLE)
     foreign = {"devicePlugin": {"enabled": False}}
     node.start(SINGLE | foreign)

@@ -61,7 +61,7 @@ def test_a_repair_that_keeps_recurring_is_a_fault_and_slows_down(boot):
 
 
 def test_a_pause_holds_repairs_also_across_a_reboot_and_ends_by_command_or_by_time(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=False)
     node.start()
 
     node.run(f"nodeagent pause && systemctl stop {PLUGIN_UNIT} && sleep 2")

@@ -83,7 +83,7 @@ def test_the_old_file_is_restored_when_containerd_does_not_come_back(boot):
 
 
 def test_a_restart_that_would_take_kubelet_with_it_is_owed_instead(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=False)
     node.write("/etc/systemd/system/kubelet.service.d/x.conf", "[Unit]\nRequires=containerd.service\n")
     node.run("systemctl daemon-reload")
     pids = node.pids("kubelet", "containerd")
@@ -114,7 +114,7 @@ def test_a_missing_or_stale_cdi_specification_is_made_again_and_the_failed_refre
 
 
 def test_the_dev_char_links_exist_before_the_first_reload_on_a_loaded_driver(boot):
-    node = boot(T4, preinstalled="proprietary")
+    node = boot(T4, preinstalled="proprietary", control_plane=False)
     # systemd runs its generators at every reload.
     node.write(
         "/run/systemd/system-generators/look", "#!/bin/sh\nls /dev/char | grep -c ^195: >> /run/looks\n"

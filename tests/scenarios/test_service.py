@@ -172,6 +172,14 @@ def test_read_only_commands_need_no_root_and_change_nothing(boot):
     assert node.run(f"{nobody} start", check=False).returncode == 106
 
 
+def test_doctor_sends_a_bare_node_to_start_and_without_root_does_not_blame_kubelet(boot):
+    node = boot(T4, control_plane=False)
+    assert node.out("nodeagent doctor").startswith("E105 ")
+    node.start()
+
+    assert node.run("setpriv --reuid=65534 --regid=65534 --clear-groups nodeagent doctor").returncode == 0
+
+
 def test_preflight_exits_with_the_number_that_bring_up_would_meet(boot):
     node = boot(T4, kubernetes=False)
     node.fault("key")
