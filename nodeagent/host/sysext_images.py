@@ -131,6 +131,9 @@ class Source:
 
     def prune(self) -> None:
         """Drops the images of other OS versions, apart from the newest, which an OS rollback would want."""
+        home = self._own("*").parent
+        for leftover in (*home.glob("*.tar"), *home.glob("*.unpacking")):  # Of an agent that was killed.
+            files.remove(leftover)
         others = [name for name in files.listing(paths.SYSEXTS) or [] if name != self._home.name]
         for name in sorted(others, key=version_key)[:-1]:
             shutil.rmtree(paths.SYSEXTS / name)

@@ -43,7 +43,13 @@ class DriverPackages(HostStep):
     def _lacks_driver(self, installed: Installed) -> bool:
         found = self._found()
         whole = any(
-            all(n in installed and installed[n].whole for n in r.names(self.kernel)) for r in self.recipes
+            all(n in installed and installed[n].whole for n in r.names(self.kernel))
+            # A power cut can end an upgrade between two packages that do not depend on each other.
+            and not (
+                records.is_upgrading()
+                and any(upstream(installed[n].version) != found.library for n in r.userspace)
+            )
+            for r in self.recipes
         )
         works = (
             found.on_disk and found.on_disk.version == found.library and self.versions.accept(found.library)

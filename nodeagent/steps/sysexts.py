@@ -128,9 +128,10 @@ class SysextsMerged(HostStep):
         elif defect := self._defect(names):
             return defect
         systemd.set_enabled("systemd-sysext.service", True)
+        for source in {self.source, replace(self.source, tag=None)}:
+            source.prune()
         kept = {name: version for name, version in noted.items() if name not in wanted}
         state.update(sysexts=kept | {name: self._source(name).edition for name in names})
-        self.source.prune()
         return None
 
     def _merge(self, images: dict[str, Path | None]) -> str | None:

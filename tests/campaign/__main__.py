@@ -1,7 +1,7 @@
 import argparse
 import re
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import Pool
 
 from tests.campaign import trials
 from tests.campaign.stories import STORIES
@@ -33,8 +33,10 @@ def main():
         parser.error(f"there is no story {min(unknown)}")
     if reason := why_not():
         return f"the campaign needs the lab, but {reason}"
-    with ProcessPoolExecutor(4) as pool:
-        outcomes = [each for told in pool.map(tell, options.stories or STORIES) for each in told]
+    with Pool(4) as pool:
+        outcomes = [each for told in pool.imap(tell, options.stories or STORIES) for each in told]
+        pool.close()  # Or leaving the block would interrupt the idle workers, noisily.
+        pool.join()
     print(f"\n{'':24}{'kills':>8}{'cuts':>8}{'in dpkg':>9}{'failed':>8}")
     for leg in (*dict.fromkeys(each.leg for each in outcomes), "all"):
         runs = [each for each in outcomes if leg in ("all", each.leg) and (each.struck or each.problem)]

@@ -42,8 +42,10 @@ def reached(change, lasts=False):
 
 
 def audit(event, arguments):
-    if event in ("os.rename", "os.symlink"):
-        reached(f"{event[3:]} {os.fsdecode(arguments[1])}")
+    if event == "os.rename":
+        reached(f"rename {os.fsdecode(arguments[1])}")
+    elif event == "os.symlink":  # By its target, since a name in /dev/char differs from load to load.
+        reached(f"link to {os.fsdecode(arguments[0])}")
     elif event in ("os.remove", "os.rmdir", "shutil.rmtree") and os.path.lexists(arguments[0]):
         reached(f"remove {os.fsdecode(arguments[0])}")
     elif event == "http.client.send" and (sent := re.match(rb"(PATCH|POST|DELETE) [^ ?]+", arguments[1])):

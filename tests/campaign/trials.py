@@ -80,11 +80,11 @@ class Trial(Operated):
         if leg.config is not None:
             self.write("/root/config.json", json.dumps(leg.config))
         self.run(f"(nodeagent {leg.command} --timeout {PATIENCE}; echo exit $?) > /run/campaign/said 2>&1 &")
-        self.run(f"until {leg.told} || grep -q ^exit /run/campaign/said; do sleep 0.02; done")
+        self.run(f"until {leg.told} || grep -q ^exit /run/campaign/said; do sleep 0.05; done")
 
     def finish(self):
         """What the operator's command said, if it failed."""
-        self.run("until grep -q ^exit /run/campaign/said; do sleep 0.1; done", timeout=PATIENCE + 30)
+        self.run("until grep -q ^exit /run/campaign/said; do sleep 0.3; done", timeout=PATIENCE + 30)
         said = self.read("/run/campaign/said")
         # `start` rightly reports a daemon that dies before systemd has called it started.
         return (
