@@ -116,7 +116,9 @@ class SysextsMerged(HostStep):
                 f"the extension {foreign[0]} is not a link, so it is not the agent's to move",
             )
         before, noted = {name: sysext.linked(name) for name in wanted}, state.load().sysexts
-        if before != wanted or not sysext.merged().issuperset(names):
+        # A merge that was interrupted may lack its links in /etc and its libraries in the linker's cache.
+        interrupted = "" in map(noted.get, names)
+        if interrupted or before != wanted or not sysext.merged().issuperset(names):
             if self.driver and kernel.has_loaded("nvidia") and before[self.driver] != wanted[self.driver]:
                 replacement.unload()
             devices.make_links()
