@@ -165,16 +165,19 @@ class DriverPackages(HostStep):
 
     def _mend(self, request: Request) -> None:
         """A power cut in the agent's own transaction can leave parts of two drivers."""
-        transaction = vetted(self.manager, request, may_change=None, may_remove=True)
-        touched = transaction.added | transaction.changed | transaction.removed
-        if not touched or not all(is_of_driver(name) or name in state.load().packages for name in touched):
-            return  # Somebody else's packages are broken, which the install then reports.
-        if kernel.has_loaded("nvidia") and any(map(is_of_driver, touched)):
-            replacement.refuse_if_busy()
-            self.manager.carry_out(request, download_only=True)
+        manager, loaded = self.manager, self._found().loaded
+        if loaded and loaded.version != request.driver:
             replacement.unload()
-        note("mending the dependencies of an interrupted install")
-        install(self.manager, request, transaction)
+        note("mending an interrupted install")
+        if halves := [
+            name for name, each in manager.installed().items() if is_of_driver(name) and not each.whole
+        ]:
+            manager.discard(halves)
+        transaction = vetted(manager, request, may_change=None, may_remove=True)
+        touched = transaction.added | transaction.changed | transaction.removed
+        # Where somebody else's packages are broken, the install reports that.
+        if touched and all(is_of_driver(name) or name in state.load().packages for name in touched):
+            install(manager, request, transaction)
 
     def _install(self) -> None:
         manager, library = self.manager, self._found().library

@@ -116,7 +116,7 @@ def apt_output(data, _):
         repository=REPOSITORY, offline=False, _options=list, _pin=id, _install=lambda _: []
     )
     with patch.object(programs, "run", lambda *_, **__: programs.Result(True, text(data), "")):
-        apt.Apt.installed(SimpleNamespace(_rows=lambda: apt.Apt._rows(manager)))
+        apt.Apt.installed(manager)
         apt.Apt.offered(manager, "nvidia-open", "own")
         apt.Apt.precompiled(manager, "nvidia-open", "6.8.0")
         apt.Apt.simulate(manager, None)

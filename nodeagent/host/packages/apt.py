@@ -70,22 +70,15 @@ class Apt(Manager):
     def headers(self, kernel: str) -> str:
         return f"linux-headers-{kernel}"
 
-    def _rows(self) -> list[list[str]]:
+    def installed(self) -> dict[str, Package]:
         fields = "${Package} ${Version} ${db:Status-Want} ${db:Status-Status}\n"
         if not (result := programs.run("dpkg-query", "-Wf", fields)).ok:
             raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why, transient=True)
-        return [row for row in map(str.split, result.output.splitlines()) if len(row) == 4]
-
-    def installed(self) -> dict[str, Package]:
         return {
-            name: Package(version, want == "hold", status in _WHOLE)
-            for name, version, want, status in self._rows()
-            if status not in ("not-installed", "config-files")
+            row[0]: Package(row[1], row[2] == "hold", row[3] in _WHOLE)
+            for row in map(str.split, result.output.splitlines())
+            if len(row) == 4 and row[3] not in ("not-installed", "config-files")
         }
-
-    def _half_unpacked(self) -> dict[str, str]:
-        """apt takes these for installed, unless they are named to be reinstalled."""
-        return {name: version for name, version, _, status in self._rows() if status == "half-installed"}
 
     def owns(self, path: Path) -> bool:
         return programs.run("dpkg-query", "-S", f"*/{path.name}").ok
@@ -105,7 +98,12 @@ class Apt(Manager):
 
     def is_broken(self) -> bool:
         check = programs.run("apt-get", "check", "--simulate", *self._options())
-        return "Unmet dependencies" in check.errors or bool(self._half_unpacked())
+        # apt takes a package that is half unpacked for installed.
+        states = programs.run("dpkg-query", "-Wf", "${db:Status-Status} ${db:Status-Eflag} ").output.split()
+        return "Unmet dependencies" in check.errors or "half-installed" in states or "reinstreq" in states
+
+    def discard(self, names: Sequence[str]) -> None:
+        self._change(["dpkg", "--remove", "--force-remove-reinstreq,depends,hold", *names])
 
     def update(self) -> Failure | None:
         repository, sources = self.repository, {}
@@ -223,11 +221,8 @@ class Apt(Manager):
         flags += [f"-oDpkg::Options::={option}" for option in _KEEP_EDITS]
         flags += ["--allow-change-held-packages", "--allow-downgrades"]
         flags += ["--ignore-hold"] * bool(request.driver) + ["--fix-broken"] * request.mend
-        exact = dict(request.exact)
-        if request.mend:
-            exact = {name: v for name, v in self._half_unpacked().items() if upstream(v) == request.driver}
-        flags += ["--reinstall"] * (request.reinstall or request.mend)
-        names = [f"{name}={version}" for name, version in exact.items()]
+        flags += ["--reinstall"] * request.reinstall
+        names = [f"{name}={version}" for name, version in request.exact.items()]
         names += [*request.newest, *(f"{name}-" for name in request.remove)]
         return ["apt-get", "install", "-qy", *flags, *self._options(), *names]
 

@@ -141,6 +141,9 @@ class Manager(ABC):
         """Whether an interrupted transaction has left what an ordinary one cannot put right."""
         return False
 
+    def discard(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Removes packages that are not whole, whatever depends on them."""
+
     def cache_only(self) -> Self:
         return replace(self, offline=True, repository=replace(self.repository, named=False))
 
