@@ -142,11 +142,14 @@ class DriverPackages(HostStep):
         """First, whether the driver itself is part of it."""
         manager, found, installed = self.manager, self._found(), self.manager.installed()
         driver = self._lacks_driver(installed)
-        if driver:
+        noted = state.load().driver
+        interrupted = may_mend and driver and noted and self.versions.accept(noted) and manager.is_broken()
+        # Halfway through a transaction, the library may be gone, or in no package's list yet.
+        if driver and not (interrupted or records.is_upgrading()):
             replacement.refuse_foreign(found, manager)
         disk.require(disk.DRIVER if driver else disk.COMPANIONS)
         request = self._request(driver, installed, manager.update())
-        if may_mend and driver and request.driver == state.load().driver and manager.is_broken():
+        if interrupted:
             self._mend(Request(driver=request.driver, mend=True))
             installed, found = manager.installed(), self._found()
 
