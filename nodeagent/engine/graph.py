@@ -88,7 +88,7 @@ class Engine:
         )
 
     def collect(self) -> bool:
-        """Takes in what the visits have reported. Returns whether any step changed its state."""
+        """Takes in what the visits have reported. Returns whether the host may differ from the plan's facts."""
         changed = False
         while not self._news.empty():
             entry, news = self._news.get()
@@ -101,7 +101,7 @@ class Engine:
             elif not entry.error:  # A failure stands until a new try has succeeded.
                 entry.state, entry.message, entry.seen = "running", printable(news), {}
                 entry.began = entry.began or self._clock()
-            changed |= entry.state != before
+            changed |= entry.state != before and (before, entry.state) != ("pending", "done")
         return changed
 
     def advance(self) -> float:

@@ -40,14 +40,18 @@ def ask(endpoint: str, seconds: float) -> Instance:
         host = urlsplit(endpoint).hostname or ""
     except ValueError:
         raise Failure(Cause.IMDS_FAILED, "imds.endpoint is not an address") from None
-    if why := netlink.why_no_route(host):
-        raise Failure(Cause.IMDS_FAILED, why, transient=True)
     url = f"{endpoint.rstrip('/')}/metadata/instance/compute"
     query = {"api-version": "2021-02-01"}
-    with http.opened(
-        url, Cause.IMDS_FAILED, direct=True, seconds=seconds, params=query, headers=_HEADERS
-    ) as reply:
-        return parse(_body(reply, url, Cause.IMDS_FAILED))
+    try:
+        with http.opened(
+            url, Cause.IMDS_FAILED, direct=True, seconds=seconds, params=query, headers=_HEADERS
+        ) as reply:
+            return parse(_body(reply, url, Cause.IMDS_FAILED))
+    except Failure:
+        # Only now, because importing what reads the routes would add a tenth to every warm boot.
+        if why := netlink.why_no_route(host):
+            raise Failure(Cause.IMDS_FAILED, why, transient=True) from None
+        raise
 
 
 def _body(reply: http.Reply, url: str, cause: Cause) -> bytes:

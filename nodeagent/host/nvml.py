@@ -57,7 +57,7 @@ class Nvml:
         with self._turn:
             if self.last and not persist and time.monotonic() < self._fresh_until:
                 return self.last
-            answer = self._ask("persist" if persist else "survey", seconds, Cause.NVML_FAILED)
+            answer = self._ask(seconds, Cause.NVML_FAILED, "nvml_child", "persist" if persist else "survey")
             code = answer.get("error")
             if code == _MISMATCH:
                 raise _mismatch()
@@ -82,25 +82,25 @@ class Nvml:
         """Gives each GPU, by UUID, its instances as (profile id, start, size). None turns MIG off."""
         with self._turn:
             self.forget()
-            answer = self._ask("partition", seconds, Cause.MIG_FAILED, json.dumps(changes))
+            answer = self._ask(seconds, Cause.MIG_FAILED, "nvml_child", "partition", json.dumps(changes))
         if "error" in answer:
             raise Failure(Cause.MIG_FAILED, answer["text"])
 
     def cuda(self, seconds: float) -> tuple[int, str]:
         """What cuInit returns, and that in words."""
         with self._turn:
-            answer = self._ask("cuda", seconds, Cause.CUDA_INIT_FAILED)
+            answer = self._ask(seconds, Cause.CUDA_INIT_FAILED, "cuda_child")
         return answer["error"], answer["text"]
 
     def forget(self) -> None:
         self._fresh_until = 0
 
-    def _ask(self, question: str, seconds: float, cause: Cause, *arguments: str) -> dict[str, Any]:
+    def _ask(self, seconds: float, cause: Cause, module: str, *arguments: str) -> dict[str, Any]:
         if self._child and self._child.poll() is None:
             raise Failure(Cause.NVML_HUNG, f"an earlier probe (pid {self._child.pid}) is stuck in the driver")
         began = time.monotonic()
         self._child = child = subprocess.Popen(
-            [sys.executable, "-I", "-m", "nodeagent.host.nvml_child", question, *arguments],
+            [sys.executable, "-I", "-m", f"nodeagent.host.{module}", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -1,4 +1,4 @@
-"""The only process that loads NVIDIA's libraries. It prints one JSON object.
+"""The only process that loads NVML. It prints one JSON object.
 
 A call can hang on a sick GPU, a loaded library outlives an upgrade, and an open handle blocks an unload.
 """
@@ -181,23 +181,11 @@ def events() -> None:
             print(addresses[ctypes.cast(event.device, ctypes.c_void_p).value], event.eventData, flush=True)
 
 
-def cuda() -> dict[str, Any]:
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
-        return {"error": -1, "text": str(error)}
-    code, name = library.cuInit(0), ctypes.c_char_p()
-    if code:
-        library.cuGetErrorName(code, ctypes.byref(name))
-    return {"error": code, "text": f"cuInit returned {code} ({(name.value or b'unknown').decode()})"}
-
-
 if __name__ == "__main__":
     questions: dict[str, Callable[[], object]] = {
         "survey": lambda: survey(persist=False),
         "persist": lambda: survey(persist=True),
         "partition": lambda: partition(json.loads(sys.argv[2])),
-        "cuda": cuda,
         "events": events,
     }
     print(json.dumps(questions[sys.argv[1]]()), flush=True)

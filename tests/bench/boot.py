@@ -53,6 +53,7 @@ def work():
 def warm():
     with guest(kubernetes=False) as node:
         node.start()
+        node.run("systemctl add-wants multi-user.target lab-imds.service")  # So that it answers at once.
 
         def reboot():
             node.reboot()

@@ -16,7 +16,7 @@ from nodeagent.host.bus import Bus
 POINTS, TARGET = "/run/campaign/points", "/run/campaign/target"
 READS = re.compile(
     r"dpkg-query|apt-cache|apt-config|apt-get .*--simulate|dpkg-deb|modinfo|containerd |journalctl"
-    r"|nvml_child (survey|cuda)|systemd-sysext --help|nv-fabricmanager --version"
+    r"|nvml_child survey|cuda_child|systemd-sysext --help|nv-fabricmanager --version"
 )
 ASKS = re.compile("Get|List|Subscribe")
 turn = threading.RLock()
