@@ -10,10 +10,8 @@ export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date 
 demo: venv
 	@$(BIN)/python -m tests.demo
 
-# The emulated VM runs by itself, because busy guests starve it.
 test: lint
-	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/scenarios/test_vm.py
-	$(BIN)/pytest tests/scenarios/test_vm.py
+	$(BIN)/pytest -n 4 --dist worksteal
 
 bench: venv
 	@$(BIN)/python -m tests.bench $(ONLY)

@@ -34,6 +34,7 @@ def parser() -> argparse.ArgumentParser:
     up.add_argument("--device-id", help="the GPUs' PCI device id, in hexadecimal")
     up.add_argument("--nouveau", action="store_true", help="nouveau takes the GPUs at boot")
     up.add_argument("--preinstalled", choices=PREINSTALLED, help="the image comes with a driver")
+    up.add_argument("--baked", action="store_true", help="`nodeagent bake` has run, with the agent disabled")
     up.add_argument("--precompiled", action="store_true", help="apt has Ubuntu's signed modules")
     up.add_argument("--secure-boot", action="store_true", help="the kernel rejects modules that DKMS built")
     up.add_argument("--agent", choices=["deb", "checkout", "none"], default="deb", help="how it is installed")

@@ -1,5 +1,6 @@
 """A lab node, as tests and the `node` command drive it."""
 
+import json
 import os
 import shlex
 import signal
@@ -43,6 +44,7 @@ class Node:
     dra_api: bool = True
     nouveau: bool = False
     preinstalled: str | None = None
+    baked: bool = False
     precompiled: bool = False
     secure_boot: bool = False
     agent: str = "deb"  # Or "checkout", which needs no build, or "none".
@@ -56,6 +58,8 @@ class Node:
             raise LabError(f"os is one of {', '.join(SYSTEMS)}, not {self.os!r}")
         if self.preinstalled not in (None, *PREINSTALLED):
             raise LabError(f"preinstalled is one of {', '.join(PREINSTALLED)}, not {self.preinstalled!r}")
+        if self.baked and (self.agent != "deb" or not self.os.startswith("ubuntu")):
+            raise LabError("a baked node has Ubuntu and the agent's deb")
         if self.flex:
             self.kubelet = False
         self.guest = Guest(self.name)
@@ -76,6 +80,8 @@ class Node:
         layers = image.layers(self.python or self.agent == "checkout", self.os in DNF, self.flex)
         if self.agent == "deb":
             layers = [image.installed(image.built("deb"), layers), *layers]
+        if self.baked:
+            layers = [image.baked(self.sku, files["/usr/lib/os-release"], layers), *layers]
         programs = self._real_programs()
         if self.guest.running():
             raise LabError(f"{self.name} is already up; `tests/lab/node down {self.name}` removes it")
@@ -221,9 +227,11 @@ class Node:
             "/usr/lib/os-release": (LAB / "os-release" / self.os).read_text(),
             "/etc/lab/node": "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in settings.items()),
         }
-        if not self.control_plane:
+        if self.kubernetes and not self.control_plane:
             standalone = (LAB / "cluster/units/standalone.conf").read_text()
             files["/usr/lib/systemd/system/kubelet.service.d/standalone.conf"] = standalone
+            silent = dict.fromkeys(("labels", "condition", "events"), False)
+            files["/etc/nodeagent/config.d/20-standalone.json"] = json.dumps({"cluster": silent})
         if self.tags:
             files["/etc/lab/tags"] = "".join(f"{name}={value}\n" for name, value in self.tags.items())
         return files | {f"/etc/lab/{feature}": "" for feature, wanted in features.items() if wanted}

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shlex
 import subprocess
 import sys
 from functools import cache
@@ -56,25 +57,35 @@ def layers(python: bool = False, dnf: bool = False, flex: bool = False) -> list[
     ]
 
 
-def installed(deb: Path, below: list[Path]) -> Path:
-    """The changes that apt makes in a guest as it installs the deb."""
+def in_guest(name: str, below: list[Path], script: str, files: dict[str, str], stdin: Path) -> Path:
+    """The changes that a script makes in a guest with no GPU."""
 
     def build(out: Path) -> None:
-        guest = Guest(f"install-{os.getpid()}")
+        guest = Guest(f"{name}-{os.getpid()}")
         try:
-            guest.create(below, {"/etc/lab/node": "GPUS=0\nSWITCHES=0\n"}, [])
+            guest.create(below, {"/etc/lab/node": "GPUS=0\nSWITCHES=0\n"} | files, [])
             guest.start()
-            with open(deb, "rb") as content:
-                command = guest.command("sh", "-euc", (RECIPES / "installed.sh").read_text())
+            with open(stdin, "rb") as content:
+                command = guest.command("sh", "-euc", (RECIPES / "changes.sh").read_text(), "-", script)
                 result = subprocess.run(command, stdin=content, capture_output=True, umask=0o022)
         finally:
             guest.remove()
         if result.returncode:
-            raise LabError(f"installing the deb failed:\n{result.stderr.decode(errors='replace')[-4000:]}")
+            raise LabError(f"{script!r} failed:\n{result.stderr.decode(errors='replace')[-4000:]}")
         subprocess.run(["tar", "-xC", out, "--numeric-owner"], input=result.stdout, check=True, umask=0o022)
 
-    inputs = [deb.name, str(deb.stat().st_mtime_ns), RECIPES / "installed.sh", *(part.name for part in below)]
-    return layer("installed", inputs, build)
+    inputs = [script, *files.values(), str(stdin.stat().st_mtime_ns), RECIPES / "changes.sh"]
+    return layer(name, [*inputs, *(part.name for part in below)], build)
+
+
+def installed(deb: Path, below: list[Path]) -> Path:
+    return in_guest("installed", below, "cat > /run/a.deb; apt-get install --yes /run/a.deb", {}, deb)
+
+
+def baked(sku: str, os_release: str, below: list[Path]) -> Path:
+    """The agent is left disabled, so that it first runs with the configuration that it is given."""
+    script = f"nodeagent bake --sku {shlex.quote(sku)}; systemctl disable nodeagent nodeagent-gate"
+    return in_guest("baked", below, script, {"/usr/lib/os-release": os_release}, Path(os.devnull))
 
 
 @cache

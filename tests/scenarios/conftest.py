@@ -14,6 +14,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.lab)
+    items.sort(key=lambda item: item.path.name != "test_vm.py")  # The longest must not be the last.
 
 
 @pytest.fixture
@@ -23,6 +24,7 @@ def boot():
         nodes = []
 
         def boot(sku=H100, **options):
+            options.setdefault("control_plane", False)  # It costs as much as a whole bring-up.
             nodes.append(stack.enter_context(Operated(f"t{os.getpid()}-{next(_numbers)}", sku, **options)))
             return nodes[-1]
 

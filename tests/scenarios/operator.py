@@ -15,6 +15,7 @@ DRA = {"draDriver": {"gpus": {"enabled": True}}}
 PLUGIN_UNIT, DRA_UNIT = "nvidia-device-plugin", "dra-driver-nvidia-gpu"
 NC_H100 = "Standard_NC80adis_H100_v5"  # Two GPUs, and no fabric.
 GB200 = "Standard_ND128isr_NDR_GB200_v6"
+STATIC_POD = "/usr/lib/lab/static-pod"
 
 
 class Operated(Node):
@@ -63,11 +64,15 @@ class Operated(Node):
     def hold(self, kind="gpu"):
         """Leaves the pod `long` running with a GPU, from the device plugin or through a claim."""
         edits = 's/@NAME@/long/; s/command: .*/command: [sleep, "600"]/'
-        self.run(f"sed '{edits}' /usr/share/lab/{kind}.yaml | kubectl apply -f -")
-        self.until("kubectl get pod long | grep Running || { kubectl describe pod long; false; }")
+        manifest = f"sed '{edits}' /usr/share/lab/{kind}.yaml"
+        if self.control_plane:
+            self.run(f"{manifest} | kubectl apply -f -")
+            self.until("kubectl get pod long | grep Running || { kubectl describe pod long; false; }")
+        else:
+            self.run(f"{manifest} | {STATIC_POD} long Running")
 
     def release(self):
-        self.run("kubectl delete pod long --grace-period=1")
+        self.run("kubectl delete pod long --grace-period=1" if self.control_plane else f"{STATIC_POD} long")
 
     def pod(self, kind):
         return self.run(f"lab pod {kind}").stdout

@@ -20,7 +20,7 @@ def test_the_plugin_follows_a_kubelet_that_starts_long_after_the_agent(boot):
 
 
 def test_a_kubelet_that_is_active_before_its_socket_exists_does_not_lose_the_plugin(boot):
-    node = boot(T4, kubelet=False)
+    node = boot(T4, kubelet=False, baked=True)
     command = node.out("systemctl show --value -p ExecStart kubelet").split("argv[]=")[1].split(" ;")[0]
     script = f"until test -e /run/go; do sleep 0.1; done; exec {command}"
     late = f"[Service]\nExecStart=\nExecStart=sh -c '{script}'\n"
@@ -37,7 +37,7 @@ def test_a_kubelet_that_is_active_before_its_socket_exists_does_not_lose_the_plu
 
 
 def test_ready_ends_with_kubelet_and_returns_with_it_without_restarting_the_plugin(boot):
-    node = boot(T4, control_plane=False)
+    node = boot(T4, baked=True)
     node.start()
     plugin = node.pids(PLUGIN_UNIT)
 
@@ -50,7 +50,7 @@ def test_ready_ends_with_kubelet_and_returns_with_it_without_restarting_the_plug
 
 
 def test_the_resource_slice_is_brought_back_after_a_kubelet_restart(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start(DRA)
     before = node.pids(DRA_UNIT)
 
@@ -62,7 +62,7 @@ def test_the_resource_slice_is_brought_back_after_a_kubelet_restart(boot):
 
 
 def test_a_slice_whose_plugin_is_dead_is_not_ready(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start(DRA)
     node.fault("dra")
 
@@ -72,7 +72,7 @@ def test_a_slice_whose_plugin_is_dead_is_not_ready(boot):
 
 
 def test_an_api_server_that_is_down_restarts_nothing(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start(DRA)
     plugin = node.pids(DRA_UNIT)
     node.run(
@@ -97,7 +97,7 @@ def test_both_allocators_are_refused_before_anything_changes(boot):
 
 
 def test_a_switch_waits_for_the_pods_and_then_leaves_exactly_one_allocator(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start()
     node.hold()
 
@@ -114,7 +114,7 @@ def test_a_switch_waits_for_the_pods_and_then_leaves_exactly_one_allocator(boot)
 
 
 def test_the_other_allocator_is_stopped_if_it_is_started_on_a_busy_node_and_site_flags_stay(boot):
-    node = boot(T4)
+    node = boot(T4, baked=True)
     site = "[Service]\nExecStart=\nExecStart=/usr/bin/nvidia-device-plugin --mig-strategy single\n"
     node.write(f"/etc/systemd/system/{PLUGIN_UNIT}.service.d/10-site.conf", site)
     node.start()
@@ -128,7 +128,7 @@ def test_the_other_allocator_is_stopped_if_it_is_started_on_a_busy_node_and_site
 
 
 def test_somebody_elses_plugin_is_never_doubled_and_can_be_left_to_serve(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start()
     assert node.start({"devicePlugin": {"enabled": False}})
     node.until(f"! systemctl is-active {PLUGIN_UNIT}")
@@ -142,7 +142,7 @@ def test_somebody_elses_plugin_is_never_doubled_and_can_be_left_to_serve(boot):
 
 
 def test_the_old_allocator_comes_back_when_the_new_one_cannot_work_and_is_not_disturbed_again(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start()
     node.fault("dra")
 
@@ -160,7 +160,7 @@ def test_the_old_allocator_comes_back_when_the_new_one_cannot_work_and_is_not_di
 
 
 def test_the_agents_plugin_makes_way_for_a_stranger_of_the_other_kind_that_comes_later(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start()
     node.start(DRA)
 
@@ -173,7 +173,7 @@ def test_the_agents_plugin_makes_way_for_a_stranger_of_the_other_kind_that_comes
 
 
 def test_after_an_undrained_reboot_the_gap_before_the_plugin_is_measured_and_a_drain_advised(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start()
     node.hold()
     node.delay("plugin", 2)

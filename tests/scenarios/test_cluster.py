@@ -19,7 +19,7 @@ def reasons(node):
 
 
 def test_labels_the_condition_and_events_follow_the_state_and_a_quiet_node_is_silent(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start()
 
     assert node.has_condition("GpusAdvertised")["status"] == "True"
@@ -40,7 +40,7 @@ def test_labels_the_condition_and_events_follow_the_state_and_a_quiet_node_is_si
 
 
 def test_an_api_server_that_is_down_holds_nothing_up_and_hears_later(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.run("systemctl stop kube-apiserver")
 
     assert node.start()["state"] == "ready"
@@ -50,7 +50,7 @@ def test_an_api_server_that_is_down_holds_nothing_up_and_hears_later(boot):
 
 
 def test_beside_the_gpu_operator_only_the_hosts_part_is_supplied(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True)
     off = {"enabled": False}
 
     node.start({"devicePlugin": off, "toolkit": off, "cluster": {"labels": False}})
@@ -63,7 +63,11 @@ def test_beside_the_gpu_operator_only_the_hosts_part_is_supplied(boot):
 
 
 def test_the_cse_variables_and_the_managed_tag_give_what_agentbaker_gives(boot):
-    node = boot(T4, tags={"EnableManagedGPUExperience": "True", "NeverSkipGpuDriverInstall": "true"})
+    node = boot(
+        T4,
+        tags={"EnableManagedGPUExperience": "True", "NeverSkipGpuDriverInstall": "true"},
+        control_plane=True,
+    )
 
     node.run("GPU_NODE=true ENABLE_MANAGED_GPU=false nodeagent start --from-cse-env")
 

@@ -40,7 +40,7 @@ def test_mariner_gets_cuda_and_not_cuda_open_and_can_change_to_it(boot):
 
 
 def test_rhel_builds_with_dkms_and_takes_the_dra_driver_from_its_image(boot):
-    node = boot(os="rhel-9")
+    node = boot(os="rhel-9", control_plane=True)
 
     assert node.start(DRA)["state"] == "ready"
 

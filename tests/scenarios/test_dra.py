@@ -42,7 +42,7 @@ def drivers(node):
 
 
 def test_the_manifests_are_accepted_and_two_containers_share_one_claim(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start(DRA)
 
     applied = node.run("nodeagent manifests | kubectl apply -f -").stdout
@@ -54,7 +54,7 @@ def test_the_manifests_are_accepted_and_two_containers_share_one_claim(boot):
 
 
 def test_a_checkpoint_from_before_the_boot_is_set_aside_so_that_its_pod_starts(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start(DRA)
     node.hold("claim")
     node.run("systemctl restart kubelet")
@@ -69,7 +69,7 @@ def test_a_checkpoint_from_before_the_boot_is_set_aside_so_that_its_pod_starts(b
 
 
 def test_a_corrupt_checkpoint_is_quoted_and_ends_the_crash_loop(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start(DRA)
     node.write(CHECKPOINT, '{"checksum": 1, "v1": {}}')
 
@@ -85,7 +85,7 @@ def test_a_corrupt_checkpoint_is_quoted_and_ends_the_crash_loop(boot):
 
 
 def test_compute_domains_publish_beside_the_device_plugin_and_take_imex_from_the_host(boot):
-    node = boot(GB200)
+    node = boot(GB200, control_plane=True)
     node.start(HOST_IMEX)
     assert node.read("/etc/nvidia-imex/nodes_config.cfg") == "192.0.2.10\n192.0.2.11\n"
     assert node.version_of("nvidia-imex") == node.version_of("nvidia-persistenced")
@@ -121,7 +121,7 @@ def test_compute_domains_publish_beside_the_device_plugin_and_take_imex_from_the
 
 
 def test_the_compute_domain_plugin_is_not_started_on_a_host_with_no_channels(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.fault("no-imex-channels")
 
     status = node.start(DOMAINS)

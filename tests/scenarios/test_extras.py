@@ -9,7 +9,7 @@ SCRAPE = "busybox wget -qO- http://127.0.0.1:19400/metrics"
 
 
 def test_the_plugin_is_held_until_every_extra_driver_is_loaded(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, baked=True)
     node.fault("modprobe", "nvidia_peermem")
 
     why = node.refused({"gds": ON, "gdrcopy": ON, "driver": {"rdma": ON}}, code=84)
@@ -36,7 +36,7 @@ def test_gpudirect_storage_and_imex_come_from_dnf_too(boot):
 
 
 def test_dcgm_only_warns_when_it_fails_and_goes_when_it_is_turned_off(boot):
-    node = boot(T4)
+    node = boot(T4, baked=True)
     node.fault("dcgm-exporter")
 
     assert node.start({"dcgm": ON})["state"] == "ready"

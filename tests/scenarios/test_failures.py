@@ -27,66 +27,64 @@ def assert_reported(node, document, step, cause, evidence):
     assert cause.remedy in " ".join(explained.split())
 
 
+# In the order in which a bring-up meets them: the fault and its value, the step, the cause and its evidence.
+INSTALLING = [
+    ("initramfs", "", "nouveau", Cause.NOUVEAU_NOT_BLOCKED, "update-initramfs failed"),
+    ("key-download", "", "driver-packages", Cause.DOWNLOAD_FAILED, "HTTP 404"),
+    ("key", "", "driver-packages", Cause.UNTRUSTED_KEY, "the pinned fingerprint is"),
+    ("index", "", "driver-packages", Cause.PACKAGE_INDEX_FAILED, "404"),
+    ("download", "", "driver-packages", Cause.DOWNLOAD_FAILED, "404"),
+    ("dkms", "", "driver-packages", Cause.PACKAGE_INSTALL_FAILED, "Bad return status for module build"),
+    ("postinst", "nvidia-device-plugin", "allocator-package", Cause.PACKAGE_INSTALL_FAILED, "device-plugin"),
+    ("plugin", "", "device-plugin", Cause.DEVICE_PLUGIN_FAILED, "(exit-code 1): "),
+]
+LOADING = [
+    ("modprobe", "", "kernel-modules", Cause.DRIVER_LOAD_FAILED, "the kernel says: NVRM"),
+    ("device-nodes", "", "device-nodes", Cause.DEVICE_NODES_FAILED, "nvidia"),
+    ("persistenced", "", "persistence", Cause.UNIT_START_FAILED, "nvidia-persistenced"),
+    ("nvml-error", 15, "persistence", Cause.NVML_FAILED, "returned 15"),
+    ("nvml-hang", "", "persistence", Cause.NVML_HUNG, "was killed"),
+    ("nvml-error", 14, "persistence", Cause.CORRUPT_INFOROM, "returned 14"),
+    ("fabricmanager", "", "fabric", Cause.FABRIC_MANAGER_FAILED, "failed to configure the NVSwitches"),
+    ("fabric-stuck", "", "fabric", Cause.FABRIC_NOT_READY, "8 of 8 GPUs have not joined"),
+    ("cuinit", 802, "cuda", Cause.CUDA_INIT_FAILED, "802"),
+    ("cdi", "", "cdi", Cause.CDI_FAILED, "failed"),
+]
+SERVING = [
+    ("containerd", "", "containerd", Cause.CONTAINERD_FAILED, "with its old configuration"),
+    ("plugin-silent", "", "device-plugin", Cause.DEVICE_PLUGIN_FAILED, "runs, but kubelet has no devices"),
+]
+DRA_EXITS = [("dra", "", "dra-driver", Cause.DRA_DRIVER_FAILED, "(exit-code 1): ")]
+DRA_IS_SILENT = [
+    ("dra-silent", "", "dra-driver", Cause.DRA_DRIVER_FAILED, "runs, but kubelet has no devices")
+]
+
+
 @pytest.mark.parametrize(
-    ("fault", "value", "step", "cause", "evidence"),
-    [
-        ("initramfs", "", "nouveau", Cause.NOUVEAU_NOT_BLOCKED, "update-initramfs failed"),
-        ("key-download", "", "driver-packages", Cause.DOWNLOAD_FAILED, "HTTP 404"),
-        ("key", "", "driver-packages", Cause.UNTRUSTED_KEY, "the pinned fingerprint is"),
-        ("index", "", "driver-packages", Cause.PACKAGE_INDEX_FAILED, "404"),
-        ("download", "", "driver-packages", Cause.DOWNLOAD_FAILED, "404"),
-        ("dkms", "", "driver-packages", Cause.PACKAGE_INSTALL_FAILED, "Bad return status for module build"),
-        ("modprobe", "", "kernel-modules", Cause.DRIVER_LOAD_FAILED, "the kernel says: NVRM"),
-        ("device-nodes", "", "device-nodes", Cause.DEVICE_NODES_FAILED, "nvidia"),
-        ("persistenced", "", "persistence", Cause.UNIT_START_FAILED, "nvidia-persistenced"),
-        ("nvml-error", 15, "persistence", Cause.NVML_FAILED, "returned 15"),
-        ("nvml-error", 14, "persistence", Cause.CORRUPT_INFOROM, "returned 14"),
-        ("nvml-hang", "", "persistence", Cause.NVML_HUNG, "was killed"),
-        ("fabricmanager", "", "fabric", Cause.FABRIC_MANAGER_FAILED, "failed to configure the NVSwitches"),
-        ("fabric-stuck", "", "fabric", Cause.FABRIC_NOT_READY, "8 of 8 GPUs have not joined"),
-        ("cuinit", 802, "cuda", Cause.CUDA_INIT_FAILED, "802"),
-        ("cdi", "", "cdi", Cause.CDI_FAILED, "failed"),
-        ("containerd", "", "containerd", Cause.CONTAINERD_FAILED, "with its old configuration"),
-        (
-            "postinst",
-            "nvidia-device-plugin",
-            "allocator-package",
-            Cause.PACKAGE_INSTALL_FAILED,
-            "device-plugin",
-        ),
-        ("plugin", "", "device-plugin", Cause.DEVICE_PLUGIN_FAILED, "(exit-code 1): "),
-        (
-            "plugin-silent",
-            "",
-            "device-plugin",
-            Cause.DEVICE_PLUGIN_FAILED,
-            "runs, but kubelet has no devices",
-        ),
-        ("dra", "", "dra-driver", Cause.DRA_DRIVER_FAILED, "(exit-code 1): "),
-        ("dra-silent", "", "dra-driver", Cause.DRA_DRIVER_FAILED, "runs, but kubelet has no devices"),
-    ],
-    ids=lambda value: value.label if isinstance(value, Cause) else str(value)[:16],
+    ("faults", "config"),
+    [(INSTALLING, {}), (LOADING, SHORT), (SERVING, SHORT), (DRA_EXITS, DRA), (DRA_IS_SILENT, SHORT | DRA)],
+    ids=["installing", "loading", "serving", "dra", "dra-silent"],
 )
-def test_a_permanent_fault_is_reported_without_a_retry_and_passes_unaided(
-    boot, fault, value, step, cause, evidence
-):
-    node = boot(control_plane=step == "dra-driver")
-    pids = node.pids("kubelet")
-    node.fault(fault, value)
-    limits = dict.fromkeys(SHORT["timeouts"], 30) if fault in ("plugin", "dra") else SHORT["timeouts"]
+def test_each_permanent_fault_is_reported_without_a_retry_and_passes_unaided(boot, faults, config):
+    node = boot(control_plane="draDriver" in config)
+    pids, standing = node.pids("kubelet"), None
 
-    document = node.start({"timeouts": limits} | (DRA if step == "dra-driver" else {}), code=cause.code)
+    for fault, value, step, cause, evidence in faults:
+        node.fault(fault, value)
+        if standing:
+            node.lift(standing)
+            node.until(f"nodeagent status | grep '✗.* E{cause.code} ' | grep -F '{evidence}'")
+        assert_reported(node, node.start(config, code=cause.code), step, cause, evidence)
+        pids, standing = node.pids("nodeagent") | pids, fault
 
-    assert_reported(node, document, step, cause, evidence)
     assert "retrying" not in node.journal()
-    pids |= node.pids("nodeagent")
-    node.lift(fault)
+    node.lift(standing)
     assert node.becomes("ready")["error"] is None
     assert node.pids(*pids) == pids
 
 
 def test_no_gpu_where_the_size_promises_one_is_an_error_that_passes_when_it_appears(boot):
-    node = boot(T4, gpus=0)
+    node = boot(T4, gpus=0, baked=True)
 
     document = node.start({"timeouts": {"gpuSeconds": 1}}, code=40)
 
@@ -96,7 +94,7 @@ def test_no_gpu_where_the_size_promises_one_is_an_error_that_passes_when_it_appe
 
 
 def test_a_failed_kubelet_is_reported_and_never_restarted(boot):
-    node = boot(T4, kubelet=False)
+    node = boot(T4, kubelet=False, baked=True)
     node.write("/etc/systemd/system/kubelet.service.d/x.conf", "[Service]\nRestart=no\nExecStartPre=false\n")
     node.run("systemctl daemon-reload; systemctl start kubelet", check=False)
 
@@ -110,7 +108,7 @@ def test_a_failed_kubelet_is_reported_and_never_restarted(boot):
 
 
 def test_dra_on_a_cluster_that_does_not_serve_it_leaves_the_old_allocator_running(boot):
-    node = boot(T4, dra_api=False)
+    node = boot(T4, dra_api=False, control_plane=True, baked=True)
     node.start()
     plugin = node.pids("nvidia-device-plugin")
 

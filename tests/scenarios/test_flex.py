@@ -8,7 +8,7 @@ def serves_from(node, machine):
 
 
 def test_the_node_is_ready_in_the_machine_in_its_twin_and_after_a_reboot(boot):
-    node = boot(NC_H100, flex=True)
+    node = boot(NC_H100, flex=True, control_plane=True)
     containerd = node.read("/etc/containerd/config.toml"), node.pids("containerd")
 
     node.run("nodeagent start && aks-flex-node preflight && aks-flex-node start")
@@ -29,7 +29,7 @@ def test_the_node_is_ready_in_the_machine_in_its_twin_and_after_a_reboot(boot):
 
 
 def test_a_machine_that_was_built_too_early_needs_rebuilding_and_then_gets_the_dra_driver(boot):
-    node = boot(T4, flex=True)
+    node = boot(T4, flex=True, control_plane=True)
     node.run("aks-flex-node start --certificates")
 
     assert "kube1 was built without the GPUs" in node.refused(DRA, code=246)

@@ -21,7 +21,7 @@ def has_error(node, name):
 
 
 def test_a_fault_outlasts_every_restart_and_its_gpu_is_never_offered_again_until_a_reboot(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, control_plane=True, baked=True)
     node.start({"health": {"cordon": True}})
     plugin = node.pids(PLUGIN_UNIT)
     assert doctor(node) == (0, [])
@@ -54,7 +54,7 @@ def test_a_fault_outlasts_every_restart_and_its_gpu_is_never_offered_again_until
 
 
 def test_a_fault_that_returns_after_reboots_says_to_replace_the_node_and_a_strangers_cordon_stays(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start({"health": {"cordon": True, "replaceAfterReboots": 1}} | DRA)
     node.run(f"kubectl cordon {node.hostname}; lab xid 95")
     has_error(node, "gpu-needs-reset")
@@ -71,7 +71,7 @@ def test_a_fault_that_returns_after_reboots_says_to_replace_the_node_and_a_stran
 
 
 def test_an_applications_fault_costs_no_gpu_even_where_the_plugin_gives_one_up(boot):
-    node = boot(NC_H100, control_plane=False)
+    node = boot(NC_H100, baked=True)
     node.start()
     plugin = node.pids(PLUGIN_UNIT)
 
@@ -89,7 +89,7 @@ def test_an_applications_fault_costs_no_gpu_even_where_the_plugin_gives_one_up(b
 
 
 def test_a_pause_hides_no_fault_and_clearing_one_gives_the_gpu_back(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, baked=True)
     node.start()
 
     node.run("nodeagent pause && lab xid 119")
@@ -105,7 +105,7 @@ def test_a_pause_hides_no_fault_and_clearing_one_gives_the_gpu_back(boot):
 
 
 def test_one_lost_gpu_withholds_the_plugin_and_is_named_without_nvmls_help(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, control_plane=True)
     node.start()
     node.fault("gpu-lost")
 
@@ -119,7 +119,7 @@ def test_one_lost_gpu_withholds_the_plugin_and_is_named_without_nvmls_help(boot)
 
 
 def test_what_nvml_reports_gives_each_its_error_and_can_be_cleared_after_a_reset(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, control_plane=True, baked=True)
     node.start({"health": {"onFault": "report"}})
     plugin = node.pids(PLUGIN_UNIT)
 
@@ -154,7 +154,7 @@ def test_what_nvml_reports_gives_each_its_error_and_can_be_cleared_after_a_reset
     ],
 )
 def test_a_node_that_was_ready_tells_everyone_when_it_no_longer_is(boot, sku, harm, code, reason):
-    node = boot(sku)
+    node = boot(sku, control_plane=True)
     node.start()
     node.run(f"{harm}; sleep 0.5")
 
@@ -182,7 +182,7 @@ def test_a_restarted_fabric_manager_and_a_fatal_sxid_ask_for_a_reset(boot):
 
 
 def test_nvmls_events_are_heard_and_a_hung_nvml_is_never_healthy(boot):
-    node = boot(T4)
+    node = boot(T4, baked=True)
     node.start({"health": {"nvmlEvents": True}})
     node.until('nodeagent status | grep "NVML\'s events"; sleep 1')
 
@@ -198,7 +198,7 @@ def test_nvmls_events_are_heard_and_a_hung_nvml_is_never_healthy(boot):
 
 
 def test_a_flood_of_xids_keeps_memory_flat_the_journal_short_and_the_watchdog_fed(boot):
-    node = boot(T4, control_plane=False)
+    node = boot(T4, baked=True)
     node.write("/etc/systemd/system/nodeagent.service.d/short.conf", "[Service]\nWatchdogSec=8\n")
     node.start()
     agent = node.pids("nodeagent")
@@ -218,7 +218,7 @@ def test_a_flood_of_xids_keeps_memory_flat_the_journal_short_and_the_watchdog_fe
 
 
 def test_a_bundle_holds_no_secret_and_gives_the_same_root_cause_as_the_node(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True)
     node.write("/etc/site/password", "LAB-SECRET-registry")
     registry = {"host": "mirror.example", "username": "node", "passwordFile": "/etc/site/password"}
     mirror = {"url": "https://node:LAB-SECRET-mirror@mirror.example/x?sig=LAB-SECRET-sas"}

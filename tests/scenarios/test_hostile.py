@@ -22,7 +22,7 @@ def test_a_bring_up_outlasts_systemd_and_dbus_coming_and_going_in_every_step(boo
 
     node.run(f"until grep -q ^cuInit /var/log/lab/calls; do systemctl {blow}; sleep 0.7; done")
 
-    node.until("nodeagent wait --for driver")
+    node.until("nodeagent wait --for driver && nodeagent status | grep 'nvidia-device-plugin installed'")
     assert (node.pids("nodeagent"), node.out("dpkg --audit")) == (daemon, "")
     assert len(node.calls("postinst nvidia-dkms")) == 1
 
@@ -40,7 +40,7 @@ def test_a_bring_up_outlasts_systemd_and_dbus_coming_and_going_in_every_step(boo
     ids=["full", "read-only"],
 )
 def test_a_var_that_takes_no_writes_is_named_and_costs_a_working_node_nothing(boot, spoil, mount, cause):
-    node = boot(T4)
+    node = boot(T4, control_plane=True)
     node.run(spoil)
 
     assert HOME in node.refused(code=cause.code)
@@ -55,7 +55,7 @@ def test_a_var_that_takes_no_writes_is_named_and_costs_a_working_node_nothing(bo
 
 
 def test_damaged_records_count_as_empty_and_newer_ones_are_refused_and_kept(boot):
-    node = boot(T4, control_plane=False)
+    node = boot(T4)
     node.start()
     pids = node.pids(PLUGIN_UNIT, "containerd", "nvidia-persistenced")
 

@@ -52,7 +52,7 @@ def test_bake_refuses_a_node_that_is_at_work(boot):
 
 
 def test_offline_lists_all_that_is_missing_at_once_and_then_installs_from_the_cache(boot):
-    node = boot(control_plane=False)
+    node = boot()
 
     message = node.refused(NOTHING_NAMED, code=227)
 
@@ -71,7 +71,7 @@ def test_offline_lists_all_that_is_missing_at_once_and_then_installs_from_the_ca
 
 
 def test_offline_installs_rpms_from_the_cache(boot):
-    node = boot(os="azurelinux-3", control_plane=False)
+    node = boot(os="azurelinux-3")
     assert "cuda-open" in node.refused(NOTHING_NAMED, code=227)
 
     node.run(FILL_CACHE.format("$(find . -name '*.rpm' -not -path '*rhel*')", "rpm -qp --qf '%{NAME}'"))

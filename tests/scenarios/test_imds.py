@@ -6,7 +6,7 @@ REQUIRED = {"imds": {"enabled": True}}
 
 
 def test_a_temporary_410_is_waited_out(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     node.fault("imds", "410:5")
 
     assert node.start(REQUIRED)["sku"] == T4
@@ -54,7 +54,7 @@ def test_a_warm_boot_uses_the_last_answer_and_no_repository(boot):
 
 
 def test_the_last_answer_is_not_used_after_a_resize(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     node.start()
     node.fault("imds", "down")
 
@@ -66,7 +66,7 @@ def test_the_last_answer_is_not_used_after_a_resize(boot):
 
 
 def test_a_missing_route_is_named(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     node.run("ip route del default")
     config = {"imds": {"enabled": True, "endpoint": "http://198.51.100.7"}, "timeouts": {"imdsSeconds": 1}}
 

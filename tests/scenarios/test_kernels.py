@@ -14,7 +14,7 @@ def add_kernel(node, name=NEXT):
 
 @pytest.mark.parametrize("secure_boot", [False, True])
 def test_ubuntus_signed_modules_are_preferred_and_nothing_is_compiled(boot, secure_boot):
-    node = boot(precompiled=True, secure_boot=secure_boot, control_plane=False)
+    node = boot(precompiled=True, secure_boot=secure_boot)
 
     assert node.start()["state"] == "ready"
 

@@ -10,7 +10,7 @@ MIXED = {"mig": {"gpus": [{"indices": [0], "layout": ["1g.12gb", "2g.24gb", "3g.
 
 
 def test_slices_are_served_left_alone_when_right_and_restored_after_a_reboot(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, control_plane=True, baked=True)
 
     assert node.start(SINGLE)["gpus"]["advertised"] == 2
     node.has_allocatable(4)
@@ -29,7 +29,7 @@ def test_slices_are_served_left_alone_when_right_and_restored_after_a_reboot(boo
 
 
 def test_a_layout_changes_only_on_idle_gpus_and_an_impossible_one_destroys_nothing(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, control_plane=True, baked=True)
     node.start(SINGLE)
     node.hold()
 
@@ -56,7 +56,7 @@ def test_a_layout_changes_only_on_idle_gpus_and_an_impossible_one_destroys_nothi
 
 
 def test_a_pending_mode_asks_for_a_reboot_and_the_work_resumes_after_it(boot):
-    node = boot(NC_A100)
+    node = boot(NC_A100, control_plane=True, baked=True)
 
     assert "pending" in node.refused({"mig": {"profile": "1g.10gb"}}, code=17)
     assert (node.status()["state"], node.calls(PLUGIN_UNIT)) == ("reboot-required", [])
@@ -71,7 +71,7 @@ def test_a_pending_mode_asks_for_a_reboot_and_the_work_resumes_after_it(boot):
 
 
 def test_a_node_whose_other_gpus_are_at_work_keeps_its_plugin_and_is_not_rebooted(boot):
-    node = boot("Standard_NC48ads_A100_v4")
+    node = boot("Standard_NC48ads_A100_v4", control_plane=True)
     node.start()
     node.hold()
     idle = 1 - int(node.out("kubectl exec long -- sh -c 'ls /dev/nvidia[01]'")[-1])
@@ -86,7 +86,7 @@ def test_a_node_whose_other_gpus_are_at_work_keeps_its_plugin_and_is_not_reboote
 
 
 def test_automatic_reboots_end_at_their_limit(boot):
-    node = boot(NC_A100, kubernetes=False)
+    node = boot(NC_A100, kubernetes=False, baked=True)
     node.fault("mig-stuck")
     first = node.guest.init()
 
@@ -98,7 +98,7 @@ def test_automatic_reboots_end_at_their_limit(boot):
 
 
 def test_a_failure_to_create_is_not_hidden_and_a_claim_gets_a_slice(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, control_plane=True, baked=True)
     node.fault("mig-create")
 
     assert "creating an instance on 0001:00:00.0" in node.refused(MIXED | DRA, code=110)
@@ -117,7 +117,7 @@ def test_a_failure_to_create_is_not_hidden_and_a_claim_gets_a_slice(boot):
 
 
 def test_slices_that_are_gone_do_not_count(boot):
-    node = boot(NC_H100, control_plane=False)
+    node = boot(NC_H100, baked=True)
     node.start(SINGLE)
     foreign = {"devicePlugin": {"enabled": False}}
     node.start(SINGLE | foreign)
@@ -130,7 +130,7 @@ def test_slices_that_are_gone_do_not_count(boot):
 
 
 def test_time_slices_are_served_and_never_change_under_a_pod(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start()
     node.hold()
     slicing = {"devicePlugin": {"timeSlicing": {"replicas": 4}}}

@@ -24,7 +24,7 @@ def repairs(node, step):
 
 
 def test_each_harm_is_repaired_and_counted(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, baked=True)
     node.start({"driver": {"rdma": {"enabled": True}}})
 
     for harm, step, proof in HARMS:
@@ -42,7 +42,7 @@ def test_each_harm_is_repaired_and_counted(boot):
 
 
 def test_a_repair_that_keeps_recurring_is_a_fault_and_slows_down(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start()
     stop = "systemctl stop nvidia-persistenced"
 
@@ -61,7 +61,7 @@ def test_a_repair_that_keeps_recurring_is_a_fault_and_slows_down(boot):
 
 
 def test_a_pause_holds_repairs_also_across_a_reboot_and_ends_by_command_or_by_time(boot):
-    node = boot(T4, control_plane=False)
+    node = boot(T4, baked=True)
     node.start()
 
     node.run(f"nodeagent pause && systemctl stop {PLUGIN_UNIT} && sleep 2")

@@ -7,7 +7,7 @@ CRI = 'plugins."io.containerd.grpc.v1.cri"'
 
 
 def test_a_runtime_that_is_not_the_default_is_named_and_made_the_default_where_allowed(boot):
-    node = boot(T4)
+    node = boot(T4, baked=True)
     node.start({"devicePlugin": {"enabled": False, "deviceListStrategy": "cdi-cri"}})
     assert 'default_runtime_name = "runc"' in node.read(CONFIG)
     assert "runtimes.nvidia" in node.read(CONFIG)
@@ -22,7 +22,7 @@ def test_a_runtime_that_is_not_the_default_is_named_and_made_the_default_where_a
 
 
 def test_the_cdi_strategy_needs_no_default_runtime(boot):
-    node = boot(T4)
+    node = boot(T4, baked=True)
 
     node.start({"devicePlugin": {"deviceListStrategy": "cdi-cri"}})
 
@@ -31,7 +31,7 @@ def test_the_cdi_strategy_needs_no_default_runtime(boot):
 
 
 def test_the_edit_goes_into_the_import_that_wins_and_keeps_its_settings_and_comments(boot):
-    node = boot(T4)
+    node = boot(T4, baked=True)
     main = 'version = 2\nimports = ["conf.d/*.toml"]\n' + f'[{CRI}]\nsandbox_image = "hidden"\n'
     node.write("/etc/containerd/conf.d/10-site.toml", node.read(CONFIG))
     node.write(CONFIG, main)
@@ -45,7 +45,7 @@ def test_the_edit_goes_into_the_import_that_wins_and_keeps_its_settings_and_comm
 
 
 def test_the_file_that_containerds_unit_names_is_the_one_that_is_edited(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     before = node.read(CONFIG)
     node.write("/etc/site.toml", before)
     unit = "[Service]\nExecStart=\nExecStart=containerd --config /etc/site.toml\n"
@@ -58,7 +58,7 @@ def test_the_file_that_containerds_unit_names_is_the_one_that_is_edited(boot):
 
 
 def test_files_that_containerd_would_refuse_are_found_out_before_a_restart(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     main = node.read(CONFIG).replace(
         "version = 2", 'version = 2\nimports = ["/etc/containerd/conf.d/*.toml"]'
     )
@@ -72,7 +72,7 @@ def test_files_that_containerd_would_refuse_are_found_out_before_a_restart(boot)
 
 
 def test_the_old_file_is_restored_when_containerd_does_not_come_back(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     before = node.read(CONFIG)
     node.fault("containerd")
 
@@ -83,7 +83,7 @@ def test_the_old_file_is_restored_when_containerd_does_not_come_back(boot):
 
 
 def test_a_restart_that_would_take_kubelet_with_it_is_owed_instead(boot):
-    node = boot(T4, control_plane=False)
+    node = boot(T4, baked=True)
     node.write("/etc/systemd/system/kubelet.service.d/x.conf", "[Unit]\nRequires=containerd.service\n")
     node.run("systemctl daemon-reload")
     pids = node.pids("kubelet", "containerd")
@@ -96,7 +96,7 @@ def test_a_restart_that_would_take_kubelet_with_it_is_owed_instead(boot):
 
 
 def test_a_missing_or_stale_cdi_specification_is_made_again_and_the_failed_refresh_cleared(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     node.start()
     good = node.read("/var/run/cdi/nvidia.yaml")
     node.run("systemctl stop nodeagent")
@@ -114,7 +114,7 @@ def test_a_missing_or_stale_cdi_specification_is_made_again_and_the_failed_refre
 
 
 def test_the_dev_char_links_exist_before_the_first_reload_on_a_loaded_driver(boot):
-    node = boot(T4, preinstalled="proprietary", control_plane=False)
+    node = boot(T4, preinstalled="proprietary")
     # systemd runs its generators at every reload.
     node.write(
         "/run/systemd/system-generators/look", "#!/bin/sh\nls /dev/char | grep -c ^195: >> /run/looks\n"
@@ -147,7 +147,7 @@ def test_a_slow_driver_is_waited_for_with_one_probe_at_a_time(boot):
     while (
         node.status()["conditions"][1:] and node.status()["conditions"][1]["status"] != "True"
     ) or not counts:
-        counts.add(int(node.out("pgrep -cf 'nvml_chil[d]'")))
+        counts.add(int(node.out("pgrep -cf '(nvml|cuda)_chil[d]'")))
         assert node.status()["error"] is None
 
     assert max(counts) == 1

@@ -37,7 +37,7 @@ def test_a_second_start_and_a_restarted_agent_write_reload_and_restart_nothing(b
 
 
 def test_a_second_start_looks_again_instead_of_trusting_the_last_verdict(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     node.start()
     node.fault("nvml-error", 15)
 
@@ -47,7 +47,7 @@ def test_a_second_start_looks_again_instead_of_trusting_the_last_verdict(boot):
 
 
 def test_a_reboot_comes_back_by_itself_with_the_driver_before_kubelet(boot):
-    node = boot()
+    node = boot(control_plane=True)
     node.start()
     node.delay("fabric", 3)
 
@@ -64,7 +64,7 @@ def test_a_reboot_comes_back_by_itself_with_the_driver_before_kubelet(boot):
 
 
 def test_the_gate_opens_on_a_failure_so_that_the_node_still_joins(boot):
-    node = boot(T4)
+    node = boot(T4, control_plane=True, baked=True)
     node.start()
     node.fault("modprobe")
 
@@ -104,7 +104,7 @@ def test_a_killed_daemon_is_never_shown_as_ready_and_stopping_it_stops_nothing(b
 
 
 def test_the_watchdog_is_fed_while_nvml_hangs_and_restarts_a_frozen_daemon(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     node.write(
         "/etc/systemd/system/nodeagent.service.d/x.conf", "[Service]\nWatchdogSec=5\nWatchdogSignal=KILL\n"
     )
@@ -119,7 +119,7 @@ def test_the_watchdog_is_fed_while_nvml_hangs_and_restarts_a_frozen_daemon(boot)
 
 
 def test_a_bad_configuration_leaves_the_running_one_and_stops_only_a_new_daemon(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     node.start({"expectedGpus": 1})
     installed = node.read("/etc/nodeagent/config.json")
 
@@ -142,7 +142,7 @@ def test_a_bad_configuration_leaves_the_running_one_and_stops_only_a_new_daemon(
 
 
 def test_events_still_arrive_after_dbus_restarts_and_systemd_reexecutes(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     node.start()
     daemon = node.pids("nodeagent")
 
@@ -173,7 +173,7 @@ def test_read_only_commands_need_no_root_and_change_nothing(boot):
 
 
 def test_doctor_sends_a_bare_node_to_start_and_without_root_does_not_blame_kubelet(boot):
-    node = boot(T4, control_plane=False)
+    node = boot(T4)
     assert node.out("nodeagent doctor").startswith("E105 ")
     node.start()
 

@@ -115,7 +115,7 @@ def test_a_pull_that_dies_halfway_goes_on_from_there(boot):
 
 
 def test_flatcar_needs_a_registry_to_be_named(boot):
-    node = boot(T4, os="flatcar", control_plane=False)
+    node = boot(T4, os="flatcar")
     node.refused({"sources": {"sysext": {"repository": None}}}, code=224)
 
     assert node.start(repository(node, "flatcar"))["state"] == "ready"

@@ -57,7 +57,7 @@ def test_an_upgrade_waits_for_the_holders_lasts_and_is_rolled_back_offline(boot,
 
 @pytest.mark.parametrize("system", SOURCES)
 def test_a_driver_that_fails_is_rolled_back_by_itself_also_across_a_power_cut(boot, system):
-    node = boot(NC_H100, os=system, control_plane=False)
+    node = boot(NC_H100, os=system)
     node.start(PINNED)
     node.fault("bad-driver", NEW)
 
@@ -92,7 +92,7 @@ def test_a_build_that_fails_is_rolled_back_and_a_version_that_is_not_there_chang
 
 
 def test_a_plugin_that_was_failing_undoes_no_upgrade_and_a_new_setting_ends_one_for_good(boot):
-    node = boot(NC_H100, control_plane=False)
+    node = boot(NC_H100)
     node.fault("plugin")
     node.refused({}, code=86)
 
@@ -133,7 +133,7 @@ FILES = "find /etc /opt /var/lib/nodeagent -not -type d"
 
 @pytest.mark.parametrize("system", SOURCES)
 def test_reset_removes_what_the_agent_wrote_and_nothing_else(boot, system):
-    node = boot(T4, os=system)
+    node = boot(T4, os=system, control_plane=True)
     node.write(f"/etc/systemd/system/{PLUGIN_UNIT}.service.d/10-site.conf", "[Service]\nNice=1\n")
     before, containerd = set(node.out(FILES).split()), node.read("/etc/containerd/config.toml")
     node.start({})
@@ -156,7 +156,7 @@ def test_reset_removes_what_the_agent_wrote_and_nothing_else(boot, system):
 
 
 def test_reset_can_keep_the_driver_and_never_removes_an_adopted_one(boot):
-    node = boot(T4, preinstalled="proprietary", control_plane=False)
+    node = boot(T4, preinstalled="proprietary")
     node.start()
     persistenced = node.pids("nvidia-persistenced")
 

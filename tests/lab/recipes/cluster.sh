@@ -17,7 +17,7 @@ kubeconfig() { # PATH CERTIFICATE
 pki=/etc/kubernetes/pki
 kubeconfig /root/.kube/config $pki/admin
 kubeconfig /var/lib/kubelet/kubeconfig $pki/kubelet
-mkdir -p $pki
+mkdir -p $pki /etc/kubernetes/manifests
 openssl ecparam -name prime256v1 -genkey -noout -out $pki/service-accounts.key
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -noenc -days 3650 -subj /CN=lab \
     -addext keyUsage=critical,keyCertSign -keyout $pki/ca.key -out $pki/ca.crt

@@ -6,7 +6,7 @@ import tempfile
 import threading
 from base64 import b64decode, b64encode
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tests.lab.api import CommandFailed, unwind_on_signals
@@ -59,7 +59,7 @@ def booted(disk: Path, gpus: int) -> Iterator[Vm]:
         ours, theirs = zip(*(socket.socketpair() for _ in range(1 + gpus)), strict=True)
         shell, *devices = descriptors = [stack.enter_context(end).fileno() for end in theirs]
         # The parent-death signal ends qemu even if this process is killed.
-        command = ["setpriv", "--pdeathsig=KILL", "qemu-system-x86_64", *MACHINE.split()]
+        command = ["setpriv", "--pdeathsig=KILL", "nice", "-n-15", "qemu-system-x86_64", *MACHINE.split()]
         command += ["-kernel", f"{disk}/kernel", "-initrd", f"{disk}/initramfs", "-append", KERNEL_OPTIONS]
         command += ["-drive", f"file={disk}/root.ext4,format=raw,if=virtio,snapshot=on"]
         command += ["-virtfs", f"local,path={directory}/shared,mount_tag=lab,security_model=none,readonly=on"]
@@ -69,10 +69,18 @@ def booted(disk: Path, gpus: int) -> Iterator[Vm]:
             threading.Thread(target=pci.serve, args=(link, pci.h100()), daemon=True).start()
         with open(directory / "console", "wb") as console:
             qemu = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=console, stderr=console, pass_fds=descriptors
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=console,
+                stderr=console,
+                pass_fds=descriptors,
+                start_new_session=True,
             )
         stack.callback(qemu.wait)
         stack.callback(qemu.kill)
+        # The scheduler may share the cores by session, and each service of a busy guest is one.
+        with suppress(OSError):
+            Path(f"/proc/{qemu.pid}/autogroup").write_text("-15")
         for end in theirs:
             end.close()
         vm = Vm(stack.enter_context(ours[0]), directory)

@@ -6,6 +6,7 @@ spec:
   hostNetwork: true
   dnsPolicy: Default
   restartPolicy: Never
+  terminationGracePeriodSeconds: 1
   containers:
     - name: smi
       image: localhost/busybox:lab
