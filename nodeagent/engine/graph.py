@@ -88,7 +88,7 @@ class Engine:
         )
 
     def collect(self) -> bool:
-        """Takes in what the visits have reported. Returns whether the host may differ from the plan's facts."""
+        """Takes in what the visits have reported. Returns whether the plan's facts may be stale."""
         changed = False
         while not self._news.empty():
             entry, news = self._news.get()
