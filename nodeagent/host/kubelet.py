@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,7 @@ DEVICE_PLUGINS = "/var/lib/kubelet/device-plugins"
 REGISTRY = "/var/lib/kubelet/plugins_registry"
 _RESOURCE = b"nvidia.com/"
 DRA_DRIVER_NAME = "gpu.nvidia.com"
+_DAMAGED = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 def _devices(entries: list[bytes]) -> set[str]:
@@ -45,6 +46,10 @@ class Kubelet:
     @property
     def device_plugins(self) -> Path:
         return self.machine.file(DEVICE_PLUGINS)
+
+    @property
+    def _checkpoint(self) -> Path:
+        return self.device_plugins / "kubelet_internal_checkpoint"
 
     def kubeconfig(self, settings: Settings) -> Kubeconfig:
         path = settings.kubeconfig or processes.flag(self.pid, "--kubeconfig")
@@ -75,8 +80,11 @@ class Kubelet:
     ) -> list[str]:
         """Those that got any or one of `devices` from a device plugin, or a claim from that DRA driver."""
 
+        recorded = self._recorded_grants()
+
         def holds(pod: bytes) -> bool:
             granted = _devices(list(grpc.fields(pod, 3, 2)))
+            granted |= recorded.get(f"{grpc.text(pod, 2)}_{grpc.text(pod, 1)}", set())
             if granted & devices if isinstance(devices, set) else granted and devices:
                 return True
             return claims is not None and claims.encode() in grpc.fields(pod, 3, 5, 4, 2)
@@ -89,6 +97,18 @@ class Kubelet:
         )
         return ["(one that this kubelet does not name)"] if unseen else names
 
+    def _recorded_grants(self) -> dict[str, set[str]]:
+        """By NAMESPACE_NAME. Only the checkpoint has an init container's, and it knows pods by their UID."""
+        logs = files.listing(self.machine.file("/var/log/pods")) or []
+        names = {uid: name for name, _, uid in (each.rpartition("_") for each in logs)}
+        grants: dict[str, set[str]] = {}
+        with suppress(*_DAMAGED):
+            for entry in json.loads(files.read(self._checkpoint) or "")["Data"]["PodDeviceEntries"]:
+                if entry["ResourceName"].encode().startswith(_RESOURCE) and entry["PodUID"] in names:
+                    ids = (each for of_numa_node in entry["DeviceIDs"].values() for each in of_numa_node)
+                    grants.setdefault(names[entry["PodUID"]], set()).update(n.partition("::")[0] for n in ids)
+        return grants
+
     def _hides_claims(self) -> bool:
         """Before 1.34 it lists them only behind a feature gate."""
         return (1,) < version_key(programs.run(f"/proc/{self.pid}/exe", "--version").output) < (1, 34)
@@ -99,13 +119,12 @@ class Kubelet:
 
     def reported_all_unhealthy(self) -> bool:
         """Whether a device plugin has registered, and has no healthy GPU left."""
-        checkpoint = self.device_plugins / "kubelet_internal_checkpoint"
         try:
             since = max(s.stat().st_mtime for s in self.nvidia_sockets() if grpc.listener(s) is not None)
-            registered = json.loads(files.read(checkpoint) or "")["Data"]["RegisteredDevices"]
+            registered = json.loads(files.read(self._checkpoint) or "")["Data"]["RegisteredDevices"]
             healthy = [ids for name, ids in registered.items() if name.encode().startswith(_RESOURCE)]
-            return bool(healthy) and not any(healthy) and checkpoint.stat().st_mtime > since
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return bool(healthy) and not any(healthy) and self._checkpoint.stat().st_mtime > since
+        except _DAMAGED:
             return False
 
     @contextmanager
