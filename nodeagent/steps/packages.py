@@ -172,14 +172,27 @@ class DriverPackages(HostStep):
         if loaded and loaded.version != request.driver:
             replacement.unload()
         note("mending an interrupted install")
+        upgrade, added, installed = records.upgrade(), state.load().packages, manager.installed()
+        previous = upgrade.previous.driver if upgrade and upgrade.previous else None
+        versions = {request.driver, previous, self._found().library}
+        # The name alone does not tell, since a site's own package may begin with nvidia- too.
+        strangers = {
+            name
+            for name, each in installed.items()
+            if name not in added and not (is_of_driver(name) and upstream(each.version) in versions)
+        }
         if halves := [
-            name for name, each in manager.installed().items() if is_of_driver(name) and not each.whole
+            name
+            for name, each in installed.items()
+            if is_of_driver(name) and not (each.whole or name in strangers)
         ]:
+            note(f"removing what is half installed: {', '.join(halves)}")
             manager.discard(halves)
         transaction = vetted(manager, request, may_change=None, may_remove=True)
         touched = transaction.added | transaction.changed | transaction.removed
+        ours = all(is_of_driver(name) or name in added for name in touched)
         # Where somebody else's packages are broken, the install reports that.
-        if touched and all(is_of_driver(name) or name in state.load().packages for name in touched):
+        if touched and ours and not transaction.removed & strangers:
             install(manager, request, transaction)
 
     def _install(self) -> None:
