@@ -30,6 +30,7 @@ class State(msgspec.Struct, frozen=True, rename="camel"):
     driver: str | None = None  # Noted before the install begins.
     # The extensions that the agent linked, each with its VERSION_ID, which is empty until it has worked.
     sysexts: dict[str, str] = {}
+    sysexts_before: dict[str, str | None] = {}  # The links to go back to, while new ones are being tried.
     owed: frozenset[str] = frozenset()  # Noted before the change that makes each of them necessary.
     reboot_after: str | None = None  # The boot id of a boot that cannot go on.
     cuda_passed: str | None = None  # The load of the driver on which cuInit last succeeded.

@@ -61,6 +61,8 @@ class SysextsMerged(HostStep):
             )
         if defect := self._defect(names):
             return Drifted(defect)
+        if state.load().sysexts_before:
+            return Drifted("the last merge was interrupted")
         if any(state.load().sysexts.get(name) != self._source(name).edition for name in names):
             return Drifted(f"the extensions are not those of {self.source.version}")
         return Fine(
@@ -117,15 +119,18 @@ class SysextsMerged(HostStep):
             )
         before, noted = {name: sysext.linked(name) for name in wanted}, state.load().sysexts
         # A merge that was interrupted may lack its links in /etc and its libraries in the linker's cache.
-        interrupted = "" in map(noted.get, names)
+        interrupted = state.load().sysexts_before
         if interrupted or before != wanted or not sysext.merged().issuperset(names):
             if self.driver and kernel.has_loaded("nvidia") and before[self.driver] != wanted[self.driver]:
                 replacement.unload()
             devices.make_links()
-            state.update(sysexts=noted | dict.fromkeys(names, ""))  # Linked, and not yet known to work.
+            back = {name: str(image) if image else None for name, image in before.items()}
+            back |= interrupted
+            untried = {name: "" for name in names if before[name] != wanted[name]}
+            state.update(sysexts=noted | untried, sysexts_before=back)
             if defect := self._merge(wanted) or self._defect(names):
-                undone = self._merge(before)
-                state.update(sysexts=noted)
+                undone = self._merge({name: Path(image) if image else None for name, image in back.items()})
+                state.update(sysexts=noted, sysexts_before={})
                 return f"{defect}; the previous set {f'failed too: {undone}' if undone else 'is back'}"
         elif defect := self._defect(names):
             return defect
@@ -133,7 +138,7 @@ class SysextsMerged(HostStep):
         for source in {self.source, replace(self.source, tag=None)}:
             source.prune()
         kept = {name: version for name, version in noted.items() if name not in wanted}
-        state.update(sysexts=kept | {name: self._source(name).edition for name in names})
+        state.update(sysexts=kept | {name: self._source(name).edition for name in names}, sysexts_before={})
         return None
 
     def _merge(self, images: dict[str, Path | None]) -> str | None:

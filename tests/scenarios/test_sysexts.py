@@ -53,12 +53,18 @@ def test_the_other_flavour_is_dropped(boot):
     assert "Open" in node.read("/proc/driver/nvidia/version")
 
 
-def test_a_set_that_does_not_fit_together_is_taken_back(boot):
+def test_a_set_that_does_not_fit_together_is_taken_back_also_by_an_agent_that_was_killed_meanwhile(boot):
     node = boot(NC_A100, os="acl", kubernetes=False)
     node.start({"toolkit": {"enabled": False}})
 
+    kill = "[Service]\nExecStartPre=-sh -c 'mkdir /run/killed && systemctl kill -s KILL nodeagent'\n"
+    node.write("/run/systemd/system/nodeagent-sysext.service.d/kill.conf", kill)
+    node.run("systemctl daemon-reload")
+
     message = node.refused(repository(node, "broken"), code=231)
 
+    assert node.show("nodeagent", "NRestarts") == "1"
+    assert "unloading" not in node.journal()
     assert f"{TOOLKIT} has no nvidia-ctk; the previous set is back" in message
     assert merged(node) == {OPEN}
     assert "A100" in node.out("nvidia-smi -L")
