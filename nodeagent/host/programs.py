@@ -13,6 +13,7 @@ class Result:
     ok: bool
     output: str
     errors: str
+    timed_out: bool = False
 
     @property
     def why(self) -> str:
@@ -41,7 +42,7 @@ def run(*command: str, seconds: float = 60, env: dict[str, str] | None = None) -
         output, errors = (data.decode(errors="replace") for data in process.communicate(timeout=seconds))
     except subprocess.TimeoutExpired:
         process.kill()  # Not waited for: a process that is stuck in the driver cannot die.
-        return Result(False, "", f"{command[0]} did not finish in {seconds:g} s")
+        return Result(False, "", f"{command[0]} did not finish in {seconds:g} s", timed_out=True)
     if process.returncode and not (errors + output).strip():
         errors = f"{command[0]} exited with status {process.returncode}"
     return Result(process.returncode == 0, output, errors)

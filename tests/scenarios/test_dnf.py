@@ -29,7 +29,7 @@ def test_azure_linux_gets_the_driver_built_for_its_kernel_and_comes_back_after_a
     assert "H100" in node.run_gpu_pod()
 
 
-def test_mariner_gets_cuda_and_not_cuda_open_and_can_change_to_it(boot):
+def test_mariner_gets_cuda_and_not_cuda_open_can_change_to_it_and_has_a_lost_module_reinstalled(boot):
     node = boot(T4, os="mariner-2", kubernetes=False)
 
     node.start()
@@ -37,6 +37,10 @@ def test_mariner_gets_cuda_and_not_cuda_open_and_can_change_to_it(boot):
 
     node.start({"driver": {"flavor": "open"}})
     assert {"cuda", "cuda-open"} & rpms(node).keys() == {"cuda-open"}
+
+    node.run("find /lib/modules -name 'nvidia*.ko*' -delete; depmod")
+    node.start()
+    assert node.out("modinfo -F license nvidia") == "Dual MIT/GPL"
 
 
 def test_rhel_builds_with_dkms_and_takes_the_dra_driver_from_its_image(boot):

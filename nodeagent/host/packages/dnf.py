@@ -118,7 +118,8 @@ class Dnf(Manager):
         self._write_sources(sources)
         if not self._has_sources():
             return None
-        result = self._run(self._command("makecache", "--refresh"))
+        # Without -y, dnf declines the key of a repository with signed metadata, and then skips it.
+        result = self._run(self._command("makecache", "--refresh", "-y"))
         return None if result.ok else classify(result.errors, Cause.PACKAGE_INDEX_FAILED)
 
     def _of_host(self, path: Path) -> str:
@@ -154,8 +155,10 @@ class Dnf(Manager):
     def offered(self, name: str, origin: Origin = "any") -> list[str]:
         only = [f"--repoid={self._id}"] if origin == "own" and not self.offline else []
         query = ["--whatprovides", name] if " = " in name else [name]
-        output = programs.run(*self._command("repoquery", "--available", *only, *query), seconds=120).output
-        return parse_versions(name.partition("-uname-r")[0], "\n".join([output, *self._cache()]))
+        result = programs.run(*self._command("repoquery", "--available", *only, *query), seconds=120)
+        if result.timed_out:  # It waits for any other dnf.
+            raise Failure(Cause.PACKAGE_INDEX_FAILED, result.why, transient=True)
+        return parse_versions(name.partition("-uname-r")[0], "\n".join([result.output, *self._cache()]))
 
     def precompiled(self, name: str, kernel: str) -> dict[str, str]:
         suffix = "_" + kernel.replace("-", ".")
@@ -201,6 +204,10 @@ class Dnf(Manager):
 
     def _transaction(self, request: Request) -> list[str]:
         names = [*(f"{name}-{version}" for name, version in request.exact.items()), *request.newest]
+        if request.reinstall:
+            module, version = next(iter(request.exact.items()))
+            if self.installed().get(module) == Package(version):
+                return self._command("reinstall", *self._from_cache(names[:1]))
         # RHEL's dkms requires this package, whose newest version would bring the newest kernel.
         release = (request.builds_for or "").rpartition(".")[0]
         if release and "dkms" not in self.installed() and release in self.offered("kernel-devel-matched"):
