@@ -126,6 +126,9 @@ def parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--kernel-log", type=Path, metavar="FILE", help="the output of dmesg or journalctl -k"
     )
+    doctor.add_argument(
+        "--timeout", type=duration, default=1.1, metavar="T", help="for NVML and the units (default: 1.1s)"
+    )
     bundle = verb("bundle", "Write a support archive that holds no secrets")
     bundle.add_argument("--file", type=Path, metavar="FILE", help="where (default: a dated name, here)")
     upgrade = verb("upgrade", "Change the driver's version, and go back if the new one fails")

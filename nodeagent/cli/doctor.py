@@ -9,7 +9,6 @@ from nodeagent.health import diagnosis
 from nodeagent.health.diagnosis import Finding, Observations
 from nodeagent.host import files
 
-_PROBE_SECONDS = 1.1
 _SHOWN = 20
 
 
@@ -55,7 +54,7 @@ def run(options: Namespace) -> int:
     root = options.root.resolve() if options.root else None if options.kernel_log else files.ROOT
     if root == files.ROOT and os.geteuid():
         render.say("warning: without root, kubelet is not asked which GPUs it has")
-    seen = observe(root, options.kernel_log, _PROBE_SECONDS)
+    seen = observe(root, options.kernel_log, max(options.timeout, 0.1))
     findings = diagnosis.diagnose(seen)
     report = document(seen, findings)
     code = next((each.cause.code for each in findings if each.severity == "error"), 0)

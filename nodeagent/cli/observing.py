@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -123,6 +124,9 @@ def observe(root: Path | None, log: Path | None, seconds: float) -> Observations
     )
     expectation = _expectation(config, facts)
     if live and isinstance(expectation, Expectation):
+        if os.path.exists(paths.CONFIG) and not os.access(paths.CONFIG, os.R_OK):
+            # Which other units should run is then only the daemon's to say.
+            expectation = replace(expectation, units={kubelet.UNIT: Cause.KUBELET_DOWN})
         found = probes.probe(facts, expectation.units, DEVICE_PLUGIN.unit in expectation.units, seconds)
     ledger, boot = records.ledger(root), inventory.boot_id(root)
     return Observations(

@@ -182,8 +182,11 @@ def _software(seen: Observations, facts: Facts, expectation: Expectation) -> lis
     probed = list(_services(seen, expectation, vouched=bool(status and status["state"] == "ready")))
     if not (facts.driver.loaded or facts.driver.on_disk):
         return [*told, *own, *down, *probed]  # The daemon knows why the install failed.
+    # NVML's failure is what stops the units. But the daemon gives it more time, so its verdict comes first.
     hung = [each for each in probed if each.cause.code == Cause.NVML_HUNG.code]
-    return [*own, *hung, *told, *down, *(each for each in probed if each not in hung)]
+    slow = any(each.cause is Cause.NVML_HUNG for each in hung)
+    first = [*told, *hung] if slow else [*hung, *told]
+    return [*own, *first, *down, *(each for each in probed if each not in hung)]
 
 
 def _fold(roots: list[Finding], chain: list[Finding]) -> list[Finding]:
