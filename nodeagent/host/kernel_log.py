@@ -52,15 +52,13 @@ class Follower:
         self._tally = Tally()
         self._tell = tell
         self._told = 0.0
-        self._caught_up = threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="kernel-log", daemon=True)
-        self._starting = threading.Lock()
+        self._descriptor: int | None = None
+        self._rest = bytearray()
+        self._reading = threading.Lock()
 
     def seen(self) -> dict[Event, Sighting]:
-        with self._starting:
-            if not self._thread.ident:
-                self._thread.start()
-        self._caught_up.wait(10)
+        """Up to this moment, so that a plugin's answer to an Xid is never judged without that Xid."""
+        self._catch_up()
         return dict(self._tally.seen)
 
     def forget(self) -> None:
@@ -69,20 +67,28 @@ class Follower:
     def counts(self) -> dict[Event, int]:
         return {event: each.count for event, each in dict(self._tally.seen).items()}
 
-    def _follow(self) -> None:
-        try:
-            descriptor, rest = os.open(_PATH, os.O_RDONLY | os.O_NONBLOCK), bytearray()
-            while True:
-                for self.position, text in _read(descriptor, rest):
+    def _catch_up(self) -> None:
+        with self._reading:
+            try:
+                if self.blind:
+                    return
+                if self._descriptor is None:
+                    self._descriptor = os.open(_PATH, os.O_RDONLY | os.O_NONBLOCK)
+                    threading.Thread(target=self._follow, name="kernel-log", daemon=True).start()
+                for position, text in _read(self._descriptor, self._rest):
+                    self.position = position
                     if ("NVRM" in text or "Xid" in text) and (event := self._tally.parse(text)):
-                        self._count(event, text, self.position)
-                self._caught_up.set()
-                # It also spaces the reads of a busy log, and of a plain file, which select never waits for.
-                time.sleep(0.25)
-                select.select([descriptor], [], [])
-        except OSError as error:
-            self.blind = f"{_PATH}: {error.strerror}"
-            self._caught_up.set()
+                        self._count(event, text, position)
+            except OSError as error:
+                self.blind = f"{_PATH}: {error.strerror}"
+
+    def _follow(self) -> None:
+        while not self.blind:
+            before = self.position
+            select.select([self._descriptor], [], [])
+            self._catch_up()
+            # This spaces the reads of a busy log, and of a plain file, which select never waits for.
+            time.sleep(0.25 if self.position != before else 1)
 
     def _count(self, event: Event, text: str, position: int) -> None:
         now = time.monotonic()
