@@ -34,7 +34,7 @@ from nodeagent.plan import inputs, planner
 from nodeagent.status import Status, blank, outcome, stopped
 from nodeagent.steps import EVIDENCE, HARDWARE, XID, Host, health
 
-_FACTS_SECONDS, _QUIET_FACTS_SECONDS = 10.0, 120.0
+_FACTS_SECONDS, _QUIET_FACTS_SECONDS = 10.0, 300.0
 _KEPT = "the running configuration stays, but after a reboot the agent will not start with these files"
 
 

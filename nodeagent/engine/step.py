@@ -52,7 +52,7 @@ class Step(ABC, Generic[H]):
     cause: ClassVar[Cause]  # Reported when `apply` returns and the outcome still does not hold.
     # Events, units and files whose change makes the last verdict doubtful.
     watches: ClassVar[tuple[str, ...]] = ()
-    interval: ClassVar[float] = 300  # Covers lost events.
+    interval: ClassVar[float] = 900  # Covers lost events.
     repairs: ClassVar[bool] = True  # Whether applying it again means that something undid its work.
     backoff: ClassVar[float] = 4  # The first pause before applying again after a failure.
 

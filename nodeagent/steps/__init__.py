@@ -13,6 +13,7 @@ from nodeagent.host.nvml import Nvml
 HARDWARE = "hardware"  # A PCI device or a module came or went.
 XID = "xid"
 EVIDENCE = "evidence"  # An Xid, or a survey with news of the GPUs' health.
+NVML_INTERVAL = 300  # What NVML knows can change with no event, so its steps look more often than the rest.
 
 
 @dataclass

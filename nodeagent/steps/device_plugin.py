@@ -67,8 +67,12 @@ class DevicePluginServes(Serves):
         kubelet.DEVICE_PLUGINS,
         str(systemd.drop_in(DEVICE_PLUGIN.unit)),
     )
-    interval = 60
-    grace = 0.6  # It registers again when kubelet comes back.
+    interval = 300
+
+    def grace(self, running: Kubelet) -> float:
+        """It registers again when kubelet comes back, which may be too busy to hear it at first."""
+        age = time.monotonic() - systemd.started_at(running.machine.unit(kubelet.UNIT))
+        return 4 if age < 10 else 0.6
 
     def _wanted(self, host: Host) -> tuple[Strategy, TimeSlicing]:
         survey, slicing = host.nvml.knowing(set(), self.nvml_seconds), self.options.time_slicing

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import kernel, systemd
-from nodeagent.steps import Host, HostStep
+from nodeagent.steps import NVML_INTERVAL, Host, HostStep
 
 FABRIC_MANAGER = "nvidia-fabricmanager.service"
 _UNSUPPORTED, _COMPLETED = 0, 3
@@ -24,6 +24,7 @@ class FabricTrained(HostStep):
     patience: float
     nvml_seconds: float
     cause = Cause.FABRIC_MANAGER_FAILED
+    interval = NVML_INTERVAL
     watches = (FABRIC_MANAGER,)
 
     def check(self, host: Host) -> Verdict:

@@ -14,7 +14,7 @@ from nodeagent.facts import Module, satisfies
 from nodeagent.host import disk, driverfiles, http, jobs, kernel, programs, state, systemd
 from nodeagent.host.packages.contract import Manager, Request, quote
 from nodeagent.log import note
-from nodeagent.steps import Host, HostStep, baked, replacement
+from nodeagent.steps import NVML_INTERVAL, Host, HostStep, baked, replacement
 from nodeagent.steps.kernel import GRIDD
 from nodeagent.steps.recipes import is_of_driver
 from nodeagent.steps.transactions import vetted
@@ -106,6 +106,7 @@ class Licensed(HostStep):
     patience: float
     nvml_seconds: float
     cause = Cause.UNLICENSED
+    interval = NVML_INTERVAL
     watches = (GRIDD,)
 
     def check(self, host: Host) -> Verdict:

@@ -10,7 +10,7 @@ from nodeagent.errors import Cause, Failure, Severity
 from nodeagent.gpus import Gpu, Survey
 from nodeagent.host import devices, inventory, jobs, kernel_log, kubelet, machines, processes, state, systemd
 from nodeagent.log import note
-from nodeagent.steps import HARDWARE, Host, HostStep, exclusive
+from nodeagent.steps import HARDWARE, NVML_INTERVAL, Host, HostStep, exclusive
 from nodeagent.steps.dcgm import DCGM, EXPORTER
 from nodeagent.steps.plugins import ALLOCATORS, DRA_DRIVER
 
@@ -73,6 +73,7 @@ class MigLayout(HostStep):
     kubelet: KubeletSettings
     nvml_seconds: float
     cause = Cause.MIG_FAILED
+    interval = NVML_INTERVAL
     watches = (HARDWARE, *machines.UNITS)
     backoff = 15
 

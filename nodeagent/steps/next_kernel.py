@@ -35,7 +35,7 @@ class NextKernelReady(HostStep):
     manager: Manager | None  # None where the driver is not the agent's to extend.
     recipes: tuple[Recipe, ...]
     cause = Cause.NO_KERNEL_PACKAGE
-    interval = 120
+    interval = 300
     backoff = 60
 
     def check(self, host: Host) -> Verdict:

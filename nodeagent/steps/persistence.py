@@ -7,7 +7,7 @@ from nodeagent import paths
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.errors import Cause, Failure
 from nodeagent.host import driverfiles, files, inventory, kernel, programs, systemd
-from nodeagent.steps import HARDWARE, XID, Host, HostStep
+from nodeagent.steps import HARDWARE, NVML_INTERVAL, XID, Host, HostStep
 
 PERSISTENCED = "nvidia-persistenced.service"
 _UNIT_PLACES = (paths.UNITS, "/usr/lib/systemd/system", "/lib/systemd/system")
@@ -37,6 +37,7 @@ class PersistenceOn(HostStep):
     owns_unit: bool  # The unit of an adopted driver is left as it is, and the mode is set through NVML.
     nvml_seconds: float
     cause = Cause.NVML_FAILED
+    interval = NVML_INTERVAL
     watches = (HARDWARE, XID, PERSISTENCED, str(systemd.drop_in(PERSISTENCED)), *driverfiles.LIBRARY_LINKS)
 
     def _needs_start(self) -> bool:

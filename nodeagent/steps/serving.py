@@ -61,7 +61,6 @@ class Serves(HostStep):
     kubelet: KubeletSettings
     health: Health
     plugin: ClassVar[Plugin]
-    grace: ClassVar[float] = 0  # How long one that runs gets to register by itself, before it is restarted.
 
     @abstractmethod
     def settings(self, host: Host, running: Kubelet) -> str:
@@ -78,6 +77,10 @@ class Serves(HostStep):
     def postponed(self, host: Host, running: Kubelet) -> Waiting | None:
         """Why a part of its settings is not in force yet."""
         return None
+
+    def grace(self, running: Kubelet) -> float:
+        """How long one that runs gets to register by itself, before it is restarted."""
+        return 0
 
     def judge(self, host: Host, listed: set[str]) -> Verdict:
         return counted(host, listed, self.gpus, self.cause, self.nvml_seconds)
@@ -169,7 +172,7 @@ class Serves(HostStep):
             exclusive.withdraw(running, rival, self.kubelet)
         try:
             may_stay = not state.owes(unit) and systemd.unit(unit).active
-            if not (may_stay and self._registers_within(host, self.grace, unit)):
+            if not (may_stay and self._registers_within(host, self.grace(running), unit)):
                 self.start(host, running)
         except Failure as failure:
             raise self._give_up(host, running, failure) from None

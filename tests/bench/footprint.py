@@ -4,7 +4,7 @@ import time
 
 from tests.bench.measuring import PYTHON, Figure, guest, program, seconds, typical
 
-IDLE_SECONDS = 300  # The longest interval of a step.
+IDLE_SECONDS = 900  # The longest interval of a step.
 PASSES = 2000
 GROUP = "/sys/fs/cgroup/system.slice/nodeagent.service"
 TAGGED = "azurelinux/3.0/azure-container-linux/nvidia-driver-cuda-open"
