@@ -5,12 +5,13 @@ RELEASE ?= 1
 export MAINTAINER ?= The nodeagent maintainers <maintainers@nodeagent.example>
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
-.PHONY: bench campaign demo fuzz test quick lint venv dist deb generate lock
+.PHONY: bench campaign demo fuzz test quick layers lint venv dist deb generate lock
 
 demo: venv
 	@$(BIN)/python -m tests.demo
 
-test: lint
+test:
+	$(MAKE) --no-print-directory -j2 lint layers
 	$(BIN)/pytest -n 4 --dist worksteal
 
 bench: venv
@@ -26,6 +27,9 @@ fuzz: build/fuzz/atheris.done
 build/fuzz/atheris.done: requirements/fuzz.txt | venv
 	$(BIN)/pip install -q --upgrade --require-hashes --target build/fuzz/atheris -r $<
 	@touch $@
+
+layers:
+	$(PYTHON) -Bc 'from tests.lab import image, why_not; why_not() or image.layers()'
 
 quick: lint
 	$(BIN)/pytest -q -n 2 -m 'not lab and not dist'

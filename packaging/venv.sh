@@ -15,10 +15,11 @@ if ! { command -v gcc && pkg-config --exists libsystemd && "$python" -c "$has_he
         echo "pystemd is compiled here; install these packages or their equivalents: $packages" >&2
         exit 1
     fi
+    apt="flock /run/lock/nodeagent-apt.lock apt-get" # The lab may be installing its tools.
     # One unreachable third-party source fails the update; the install says whether that mattered.
-    apt-get update -q || true
+    $apt update -q || true
     # shellcheck disable=SC2086
-    DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $packages
+    DEBIAN_FRONTEND=noninteractive $apt install -qy --no-install-recommends $packages
 fi
 
 "$python" -m venv .venv

@@ -68,8 +68,9 @@ def install_tools() -> None:
     print(f"lab: installing {', '.join(packages)}", file=sys.stderr, flush=True)
     env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
     # An unrelated repository can fail the update, so only the install decides.
-    subprocess.run(["apt-get", "update"], env=env, capture_output=True)
-    install = ["apt-get", "install", "-y", "--no-install-recommends", "-oDPkg::Lock::Timeout=120"]
+    apt = ["flock", "/run/lock/nodeagent-apt.lock", "apt-get"]
+    subprocess.run([*apt, "update"], env=env, capture_output=True)
+    install = [*apt, "install", "-y", "--no-install-recommends", "-oDPkg::Lock::Timeout=120"]
     result = subprocess.run([*install, *packages], env=env, capture_output=True, text=True)
     if result.returncode:
         raise LabError(f"could not install {', '.join(packages)}:\n{result.stderr}")
