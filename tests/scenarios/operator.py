@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 
 from tests.lab import Node
 
@@ -26,7 +27,28 @@ class Operated(Node):
             flags = ("--config=/root/config.json", *flags)
         result = self.run(shlex.join(["nodeagent", "start", "--timeout=100", "-ojson", *flags]), check=False)
         assert result.returncode == code, result.stderr
-        return json.loads(result.stdout)
+        document = json.loads(result.stdout)
+        if not (code or self.kubernetes or "--wait=none" in flags):
+            self.await_packages(document)
+        return document
+
+    def await_packages(self, status=None):
+        """The driver can be ready while the plugin's package is still being installed."""
+
+        def settled(status):
+            states = {step["id"]: step["state"] for step in status["steps"]}
+            return states.get("allocator-package") not in ("pending", "running")
+
+        return status if status and settled(status) else self.until_status(settled)
+
+    def until_status(self, holds, timeout=90):
+        """Returns the status of which it held."""
+        began = time.monotonic()
+        while not holds(status := self.status()):
+            waited = time.monotonic() - began
+            assert waited < timeout, self.out("nodeagent status")
+            time.sleep(min(0.25 + waited / 4, 1))
+        return status
 
     def refused(self, config=None, *flags, code):
         """The message of a `start` that must fail with `code`."""
@@ -39,8 +61,13 @@ class Operated(Node):
         return json.loads(self.out("nodeagent status -o json"))
 
     def becomes(self, state, timeout=90):
-        self.until(f"nodeagent status | head -1 | grep -q '^{state}'", timeout)
-        return self.status()
+        """`state` may go on with a colon and the start of the message."""
+
+        def holds(status):
+            message = status["conditions"][0]["message"] if status["conditions"] else ""
+            return f"{status['state']}: {message}".startswith(state)
+
+        return self.until_status(holds, timeout)
 
     def journal(self, arguments="-u nodeagent -o cat"):
         return self.out(f"journalctl --sync; journalctl --no-pager -q {arguments}")

@@ -24,7 +24,7 @@ def test_a_kubelet_that_is_active_before_its_socket_exists_does_not_lose_the_plu
     command = node.out("systemctl show --value -p ExecStart kubelet").split("argv[]=")[1].split(" ;")[0]
     script = f"until test -e /run/go; do sleep 0.1; done; exec {command}"
     late = f"[Service]\nExecStart=\nExecStart=sh -c '{script}'\n"
-    node.write("/etc/systemd/system/kubelet.service.d/late.conf", late)
+    node.write("/etc/systemd/system/kubelet.service.d/too-late.conf", late)
     node.run("systemctl daemon-reload; systemctl start kubelet")
     node.start(None, "--wait=driver")
     node.becomes("waiting: waiting for kubelet")
@@ -42,7 +42,7 @@ def test_ready_ends_with_kubelet_and_returns_with_it_without_restarting_the_plug
     plugin = node.pids(PLUGIN_UNIT)
 
     node.run("systemctl stop kubelet")
-    assert node.becomes("waiting")["gpus"]["advertised"] == 0
+    node.until_status(lambda status: (status["state"], status["gpus"]["advertised"]) == ("waiting", 0))
     node.run("systemctl start kubelet")
 
     assert node.becomes("ready")["gpus"]["advertised"] == 1

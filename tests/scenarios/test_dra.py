@@ -117,6 +117,7 @@ def test_compute_domains_publish_beside_the_device_plugin_and_take_imex_from_the
 
     node.start({})
     node.until(f"! systemctl is-active {DOMAINS_UNIT} && ! systemctl is-enabled nvidia-imex | grep masked")
+    node.until("! kubectl get resourceslices | grep nvidia", 20)
     assert (drivers(node), node.pids(PLUGIN_UNIT)) == ([], pids)
 
 

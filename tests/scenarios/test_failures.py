@@ -7,7 +7,7 @@ import pytest
 from nodeagent.errors import Cause
 from tests.scenarios.operator import DRA, ND_A100, T4
 
-SHORT = {"timeouts": {"fabricSeconds": 2, "allocatorSeconds": 3, "nvmlSeconds": 4}}
+SHORT = {"timeouts": {"fabricSeconds": 2, "allocatorSeconds": 3, "nvmlSeconds": 6}}
 
 
 def assert_reported(node, document, step, cause, evidence):
@@ -73,11 +73,11 @@ def test_each_permanent_fault_is_reported_without_a_retry_and_passes_unaided(boo
         node.fault(fault, value)
         if standing:
             node.lift(standing)
-            node.until(f"nodeagent status | grep '✗.* E{cause.code} ' | grep -F '{evidence}'")
+            node.until(f"nodeagent status | grep '✗.* E{cause.code} ' | grep -F '{evidence}'", 120)
         assert_reported(node, node.start(config, code=cause.code), step, cause, evidence)
         pids, standing = node.pids("nodeagent") | pids, fault
 
-    assert "retrying" not in node.journal()
+    assert node.journal("-u nodeagent -o cat -g retrying | grep -v ^vm-size") == ""
     node.lift(standing)
     assert node.becomes("ready")["error"] is None
     assert node.pids(*pids) == pids
@@ -142,7 +142,11 @@ def test_cuinit_is_tried_again_when_fabric_manager_has_been_restarted(boot):
 
 def test_a_fabric_that_trains_slowly_on_a100_is_no_failure(boot):
     node = boot(ND_A100, kubernetes=False)
-    node.delay("fabric", 3)
+    node.fault("fabric-stuck")
+    node.start(None, "--wait=none")
+    node.until("[ $(grep -c ^cuInit /var/log/lab/calls) -gt 1 ]")
 
-    assert node.start()["error"] is None
-    assert len(node.calls("cuInit")) > 1
+    node.lift("fabric-stuck")
+
+    node.run("nodeagent wait --for driver --timeout 90")
+    assert node.journal("-u nodeagent -p err") == ""

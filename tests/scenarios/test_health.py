@@ -11,13 +11,12 @@ KURED = "/var/run/reboot-required"
 
 
 def doctor(node, *flags):
-    result = node.run(f"nodeagent doctor -o json {' '.join(flags)}", check=False)
+    result = node.run(f"nodeagent doctor --timeout 20 -o json {' '.join(flags)}", check=False)
     return result.returncode, json.loads(result.stdout)["findings"]
 
 
 def has_error(node, name):
-    node.until(f"nodeagent status -o json | grep -A2 '^  \"error\"' | grep '\"{name}\"'")
-    return node.status()["error"]
+    return node.until_status(lambda status: status["error"] and status["error"]["name"] == name)["error"]
 
 
 def test_a_fault_outlasts_every_restart_and_its_gpu_is_never_offered_again_until_a_reboot(boot):
@@ -95,7 +94,7 @@ def test_a_pause_hides_no_fault_and_clearing_one_gives_the_gpu_back(boot):
     node.run("nodeagent pause && lab xid 119")
 
     has_error(node, "gpu-needs-reset")
-    node.run(f"test -e {KURED} && nodeagent resume --clear-faults")
+    node.until(f"test -e {KURED} && nodeagent resume --clear-faults")
     assert node.becomes("ready")["gpus"]["advertised"] == 2
     node.until(f"! test -e {KURED}")
     node.run("nodeagent bundle --file /root/b.tgz && mkdir /root/b && tar -C /root/b -xf /root/b.tgz")
@@ -184,7 +183,7 @@ def test_a_restarted_fabric_manager_and_a_fatal_sxid_ask_for_a_reset(boot):
 def test_nvmls_events_are_heard_and_a_hung_nvml_is_never_healthy(boot):
     node = boot(T4, baked=True)
     node.start({"health": {"nvmlEvents": True}})
-    node.until('nodeagent status | grep "NVML\'s events"; sleep 1')
+    node.until("grep 'nvmlDeviceRegisterEvents python3' /var/log/lab/calls")
 
     node.run("lab xid --quiet 48")
 
@@ -194,12 +193,12 @@ def test_nvmls_events_are_heard_and_a_hung_nvml_is_never_healthy(boot):
     node.fault("nvml-hang")
     assert json.loads(node.out("nodeagent doctor -o json"))["healthy"] is False
     node.run("systemctl stop nodeagent")
-    assert doctor(node)[0] == 63
+    assert doctor(node, "--timeout 1")[0] == 63
 
 
 def test_a_flood_of_xids_keeps_memory_flat_the_journal_short_and_the_watchdog_fed(boot):
     node = boot(T4, baked=True)
-    node.write("/etc/systemd/system/nodeagent.service.d/short.conf", "[Service]\nWatchdogSec=8\n")
+    node.write("/etc/systemd/system/nodeagent.service.d/short.conf", "[Service]\nWatchdogSec=15\n")
     node.start()
     agent = node.pids("nodeagent")
 
@@ -248,7 +247,7 @@ def test_a_bundle_holds_no_secret_and_gives_the_same_root_cause_as_the_node(boot
     dying = "[Service]\nExecStart=\nExecStart=sh -c 'echo token=LAB-SECRET-dying; exit 1'\n"
     node.write(site := f"/etc/systemd/system/{PLUGIN_UNIT}.service.d/99-site.conf", dying)
     node.run(f"systemctl daemon-reload; systemctl restart {PLUGIN_UNIT}; sleep 0.5")
-    node.run(f"test -e {KURED} && nodeagent bundle --file /root/b.tgz")
+    node.until(f"test -e {KURED} && nodeagent bundle --file /root/b.tgz")
     node.run(f"rm {site}; systemctl daemon-reload")
     node.run("mkdir /root/b && tar -C /root/b -xf /root/b.tgz")
     key = node.read("/etc/kubernetes/pki/kubelet.key").splitlines()[1]

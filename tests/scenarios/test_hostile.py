@@ -22,7 +22,8 @@ def test_a_bring_up_outlasts_systemd_and_dbus_coming_and_going_in_every_step(boo
 
     node.run(f"until grep -q ^cuInit /var/log/lab/calls; do systemctl {blow}; sleep 0.7; done")
 
-    node.until("nodeagent wait --for driver && nodeagent status | grep 'nvidia-device-plugin installed'")
+    node.until("nodeagent wait --for driver")
+    node.await_packages()
     assert (node.pids("nodeagent"), node.out("dpkg --audit")) == (daemon, "")
     assert len(node.calls("postinst nvidia-dkms")) == 1
 
@@ -64,8 +65,9 @@ def test_damaged_records_count_as_empty_and_newer_ones_are_refused_and_kept(boot
             node.write(f"{HOME}/{name}.json", damage)
         assert node.start()["state"] == "ready", damage[:50]
 
+    node.run("systemctl stop nodeagent")
     node.write(f"{HOME}/state.json", newer := json.dumps({"version": 2, "gpus": "new"}))
-    node.run("systemctl restart nodeagent")
+    node.run("systemctl start nodeagent")
     assert "from a later release" in node.becomes("failed")["error"]["message"]
     assert "from a later release" in node.refused(code=108)
     assert (node.read(f"{HOME}/state.json"), node.pids(*pids)) == (newer, pids)

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.scenarios.operator import DRA, NC_H100, PLUGIN_UNIT, T4
+from tests.scenarios.operator import DRA, NC_H100, PLUGIN_UNIT, STATIC_POD, T4
 
 NC_A100 = "Standard_NC24ads_A100_v4"
 SINGLE = {"mig": {"profile": "MIG3g"}}
@@ -90,7 +90,7 @@ def test_automatic_reboots_end_at_their_limit(boot):
     node.fault("mig-stuck")
     first = node.guest.init()
 
-    node.refused(SINGLE | {"reboot": {"automatic": True, "delaySeconds": 2, "limit": 1}}, code=17)
+    node.refused(SINGLE | {"reboot": {"automatic": True, "delaySeconds": 8, "limit": 1}}, code=17)
 
     node.guest.await_boot(after=first)
     assert "also after 1 reboots" in node.becomes("failed")["error"]["message"]
@@ -127,6 +127,21 @@ def test_slices_that_are_gone_do_not_count(boot):
     node.start({"mig": {"profile": "MIG7g"}} | foreign)
 
     assert "devices that are gone" in node.becomes("failed")["error"]["message"]
+
+
+def test_a_gpu_that_an_init_container_has_is_in_use(boot):
+    node = boot(T4, baked=True)
+    node.start()
+    main = "  containers: [{name: main, image: localhost/busybox:lab}]"
+    edits = 's/@NAME@/long/; s/command: .*/command: [sleep, "600"]/'
+    edits += f"; s|^  containers:|{main}\\n  initContainers:|"
+    node.run(f"sed '{edits}' /usr/share/lab/gpu.yaml | {STATIC_POD} long Pending")
+    node.until("pgrep -fx 'sleep 600'")
+
+    assert "default/long" in node.refused({"devicePlugin": {"timeSlicing": {"replicas": 4}}}, code=18)
+
+    node.release()
+    assert node.becomes("ready")
 
 
 def test_time_slices_are_served_and_never_change_under_a_pod(boot):

@@ -2,10 +2,10 @@ from tests.scenarios.operator import NC_A100, T4, V100
 
 FABRIC_MANAGER = "nvidia-fabricmanager"
 HOLD_LOCK = """systemd-run -q -u unattended-upgrades /usr/lib/lab/python/bin/python3 -c '
-import fcntl, time
-lock = open("/var/lib/dpkg/lock-frontend", "w")
-for seconds in {}:
-    fcntl.lockf(lock, fcntl.LOCK_EX); time.sleep(seconds); fcntl.lockf(lock, fcntl.LOCK_UN); time.sleep(0.2)
+import fcntl, os, time
+fcntl.lockf(lock := open("/var/lib/dpkg/lock-frontend", "w"), fcntl.LOCK_EX)
+while not os.path.exists("/run/go"): time.sleep(0.2)
+fcntl.lockf(lock, fcntl.LOCK_UN); time.sleep(0.2); fcntl.lockf(lock, fcntl.LOCK_EX); time.sleep(3)
 '"""
 
 
@@ -77,16 +77,19 @@ def test_a_running_fabric_manager_is_not_stopped_even_where_it_is_switched_off(b
 
 def test_a_lock_that_is_dropped_and_taken_again_is_waited_for_and_its_holder_named(boot):
     node = boot(T4, kubernetes=False)
-    node.run(HOLD_LOCK.format("(8, 3)"))
+    node.run(HOLD_LOCK)
+    node.start(None, "--wait=none")
+    node.until("journalctl -u nodeagent | grep -F '(python3, unattended-upgrades.service)'")
 
-    node.start()
+    node.run("touch /run/go")
 
-    assert "(python3, unattended-upgrades.service)" in node.journal()
+    node.run("nodeagent wait --for driver --timeout 90")
+    assert node.journal("-u nodeagent -p err") == ""
 
 
 def test_a_lock_held_too_long_has_its_own_number_and_its_holder_lives(boot):
     node = boot(T4, kubernetes=False)
-    node.run(HOLD_LOCK.format("(600,)"))
+    node.run(HOLD_LOCK)
     holder = node.pids("unattended-upgrades")
 
     message = node.refused({"timeouts": {"packageLockSeconds": 3}}, code=55)
@@ -101,11 +104,12 @@ def test_killing_the_agent_leaves_dpkg_running_and_the_next_agent_adopts_the_job
     node = boot(T4, kubernetes=False)
     node.delay("dkms", 4)
     node.start(None, "--wait=none")
-    node.until("grep '^dkms .*install' /var/log/lab/calls")
+    node.until("grep '^dkms install' /var/log/lab/calls && pkill -STOP -fx 'sleep 4'")
 
-    node.run("systemctl kill -s KILL nodeagent; nodeagent wait --for driver --timeout 60")
+    node.run("systemctl kill -s KILL nodeagent")
 
-    assert "nodeagent-apt.service, which is already running" in node.journal()
+    node.until("journalctl -u nodeagent | grep 'nodeagent-apt.service, which is already running'")
+    node.run("pkill -CONT -fx 'sleep 4'; nodeagent wait --for driver --timeout 60")
     assert len(node.calls("postinst nvidia-dkms")) == 1
     assert "nvidia-dkms-580" in node.out("apt-mark showhold")
 
@@ -120,7 +124,23 @@ def test_a_power_cut_in_the_middle_of_dpkg_is_mended_at_the_next_boot(boot):
     node.cut()
 
     node.run("nodeagent wait --for driver --timeout 60")
+    node.await_packages()
     assert node.out("dpkg --audit") == ""
+
+
+def test_mending_never_removes_somebody_elses_half_installed_package(boot):
+    node = boot(T4, kubernetes=False)
+    node.start()
+    control = "Package: nvidia-site-tool\nVersion: 1\nArchitecture: all\nDepends: absent\n"
+    node.write("/root/tool/DEBIAN/control", f"{control}Maintainer: site\nDescription: tool\n")
+    node.write("/root/tool/opt/site-tool", "")
+    node.run("systemctl stop nodeagent; dpkg-deb -b /root/tool && dpkg --unpack /root/tool.deb")
+    node.run("rm /lib/modules/*/updates/dkms/*; depmod")
+
+    node.refused(code=9)
+
+    assert "mending" in node.journal()
+    assert node.out("ls /opt/site-tool") == "/opt/site-tool"
 
 
 def test_an_install_that_overruns_is_reported_and_not_killed(boot):

@@ -53,10 +53,10 @@ def test_a_repair_that_keeps_recurring_is_a_fault_and_slows_down(boot):
         )
 
     assert node.becomes("degraded")["error"]["code"] == 249
-    assert node.has_condition("RepairRecurs")
     node.run(f"{stop}; sleep 3")
     assert node.show("nvidia-persistenced", "ActiveState") == "inactive"
     assert node.run("nodeagent wait --for ready", check=False).returncode == 249
+    assert node.has_condition("RepairRecurs")
     assert node.start()["state"] == "ready"
 
 
@@ -65,9 +65,9 @@ def test_a_pause_holds_repairs_also_across_a_reboot_and_ends_by_command_or_by_ti
     node.start()
 
     node.run(f"nodeagent pause && systemctl stop {PLUGIN_UNIT} && sleep 2")
+    node.until_status(lambda status: status["conditions"][0]["status"] == "False")
 
     assert (node.status()["state"], node.show(PLUGIN_UNIT, "ActiveState")) == ("paused", "inactive")
-    assert node.status()["conditions"][0]["status"] == "False"
     node.refused(code=250)
     node.reboot()
     node.until("systemctl is-active kubelet")

@@ -143,11 +143,9 @@ def test_a_slow_driver_is_waited_for_with_one_probe_at_a_time(boot):
     node.delay("nvml", 4)
     node.start(None, "--wait=none")
 
-    counts = set()
-    while (
-        node.status()["conditions"][1:] and node.status()["conditions"][1]["status"] != "True"
-    ) or not counts:
-        counts.add(int(node.out("pgrep -cf '(nvml|cuda)_chil[d]'")))
-        assert node.status()["error"] is None
+    count = "pgrep -cf '(nvml|cuda)_chil[d]'"
+    node.run(f"while sleep 0.1; do {count}; [ ! -e /run/end ] || break; done > /run/counts 2>&1 &")
+    node.run("nodeagent wait --for driver --timeout 90 && touch /run/end")
 
-    assert max(counts) == 1
+    assert max(node.read("/run/counts").split()) == "1"
+    assert node.journal("-u nodeagent -p err") == ""

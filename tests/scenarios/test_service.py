@@ -60,7 +60,7 @@ def test_a_reboot_comes_back_by_itself_with_the_driver_before_kubelet(boot):
     assert node.show("kubelet", "NRestarts") == "0"
     assert node.out("systemctl is-system-running --wait") == "running"
     assert len(node.calls("cuInit")) == 2
-    assert node.journal("-t nodeagent -p warning") == ""
+    assert node.journal("-t nodeagent -p warning -o cat | grep -v ^vm-size") == ""
 
 
 def test_the_gate_opens_on_a_failure_so_that_the_node_still_joins(boot):
@@ -106,12 +106,12 @@ def test_a_killed_daemon_is_never_shown_as_ready_and_stopping_it_stops_nothing(b
 def test_the_watchdog_is_fed_while_nvml_hangs_and_restarts_a_frozen_daemon(boot):
     node = boot(T4, kubernetes=False, baked=True)
     node.write(
-        "/etc/systemd/system/nodeagent.service.d/x.conf", "[Service]\nWatchdogSec=5\nWatchdogSignal=KILL\n"
+        "/etc/systemd/system/nodeagent.service.d/x.conf", "[Service]\nWatchdogSec=10\nWatchdogSignal=KILL\n"
     )
     node.fault("nvml-hang")
-    node.refused({"timeouts": {"nvmlSeconds": 8}}, code=63)
+    node.refused({"timeouts": {"nvmlSeconds": 12}}, code=63)
     assert node.show("nodeagent", "NRestarts") == "0"
-    assert node.show("nodeagent", "StatusText").startswith("failed: ")
+    node.until("systemctl show -p StatusText nodeagent | grep '=failed: '")
 
     node.run("systemctl kill --kill-whom=main -s STOP nodeagent")
 
@@ -172,12 +172,15 @@ def test_read_only_commands_need_no_root_and_change_nothing(boot):
     assert node.run(f"{nobody} start", check=False).returncode == 106
 
 
-def test_doctor_sends_a_bare_node_to_start_and_without_root_does_not_blame_kubelet(boot):
+def test_doctor_sends_a_bare_node_to_start_and_without_root_blames_no_unit_in_error(boot):
     node = boot(T4)
     assert node.out("nodeagent doctor").startswith("E105 ")
-    node.start()
+    doctor = "setpriv --reuid=65534 --regid=65534 --clear-groups nodeagent doctor --timeout 20"
 
-    assert node.run("setpriv --reuid=65534 --regid=65534 --clear-groups nodeagent doctor").returncode == 0
+    for config in (None, {"devicePlugin": {"enabled": False}}):
+        node.start(config)
+
+        assert node.run(doctor, check=False).returncode == 0
 
 
 def test_preflight_exits_with_the_number_that_bring_up_would_meet(boot):

@@ -111,7 +111,7 @@ def test_nvswitches_need_a_reboot_only_where_the_host_cannot_reset_the_gpus(boot
     command(node, f"upgrade --to {NEW}", 17 if azure else 0)
 
     if azure:
-        node.run("test -e /var/run/reboot-required")
+        node.until("test -e /var/run/reboot-required")
         node.reboot()
     node.run("nodeagent wait --for driver")
     assert node.version_of("nvidia-fabricmanager").startswith(NEW)

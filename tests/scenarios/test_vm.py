@@ -17,8 +17,8 @@ REGISTRY = {
 
 @pytest.fixture
 def vm():
-    agent = image.built("sysext").read_bytes()
-    with qemu.booted(disks.container_linux(), gpus=2) as vm:
+    disk, agent = disks.container_linux(), image.built("sysext").read_bytes()
+    with qemu.booted(disk, gpus=2) as vm:
         vm.run(f"install -D -m 644 {vm.put('nodeagent.raw', agent)} /etc/extensions/nodeagent.raw")
         vm.run("systemd-sysext merge")
         yield vm
@@ -69,7 +69,7 @@ def test_a_driver_sysext_displaces_nouveau_is_kept_loaded_and_also_comes_from_th
     vm.run("test ! -d /sys/module/nouveau")
     vm.run("modprobe --use-blacklist nouveau && test ! -d /sys/module/nouveau")
 
-    # The step's timer is two minutes, so only the kernel's uevent can bring the module back this soon.
+    # The step's timer is minutes long, so only the kernel's uevent can bring the module back this soon.
     vm.run("rmmod nvidia_uvm && timeout 30 sh -c 'until [ -d /sys/module/nvidia_uvm ]; do sleep 0.5; done'")
     vm.run("nodeagent wait --for driver --timeout 120")
     assert_the_driver_serves(vm)

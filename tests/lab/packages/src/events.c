@@ -22,6 +22,7 @@ int nvmlDeviceRegisterEvents(Gpu *gpu, unsigned long long types, Set *set) {
     if (!set) return INVALID_ARGUMENT;
     if (types & ~SUPPORTED) return NOT_SUPPORTED;
     if (types & XID && !set->watched[gpu - gpus].on++) set->watched[gpu - gpus].since = queued();
+    called("nvmlDeviceRegisterEvents");
     return OK;
 }
 
