@@ -5,13 +5,13 @@ RELEASE ?= 1
 export MAINTAINER ?= The nodeagent maintainers <maintainers@nodeagent.example>
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
-.PHONY: bench campaign demo fuzz test quick layers lint venv dist deb generate lock
+.PHONY: bench campaign demo fuzz test quick base layers lint venv dist deb generate lock
 
 demo: venv
 	@$(BIN)/python -m tests.demo
 
 test:
-	$(MAKE) --no-print-directory -j2 lint layers
+	$(MAKE) --no-print-directory -j3 lint layers deb
 	$(BIN)/pytest -n 4 --dist worksteal
 
 bench: venv
@@ -28,8 +28,12 @@ build/fuzz/atheris.done: requirements/fuzz.txt | venv
 	$(BIN)/pip install -q --upgrade --require-hashes --target build/fuzz/atheris -r $<
 	@touch $@
 
-layers:
-	$(PYTHON) -Bc 'from tests.lab import image, why_not; why_not() or image.layers()'
+# The lab's base image needs no venv, so the two are built side by side.
+base:
+	$(PYTHON) -Bc 'from tests.lab import image, why_not; why_not() or image.base()'
+
+layers: base venv
+	$(BIN)/python -c 'from tests.lab import image, why_not; why_not() or image.layers()'
 
 quick: lint
 	$(BIN)/pytest -q -n 2 -m 'not lab and not dist'

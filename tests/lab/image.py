@@ -16,6 +16,8 @@ RECIPES = LAB / "recipes"
 
 
 def base() -> Path:
+    with locked("tools"):
+        host.install_tools()
     recipe = RECIPES / "base.sh"
     return layer("base", [recipe], lambda out: isolated("sh", recipe, out))
 
@@ -38,8 +40,6 @@ def over(lower: Path, name: str, *inputs: Path | str, tools: tuple[Path, ...] = 
 @cache
 def layers(python: bool = False, dnf: bool = False, flex: bool = False) -> list[Path]:
     """Build what is missing, and return the layers with the topmost first."""
-    with locked("tools"):
-        host.install_tools()
     debian = base()
     tools = over(debian, "dnf")
     top = [over(debian, "agent", CHECKOUT / "requirements/runtime.txt")] if python else []
@@ -90,8 +90,6 @@ def baked(sku: str, os_release: str, below: list[Path]) -> Path:
 
 @cache
 def promtool() -> Path:
-    with locked("tools"):
-        host.install_tools()
     return over(base(), "promtool") / "usr/local/bin/promtool"
 
 
