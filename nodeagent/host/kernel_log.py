@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from nodeagent.health.xids import Event, Sighting, Tally
 from nodeagent.host import programs
@@ -74,7 +75,8 @@ class Follower:
                     return
                 if self._descriptor is None:
                     self._descriptor = os.open(_PATH, os.O_RDONLY | os.O_NONBLOCK)
-                    threading.Thread(target=self._follow, name="kernel-log", daemon=True).start()
+                    follow = partial(self._follow, self._descriptor)
+                    threading.Thread(target=follow, name="kernel-log", daemon=True).start()
                 for position, text in _read(self._descriptor, self._rest):
                     self.position = position
                     if ("NVRM" in text or "Xid" in text) and (event := self._tally.parse(text)):
@@ -82,10 +84,10 @@ class Follower:
             except OSError as error:
                 self.blind = f"{_PATH}: {error.strerror}"
 
-    def _follow(self) -> None:
+    def _follow(self, descriptor: int) -> None:
         while not self.blind:
             before = self.position
-            select.select([self._descriptor], [], [])
+            select.select([descriptor], [], [])
             self._catch_up()
             # This spaces the reads of a busy log, and of a plain file, which select never waits for.
             time.sleep(0.25 if self.position != before else 1)
