@@ -12,6 +12,7 @@ BENCHMARKS = {
     "warm-boot": boot.warm,
     "registration": reactions.registration,
     "slice": reactions.resource_slice,
+    "repairs": reactions.repairs,
     "verdict": reactions.verdict,
     "idle": footprint.idle,
     "growth": footprint.growth,

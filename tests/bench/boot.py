@@ -59,14 +59,15 @@ def warm():
             node.reboot()
             node.run("sleep 6; nodeagent wait --for driver")  # Watching sooner would take a core from it.
             began = int(node.show("nodeagent", "ExecMainStartTimestampMonotonic")) / 1e6
-            return moments(node, "^the driver is ready", clock="MONOTONIC")[-1] - began
+            took = moments(node, "^the driver is ready", clock="MONOTONIC")[-1] - began
+            # After each boot, because the machine's speed drifts.
+            return took, typical(lambda: seconds(node, f"{PYTHON} -c '{LIBRARIES}'"), 3)
 
-        amid = typical(reboot)
+        def figure(name):
+            took, baseline = map(median, zip(*(reboot() for _ in range(5)), strict=True))
+            return Figure(name, "s", took, baseline, 2 * baseline)
+
+        yield figure("Warm boot to driver, against importing six libraries")
         # As the baseline does, it then has the cores to itself.
         _override(node, "ExecStartPre=sleep 3")
-        took = typical(reboot)
-        baseline = typical(lambda: seconds(node, f"{PYTHON} -c '{LIBRARIES}'"), 9)
-        yield Figure(
-            "Warm boot to driver, against importing six libraries", "s", took, baseline, 2 * baseline
-        )
-        yield Figure("  while the rest of the boot runs", "s", amid, baseline, 2 * baseline)
+        yield figure("  once the rest of the boot has finished")

@@ -1,7 +1,8 @@
 """How soon the agent acts on kubelet, and on a failure."""
 
 from tests.bench.measuring import Figure, guest, moments, seconds, typical
-from tests.scenarios.operator import DRA, PLUGIN_UNIT
+from tests.scenarios.operator import DRA, NC_H100, PLUGIN_UNIT
+from tests.scenarios.test_repair import HARMS
 
 SOCKET = "/var/lib/kubelet/device-plugins/kubelet.sock"
 
@@ -33,6 +34,19 @@ def resource_slice():
         before = f"nodeagent start >/dev/null 2>&1; old=$({slices})"
         took = typical(lambda: seconds(node, f"systemctl restart kubelet; {renewed}", before), 3)
         yield Figure("ResourceSlice back after a kubelet restart", "s", took, limit=5)
+
+
+def repairs():
+    with guest(NC_H100, control_plane=False) as node:
+        node.start({"driver": {"rdma": {"enabled": True}}})
+
+        def mending(harm, proof):
+            # `start` resets the count of repairs, which would otherwise slow them down.
+            before = f"nodeagent start >/dev/null 2>&1; sleep 1; {harm}"
+            return typical(lambda: seconds(node, f"until {proof}; do sleep 0.02; done", before), 3)
+
+        for harm, step, proof in HARMS:
+            yield Figure(f"Repair of {step} after {harm[:24]}", "s", mending(harm, proof))
 
 
 def _verdict(fault, code):
