@@ -122,7 +122,7 @@ def test_compute_domains_publish_beside_the_device_plugin_and_take_imex_from_the
 
 
 def test_the_compute_domain_plugin_is_not_started_on_a_host_with_no_channels(boot):
-    node = boot(T4, control_plane=True, baked=True)
+    node = boot(T4, control_plane=True)
     node.fault("no-imex-channels")
 
     status = node.start(DOMAINS)
