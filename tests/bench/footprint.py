@@ -34,7 +34,7 @@ def growth():
         node.start()
 
         def after_passes(count):
-            node.run(f"{program(node)} passes {count} {node.show('nodeagent', 'MainPID')}", timeout=1800)
+            node.run(f"{program(node)} passes {count} {node.show('nodeagent', 'MainPID')}", timeout=7200)
             time.sleep(1)
             return _megabytes(node)
 

@@ -45,8 +45,8 @@ def repairs():
             before = f"nodeagent start >/dev/null 2>&1; sleep 1; {harm}"
             return typical(lambda: seconds(node, f"until {proof}; do sleep 0.02; done", before), 3)
 
-        for harm, step, proof in HARMS:
-            yield Figure(f"Repair of {step} after {harm[:24]}", "s", mending(harm, proof))
+        for harm, _, proof in HARMS:
+            yield Figure(f"Repair after {harm[:40]}", "s", mending(harm, proof))
 
 
 def _verdict(fault, code):
