@@ -15,6 +15,7 @@ BENCHMARKS = {
     "repairs": reactions.repairs,
     "verdict": reactions.verdict,
     "idle": footprint.idle,
+    "memory": footprint.memory,
     "growth": footprint.growth,
     "status": footprint.status,
     "scale": footprint.scale,

@@ -10,9 +10,11 @@ GROUP = "/sys/fs/cgroup/system.slice/nodeagent.service"
 TAGGED = "azurelinux/3.0/azure-container-linux/nvidia-driver-cuda-open"
 
 
-def _megabytes(node):
+def _megabytes(node, kind="Pss"):
+    """Other guests share the agent's files, and so lower its PSS: run this with none up."""
     rollups = f"for pid in $(cat {GROUP}/cgroup.procs); do cat /proc/$pid/smaps_rollup; done"
-    return typical(lambda: int(node.out(f"{rollups} | awk '/^Pss:/ {{n += $2}} END {{print n}}'")) / 1000, 3)
+    total = f"{rollups} | awk '/^{kind}:/ {{n += $2}} END {{print n}}'"
+    return typical(lambda: int(node.out(total)) * 1024 / 1e6, 3)
 
 
 def _cpu_seconds(node):
@@ -26,6 +28,12 @@ def idle():
         before = _cpu_seconds(node)
         time.sleep(IDLE_SECONDS)
         yield Figure("Idle CPU", "% of a core", 100 * (_cpu_seconds(node) - before) / IDLE_SECONDS, limit=0.1)
+
+
+def memory():
+    with guest() as node:
+        node.start()
+        time.sleep(20)
         yield Figure("Idle memory", "MB PSS", _megabytes(node), limit=50)
 
 
@@ -36,7 +44,7 @@ def growth():
         def after_passes(count):
             node.run(f"{program(node)} passes {count} {node.show('nodeagent', 'MainPID')}", timeout=7200)
             time.sleep(1)
-            return _megabytes(node)
+            return _megabytes(node, "Anonymous")
 
         warmed = after_passes(100)
         yield Figure(f"Memory's growth over {PASSES} passes", "MB", after_passes(PASSES) - warmed, limit=1)
