@@ -84,11 +84,12 @@ class Kubeconfig:
         return processes.environment(self.reader) if self.reader else {}
 
     def _proxies(self, server: str, cluster: dict[str, Any]) -> dict[str, str]:
-        from requests.utils import should_bypass_proxies
+        import requests  # Not requests.utils, which deadlocks with a thread that is importing requests.
 
         variables = {key.lower(): value for key, value in self._environment().items()}
         # As in Go, the loopback never goes through the environment's proxy.
-        exempt = should_bypass_proxies(server, f"localhost,127.0.0.0/8,{variables.get('no_proxy', '')}")
+        direct = f"localhost,127.0.0.0/8,{variables.get('no_proxy', '')}"
+        exempt = requests.utils.should_bypass_proxies(server, direct)
         proxy = cluster.get("proxy-url") or (None if exempt else variables.get("https_proxy"))
         return {"all": str(proxy)} if proxy else {}
 

@@ -1,5 +1,6 @@
 import base64
 import json
+import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -135,3 +136,27 @@ def test_kubelets_own_proxy_is_used(kubeconfig, monkeypatch, exempt, proxies):
     config = Kubeconfig(kubeconfig(server="https://api.example").path, reader=1)
 
     assert config.connection(ExitStack())[1]["proxies"] == proxies
+
+
+RACE = """
+import sys, threading, time
+from concurrent.futures import ThreadPoolExecutor
+from nodeagent.host.kubeconfig import Kubeconfig
+
+begun = threading.Event()
+
+def dawdle(event, arguments):
+    if event == "import" and arguments[0] == "requests.exceptions":
+        begun.set()
+        time.sleep(0.3)
+
+sys.addaudithook(dawdle)
+download = ThreadPoolExecutor().submit(__import__, "requests")
+assert begun.wait(30)
+Kubeconfig("")._proxies("https://api.example", {})
+download.result()
+"""
+
+
+def test_the_first_report_can_coincide_with_the_first_download():
+    subprocess.run([sys.executable, "-c", RACE], check=True)
