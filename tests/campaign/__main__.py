@@ -1,6 +1,7 @@
 import argparse
 import re
 import sys
+from collections import Counter
 from multiprocessing import Pool
 
 from tests.campaign import trials
@@ -43,6 +44,11 @@ def main():
         cuts = sum(isinstance(each.blow, trials.Cut) for each in runs)
         in_dpkg, failed = sum(each.in_dpkg for each in runs), sum(bool(each.problem) for each in runs)
         print(f"{leg:24}{len(runs) - cuts:8}{cuts:8}{in_dpkg:9}{failed:8}")
+    # A cut may fall between two of dpkg's calls, but not every time.
+    aimed = Counter(each.leg for each in runs if isinstance(each.blow, trials.Cut) and each.blow.dpkg_bytes)
+    hit = {each.leg for each in runs if each.in_dpkg}
+    if missed := [leg for leg, count in aimed.items() if count > 2 and leg not in hit]:
+        return f"no power cut interrupted dpkg in: {', '.join(missed)}"
     # A few points depend on the order of steps that run side by side. Many would mean a broken saboteur.
     return int(any(each.problem for each in outcomes) or len(runs) <= 0.9 * len(outcomes))
 

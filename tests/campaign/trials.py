@@ -62,6 +62,8 @@ class Trial(Operated):
         self.write("/root/saboteur.py", (HERE / "saboteur.py").read_text())
         self.write("/etc/systemd/system/nodeagent.service.d/campaign.conf", DROP_IN)
         self.delay("mig", 0.1)
+        # Or dpkg's first line would copy the image's log up to the guest's disk, and count as all of that.
+        self.write("/var/log/dpkg.log", "")
         self.run("systemctl daemon-reload")
         if len(story.legs) > 1:
             self.start(story.first or {})
@@ -70,8 +72,7 @@ class Trial(Operated):
                 assert not (said := self.finish()), said
 
     def dpkg_bytes(self):
-        log = self.guest.dir / "disk/var/log/dpkg.log"
-        return log.stat().st_size if log.exists() else 0
+        return (self.guest.dir / "disk/var/log/dpkg.log").stat().st_size
 
     def begin(self, leg, point=""):
         """Returns once the daemon has been told."""
