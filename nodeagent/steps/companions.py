@@ -7,7 +7,7 @@ from nodeagent.errors import Cause, Failure
 from nodeagent.host import disk, driverfiles, systemd
 from nodeagent.host.packages.contract import Manager, Origin, Request, upstream
 from nodeagent.steps import Host, HostStep
-from nodeagent.steps.transactions import Want, build_module, headers, install, unavailable, vetted
+from nodeagent.steps.transactions import Want, build_module, clear_torn, headers, install, unavailable, vetted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +60,7 @@ class Installed(HostStep):
             if absent and not (self.locked and any(offers.values())):
                 raise unavailable(manager, index, self.cause, absent)
             request = self._request(offers)
+            clear_torn(manager)
             install(manager, request, vetted(manager, request, may_change=request.exact))
             if self.builds_for and self.missing():
                 build_module(manager, self.builds_for)

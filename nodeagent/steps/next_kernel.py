@@ -8,7 +8,7 @@ from nodeagent.host import driverfiles, files
 from nodeagent.host.packages.contract import Manager, Request
 from nodeagent.steps import Host, HostStep
 from nodeagent.steps.recipes import Recipe
-from nodeagent.steps.transactions import build_module, headers, install, vetted
+from nodeagent.steps.transactions import build_module, clear_torn, headers, install, vetted
 
 
 def survives_reboot() -> str:
@@ -80,6 +80,7 @@ class NextKernelReady(HostStep):
                 raise Failure(self.cause, f"no repository has {want.package}")
             request = Request(newest=[want.package] * want.is_missing(installed))
         if request.exact or request.newest:
+            clear_torn(manager)
             install(manager, request, vetted(manager, request))
         if not recipe and not driverfiles.on_disk(files.ROOT, kernel):
             build_module(manager, kernel)

@@ -13,7 +13,7 @@ from nodeagent.log import note
 from nodeagent.steps import Host, HostStep, replacement
 from nodeagent.steps.fabric import FABRIC_MANAGER
 from nodeagent.steps.recipes import Offers, Recipe, Versions, is_of_driver
-from nodeagent.steps.transactions import Want, build_module, headers, install, unavailable, vetted
+from nodeagent.steps.transactions import Want, build_module, clear_torn, headers, install, unavailable, vetted
 
 Installed = dict[str, Package]
 _MODULE_PACKAGE = (
@@ -64,12 +64,17 @@ class DriverPackages(HostStep):
             return not systemd.unit(FABRIC_MANAGER).active
         return Want(name, ("nv-fabricmanager",)).is_missing(installed)
 
+    def _lacks_wants(self, installed: Installed) -> list[str]:
+        """An install that was cut off can leave a package out, and its dependencies have its programs."""
+        absent = state.load().packages - installed.keys()
+        return [want.package for want in self.wants if want.is_missing(installed) or want.package in absent]
+
     def missing(self) -> list[str]:
         installed = self.manager.installed()
         return [
             *["the driver"] * self._lacks_driver(installed),
             *["fabric manager"] * self._lacks_fabric_manager(installed),
-            *(want.package for want in self.wants if want.is_missing(installed)),
+            *self._lacks_wants(installed),
         ]
 
     def _unheld(self) -> list[str]:
@@ -152,6 +157,8 @@ class DriverPackages(HostStep):
         if interrupted:
             self._mend(Request(driver=request.driver, mend=True))
             installed, found = manager.installed(), self._found()
+        elif may_mend and not driver:
+            clear_torn(manager)
 
         # With no module for this kernel, the agent's own driver may move to the version that has one.
         replacing = driver and (
@@ -181,13 +188,8 @@ class DriverPackages(HostStep):
             for name, each in installed.items()
             if name not in added and not (is_of_driver(name) and upstream(each.version) in versions)
         }
-        if halves := [
-            name
-            for name, each in installed.items()
-            if is_of_driver(name) and not (each.whole or name in strangers)
-        ]:
-            note(f"removing what is half installed: {', '.join(halves)}")
-            manager.discard(halves)
+        if halves := [name for name, each in installed.items() if not (each.whole or name in strangers)]:
+            manager.discard(halves, force=True)
         transaction = vetted(manager, request, may_change=None, may_remove=True)
         touched = transaction.added | transaction.changed | transaction.removed
         ours = all(is_of_driver(name) or name in added for name in touched)
@@ -225,8 +227,10 @@ class DriverPackages(HostStep):
             names = recipe.names(self.kernel) * driver + [recipe.fabric_manager] * fabric_manager
             names += [recipe.imex] * (driver and self.imex)
             offers = recipe.offers(self.manager, names, self.kernel)
-            wants = [*self.wants, *[headers(self.manager, self.kernel)] * (driver and not recipe.precompiled)]
-            newest = [want.package for want in wants if want.is_missing(installed)]
+            newest, for_dkms = self._lacks_wants(installed), headers(self.manager, self.kernel)
+            newest += [for_dkms.package] * (
+                driver and not recipe.precompiled and for_dkms.is_missing(installed)
+            )
             absent = [name for name in newest if not self.manager.offered(name)]
             version = versions.best(offers, found.library) if offers else found.library
             if not absent and (version or not offers):

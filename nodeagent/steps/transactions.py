@@ -41,6 +41,14 @@ def build_module(manager: Manager, kernel: str) -> None:
         raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why)
 
 
+def clear_torn(manager: Manager) -> None:
+    """Takes back the agent's own install if it was cut off in mid-unpack, and can be made again."""
+    added = state.load().packages
+    halves = {name: each for name, each in manager.installed().items() if name in added and not each.whole}
+    if any(each.torn and manager.offered(name) for name, each in halves.items()):
+        manager.discard(list(halves))
+
+
 def vetted(
     manager: Manager, request: Request, may_change: Collection[str] | None = (), may_remove: bool = False
 ) -> Transaction:

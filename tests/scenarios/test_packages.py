@@ -9,6 +9,12 @@ fcntl.lockf(lock, fcntl.LOCK_UN); time.sleep(0.2); fcntl.lockf(lock, fcntl.LOCK_
 '"""
 
 
+def tear(package):
+    """dpkg's record of a package that it was unpacking when the power went."""
+    status = "s/^Status: .*/Status: install reinstreq half-installed/"
+    return f"sed -i '/^Package: {package}$/,/^$/{status}' /var/lib/dpkg/status"
+
+
 def test_the_version_is_the_newest_that_every_companion_has_and_it_is_held(boot):
     node = boot(kubernetes=False)
 
@@ -126,6 +132,22 @@ def test_a_power_cut_in_the_middle_of_dpkg_is_mended_at_the_next_boot(boot):
     node.run("nodeagent wait --for driver --timeout 60")
     node.await_packages()
     assert node.out("dpkg --audit") == ""
+
+
+def test_a_first_install_that_was_cut_off_while_unpacking_is_made_again(boot):
+    node = boot(T4)
+    node.start()
+    before = node.out("dpkg-query -W")
+
+    for harm in (
+        tear("nvidia-device-plugin"),
+        f"dpkg -P nvidia-container-toolkit; {tear('nvidia-container-toolkit-base')}",
+        "dpkg -P nvidia-container-toolkit",
+    ):
+        node.run(f"set -e; systemctl stop nodeagent; {harm}")
+        node.start()
+        assert node.out("dpkg --audit") == ""
+        assert node.out("dpkg-query -W") == before
 
 
 def test_mending_never_removes_somebody_elses_half_installed_package(boot):

@@ -25,6 +25,7 @@ from nodeagent.log import note
 _KEEP_EDITS = ("--force-confdef", "--force-confold")
 _DRIVER_GLOBS = "*nvidia* libnvsdm* libxnvctrl*"
 _WHOLE = ("installed", "triggers-pending", "triggers-awaited")
+_TORN = frozenset({"half-installed", "reinstreq"})
 
 
 def classify(output: str, otherwise: Cause) -> Failure:
@@ -71,13 +72,13 @@ class Apt(Manager):
         return f"linux-headers-{kernel}"
 
     def installed(self) -> dict[str, Package]:
-        fields = "${Package} ${Version} ${db:Status-Want} ${db:Status-Status}\n"
+        fields = "${Package} ${Version} ${db:Status-Want} ${db:Status-Status} ${db:Status-Eflag}\n"
         if not (result := programs.run("dpkg-query", "-Wf", fields)).ok:
             raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why, transient=True)
         return {
-            row[0]: Package(row[1], row[2] == "hold", row[3] in _WHOLE)
+            row[0]: Package(row[1], row[2] == "hold", row[3] in _WHOLE, not _TORN.isdisjoint(row[3:]))
             for row in map(str.split, result.output.splitlines())
-            if len(row) == 4 and row[3] not in ("not-installed", "config-files")
+            if len(row) == 5 and row[3] not in ("not-installed", "config-files")
         }
 
     def owns(self, path: Path) -> bool:
@@ -98,12 +99,11 @@ class Apt(Manager):
 
     def is_broken(self) -> bool:
         check = programs.run("apt-get", "check", "--simulate", *self._options())
-        # apt takes a package that is half unpacked for installed.
-        states = programs.run("dpkg-query", "-Wf", "${db:Status-Status} ${db:Status-Eflag} ").output.split()
-        return "Unmet dependencies" in check.errors or "half-installed" in states or "reinstreq" in states
+        return "Unmet dependencies" in check.errors or any(each.torn for each in self.installed().values())
 
-    def discard(self, names: Sequence[str]) -> None:
-        self._change(["dpkg", "--remove", "--force-remove-reinstreq,depends,hold", *names])
+    def discard(self, names: Sequence[str], *, force: bool = False) -> None:
+        note(f"removing what is half installed: {', '.join(names)}")
+        self._change(["dpkg", "--remove", "--force-remove-reinstreq" + ",depends,hold" * force, *names])
 
     def update(self) -> Failure | None:
         repository, sources = self.repository, {}

@@ -27,6 +27,7 @@ class Package:
     version: str
     held: bool = False
     whole: bool = True  # False after an interrupted or failed install.
+    torn: bool = False  # Cut off while it was unpacked. apt takes it for installed, and never repairs it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,8 +142,8 @@ class Manager(ABC):
         """Whether an interrupted transaction has left what an ordinary one cannot put right."""
         return False
 
-    def discard(self, names: Sequence[str]) -> None:  # noqa: B027
-        """Removes packages that are not whole, whatever depends on them."""
+    def discard(self, names: Sequence[str], *, force: bool = False) -> None:  # noqa: B027
+        """Removes packages that are not whole; with `force`, whatever depends on them."""
 
     def cache_only(self) -> Self:
         return replace(self, offline=True, repository=replace(self.repository, named=False))
