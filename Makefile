@@ -5,7 +5,7 @@ RELEASE ?= 1
 export MAINTAINER ?= The nodeagent maintainers <maintainers@nodeagent.example>
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
-.PHONY: bench campaign demo fuzz test quick base layers lint venv dist deb generate lock
+.PHONY: bench campaign coverage demo fuzz test quick base layers lint venv dist deb generate lock
 
 demo: venv
 	@$(BIN)/python -m tests.demo
@@ -13,6 +13,16 @@ demo: venv
 test:
 	$(MAKE) --no-print-directory -j3 lint layers deb
 	$(BIN)/pytest -n 4 --dist worksteal
+
+# The whole suite again, with branch coverage from this machine and from every guest that runs the deb.
+coverage: export COVERAGE_FILE = $(CURDIR)/build/coverage/data
+coverage: export NODEAGENT_LAB_COVERAGE = $(CURDIR)/build/coverage
+coverage: layers deb
+	$(BIN)/pip install -q --require-hashes -r requirements/coverage.txt
+	rm -rf build/coverage && mkdir build/coverage
+	-$(BIN)/coverage run -m pytest -n 4 --dist worksteal
+	$(BIN)/coverage combine -q
+	$(BIN)/coverage report --skip-covered --precision 2
 
 bench: venv
 	@$(BIN)/python -m tests.bench $(ONLY)
@@ -88,5 +98,6 @@ lock:
 	$(LOCK) pyproject.toml -o requirements/runtime.txt
 	$(LOCK) --group dev -c requirements/runtime.txt -o requirements/dev.txt
 	$(LOCK) --group build -o requirements/build.txt
+	$(LOCK) --group coverage -o requirements/coverage.txt
 	$(LOCK) --group fuzz -o requirements/fuzz.txt
 	$(BIN)/python packaging/tree/conda.py lock

@@ -12,7 +12,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from . import image, sizes
+from . import branch_coverage, image, sizes
 from .guest import Guest
 from .host import why_not
 from .layers import LAB, LabError
@@ -108,6 +108,8 @@ class Node:
             layers = [image.baked(self.sku, files["/usr/lib/os-release"], layers), *layers]
         if self.containerd == 1:
             layers = [image.containerd_1(), *layers]
+        if branch_coverage.wanted():
+            layers = [branch_coverage.recorder(), *layers]
         if self.guest.running():
             raise LabError(f"{self.name} is already up; `tests/lab/node down {self.name}` removes it")
         try:
@@ -137,6 +139,8 @@ class Node:
         # A second Ctrl-C must not cut the clean-up short.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
         try:
+            if branch_coverage.wanted():
+                branch_coverage.collect(self.guest)
             self.guest.remove()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,0 +1,46 @@
+"""Imported at the start of the bundled Python in a guest. Processes get killed there, so it saves often."""
+
+import _thread
+import atexit
+import os
+import sys
+import time
+
+SAVE_SECONDS = 1
+
+
+def record() -> None:
+    import coverage
+
+    recorder = coverage.Coverage(
+        data_file="/var/log/lab/coverage/data",
+        data_suffix=True,
+        branch=True,
+        config_file=False,
+        include=["*/site-packages/nodeagent/*"],
+    )
+    recorder.set_option("run:disable_warnings", ["no-data-collected"])
+    saving = _thread.allocate_lock()
+
+    def save() -> None:
+        with saving:
+            recorder.save()
+
+    def keep_saving() -> None:
+        while True:
+            time.sleep(SAVE_SECONDS)
+            save()
+
+    def save_and_exit(status: int, leave=os._exit) -> None:
+        save()
+        leave(status)
+
+    os._exit = save_and_exit
+    atexit.register(save)
+    recorder.start()
+    _thread.start_new_thread(keep_saving, ())
+
+
+# The scenarios poll with this command. Recording each poll would double their time.
+if sys.orig_argv[-3:] != ["status", "-o", "json"]:
+    record()
