@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from nodeagent.errors import causes
+from nodeagent.model.errors import causes
 
 ROOT = Path(__file__).resolve().parent.parent
 INTRODUCTION = """\

@@ -1,6 +1,6 @@
 """GPUs as NVML describes them, for the tests that need no guest."""
 
-from nodeagent.gpus import Gpu, Profile, Slice, Survey
+from nodeagent.model.gpus import Gpu, Profile, Slice, Survey
 
 
 def _profile(name, number, most, size, *starts):

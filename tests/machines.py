@@ -3,7 +3,7 @@
 import json
 
 from nodeagent.config import layers
-from nodeagent.facts import Facts, PciDevice, System
+from nodeagent.model.facts import Facts, PciDevice, System
 from nodeagent.plan import planner
 
 K80, V100, T4, A100, A10, H100, B200, GB200 = 0x102D, 0x1DB5, 0x1EB8, 0x20B0, 0x2236, 0x2330, 0x2901, 0x2941

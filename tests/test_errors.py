@@ -1,7 +1,7 @@
 import runpy
 from pathlib import Path
 
-from nodeagent.errors import Cause
+from nodeagent.model.errors import Cause
 
 SHARED_WITH_AGENTBAKER = {
     4,

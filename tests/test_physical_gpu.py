@@ -7,10 +7,12 @@ import sys
 
 import pytest
 
-from nodeagent import layouts
 from nodeagent.config.schema import MigRule
-from nodeagent.host import devices, driverfiles, inventory
-from nodeagent.host.nvml import Nvml
+from nodeagent.features.mig import layouts
+from nodeagent.nvidia.driver import driverfiles
+from nodeagent.nvidia.kernel import devices
+from nodeagent.nvidia.nvml.probe import Nvml
+from nodeagent.plan import inventory
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="this machine has no NVIDIA GPU")
 
@@ -68,7 +70,7 @@ def test_the_watch_answers_the_same_each_time_and_so_causes_no_survey():
 
 
 def test_the_watch_agrees_with_the_survey_and_ends_with_its_input(survey):
-    command = [sys.executable, "-m", "nodeagent.host.nvml_watch_child", "vitals"]
+    command = [sys.executable, "-m", "nodeagent.nvidia.nvml.watch_child", "vitals"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as child:
         child.stdin.write(b"\n")
         told = json.loads(child.stdout.readline())

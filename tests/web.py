@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from nodeagent.host.kubeconfig import Kubeconfig
+from nodeagent.kube.kubeconfig import Kubeconfig
 
 
 def endless(start, again, pause=0):

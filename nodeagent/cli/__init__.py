@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 
 from nodeagent.cli import arguments, render
-from nodeagent.errors import Cause, Failure
+from nodeagent.model.errors import Cause, Failure
 
 
 def main() -> int:

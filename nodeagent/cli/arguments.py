@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nodeagent import __version__
-from nodeagent.errors import Cause, Failure
+from nodeagent.model.errors import Cause, Failure
 
 _SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
 _PART = r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|min|s|m|h|$)"
@@ -24,7 +24,7 @@ def duration(text: str) -> float:
 
 
 def size(text: str) -> str:
-    from nodeagent.facts import SIZE_NAME
+    from nodeagent.model.facts import SIZE_NAME
 
     if not re.fullmatch(SIZE_NAME, text):
         raise argparse.ArgumentTypeError(f"{text[:80]!r} is not a VM size such as Standard_ND96isr_H100_v5")

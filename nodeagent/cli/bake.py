@@ -4,15 +4,19 @@ from dataclasses import replace
 
 import msgspec
 
-from nodeagent import paths
 from nodeagent.cli import render
 from nodeagent.cli.privileges import require_root
 from nodeagent.engine.attempt import converge
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import configfiles, driverfiles, files, install, inventory, locks, proxy, statusfile
-from nodeagent.plan import planner
-from nodeagent.status import blank
-from nodeagent.steps import Host
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.status import blank
+from nodeagent.nvidia.driver import driverfiles
+from nodeagent.nvidia.host import Host
+from nodeagent.operations import install
+from nodeagent.plan import inventory, planner
+from nodeagent.system import configfiles, files, locks
+from nodeagent.system.stored import statusfile
+from nodeagent.system.web import proxy
 
 
 def run(options: Namespace) -> int:

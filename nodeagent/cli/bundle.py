@@ -9,12 +9,14 @@ from pathlib import Path
 
 import msgspec
 
-from nodeagent import paths
-from nodeagent.cli import doctor, observing, render
-from nodeagent.errors import Failure
-from nodeagent.health.diagnosis import diagnose
-from nodeagent.host import files, probes, records
-from nodeagent.host.collectors import Entries, collectors
+from nodeagent.cli import doctor, render
+from nodeagent.model import paths
+from nodeagent.model.errors import Failure
+from nodeagent.operations.bundle.collectors import Entries, collectors
+from nodeagent.operations.doctor import observing, probes
+from nodeagent.operations.doctor.diagnosis import diagnose
+from nodeagent.system import files
+from nodeagent.system.stored import records
 
 _SECONDS = 10
 _FREE_TEXT = ("message", "evidence", "consequences", "warnings", "story", "down", "failure")

@@ -3,11 +3,11 @@ from argparse import Namespace
 from typing import Any
 
 from nodeagent.cli import render
-from nodeagent.cli.observing import observe
-from nodeagent.errors import Cause, Failure, printable
-from nodeagent.health import diagnosis
-from nodeagent.health.diagnosis import Finding, Observations
-from nodeagent.host import files
+from nodeagent.model.errors import Cause, Failure, printable
+from nodeagent.operations.doctor import diagnosis
+from nodeagent.operations.doctor.diagnosis import Finding, Observations
+from nodeagent.operations.doctor.observing import observe
+from nodeagent.system import files
 
 _SHOWN = 20
 

@@ -1,7 +1,7 @@
 from argparse import Namespace
 
 from nodeagent.cli import render
-from nodeagent.errors import Cause, Failure, causes
+from nodeagent.model.errors import Cause, Failure, causes
 
 
 def run(options: Namespace) -> int:

@@ -4,11 +4,11 @@ import shutil
 import sys
 import time
 
-from nodeagent import paths
 from nodeagent.cli import render
-from nodeagent.errors import Cause, ErrorDocument, Failure
-from nodeagent.host import statusfile
-from nodeagent.status import Milestone, Status, has_expired, outcome, steps_of
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, ErrorDocument, Failure
+from nodeagent.model.status import Milestone, Status, has_expired, outcome, steps_of
+from nodeagent.system.stored import statusfile
 
 _EXPIRED_SECONDS = 3
 
@@ -60,7 +60,7 @@ class Story:
 def _is_coming_back() -> bool:
     """Whether systemd is starting or restarting the daemon."""
     try:
-        from nodeagent.host import systemd
+        from nodeagent.system.units import systemd
 
         unit = systemd.unit(paths.SERVICE)
     except Failure:
@@ -86,7 +86,7 @@ def _is_changing(status: Status) -> bool:
     if not_in_force(status) or status["state"] in ("reboot-required", "paused"):
         return False
     if status["upgrade"]:
-        from nodeagent.host import records  # `wait` is spared the import.
+        from nodeagent.system.stored import records  # `wait` is spared the import.
 
         return not ((record := records.upgrade()) and record.stuck)
     return status["pendingChange"] is not None

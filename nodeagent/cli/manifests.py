@@ -6,12 +6,14 @@ from typing import Any
 
 import yaml
 
-from nodeagent.cli import inputs, render
+from nodeagent.cli import render
 from nodeagent.config.schema import Config
-from nodeagent.errors import Failure
-from nodeagent.host import files, kubeapi, kubelet
-from nodeagent.host.kubeconfig import Unreachable
-from nodeagent.steps.plugins import COMPUTE_DOMAINS, DRA_DRIVER, Plugin
+from nodeagent.kube import kubeapi, kubelet
+from nodeagent.kube.kubeconfig import Unreachable
+from nodeagent.kube.plugins import COMPUTE_DOMAINS, DRA_DRIVER, Plugin
+from nodeagent.model.errors import Failure
+from nodeagent.operations import inputs
+from nodeagent.system import files
 
 _ACCOUNT = "nodeagent-compute-domains"
 _RBAC = "rbac.authorization.k8s.io"

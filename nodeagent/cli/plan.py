@@ -3,17 +3,19 @@ from dataclasses import replace
 
 import msgspec
 
-from nodeagent.cli import inputs, render
+from nodeagent.cli import render
 from nodeagent.config.schema import Config
-from nodeagent.errors import Cause, Failure, printable
-from nodeagent.facts import Facts, System
-from nodeagent.host import files, inventory
-from nodeagent.plan import planner, tables
+from nodeagent.model.errors import Cause, Failure, printable
+from nodeagent.model.facts import Facts, System
+from nodeagent.nvidia import gpu_table
+from nodeagent.operations import inputs
+from nodeagent.plan import inventory, planner
+from nodeagent.system import files
 
 
 def _system(name: str) -> System:
-    if not (rule := tables.DATA.systems.get(name.lower())):
-        raise Failure(Cause.USAGE, f"--os must be one of {', '.join(tables.DATA.systems)}")
+    if not (rule := gpu_table.DATA.systems.get(name.lower())):
+        raise Failure(Cause.USAGE, f"--os must be one of {', '.join(gpu_table.DATA.systems)}")
     return System(name.lower(), rule.title)
 
 

@@ -3,9 +3,11 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from nodeagent.cli import checks, inputs, render
-from nodeagent.errors import Cause, Failure, printable
-from nodeagent.host import files
+from nodeagent.cli import render
+from nodeagent.model.errors import Cause, Failure, printable
+from nodeagent.operations import inputs
+from nodeagent.operations.preflight import checks
+from nodeagent.system import files
 
 _MARK = {"OK": "done", "WARNING": "warning", "ERROR": "failed"}
 

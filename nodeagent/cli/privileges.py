@@ -2,7 +2,7 @@
 
 import os
 
-from nodeagent.errors import Cause, Failure
+from nodeagent.model.errors import Cause, Failure
 
 
 def require_root(command: str, deed: str = "changes this machine") -> None:

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterable
 from typing import TextIO
 
-from nodeagent.errors import Cause, ErrorDocument, printable
-from nodeagent.status import StepStatus
+from nodeagent.model.errors import Cause, ErrorDocument, printable
+from nodeagent.model.status import StepStatus
 
 _MARKS = {
     "done": ("✓", 32),

@@ -1,22 +1,26 @@
 from argparse import Namespace
 
-from nodeagent import paths
-from nodeagent.cli import observing, render
+from nodeagent.cli import render
 from nodeagent.cli.privileges import require_root
-from nodeagent.daemon import metrics, node
-from nodeagent.daemon.outputs import REBOOT_MARK
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import files, inventory, kubelet, systemd
-from nodeagent.host.kubeconfig import Unreachable
-from nodeagent.plan import tables
-from nodeagent.plan.software import manager_for
-from nodeagent.steps import removal
+from nodeagent.kube import kubelet
+from nodeagent.kube.kubeconfig import Unreachable
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia import gpu_table
+from nodeagent.nvidia.driver.software import manager_for
+from nodeagent.operations.doctor import observing
+from nodeagent.operations.reset import removal
+from nodeagent.outputs import metrics, node
+from nodeagent.outputs.publisher import REBOOT_MARK
+from nodeagent.plan import inventory
+from nodeagent.system import files
+from nodeagent.system.units import systemd
 
 
 def run(options: Namespace) -> int:
     require_root("reset")
     config, facts = observing.configuration(files.ROOT)[0], inventory.gather()
-    manager = manager_for(config, facts, "nvidia") if tables.system(facts).family else None
+    manager = manager_for(config, facts, "nvidia") if gpu_table.system(facts).family else None
     removal.refuse_if_busy(options.keep_driver)
     systemd.stop(paths.SERVICE, Cause.UNIT_START_FAILED)
     left = removal.remove(manager, config.kubelet, options.keep_driver)

@@ -1,12 +1,12 @@
 import time
 from argparse import Namespace
 
-from nodeagent import paths
 from nodeagent.cli import render
-from nodeagent.cli.control import nudge
 from nodeagent.cli.privileges import require_root
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import statusfile
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.operations.control import nudge
+from nodeagent.system.stored import statusfile
 
 _ANSWER_SECONDS = 30
 

@@ -2,7 +2,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from nodeagent.cli import upgrade
-from nodeagent.errors import Cause, Failure
+from nodeagent.model.errors import Cause, Failure
 
 
 def run(options: Namespace) -> int:

@@ -4,19 +4,23 @@ import time
 from argparse import Namespace
 from dataclasses import replace
 
-from nodeagent import paths
 from nodeagent.cli import render
-from nodeagent.cli.control import refuse_if_paused
 from nodeagent.cli.follow import conclude, follow, not_in_force
 from nodeagent.cli.privileges import require_root
-from nodeagent.daemon import upgrades
 from nodeagent.engine.retry import retried
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import configfiles, files, install, inventory, kubelet, locks, statusfile, systemd
-from nodeagent.plan import inputs, planner
-from nodeagent.status import Milestone
-from nodeagent.steps import Host
-from nodeagent.steps.companions import Installed
+from nodeagent.kube import kubelet
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.status import Milestone
+from nodeagent.nvidia.driver.packages.companions import Installed
+from nodeagent.nvidia.host import Host
+from nodeagent.operations import install
+from nodeagent.operations.control import refuse_if_paused
+from nodeagent.operations.upgrade import judging
+from nodeagent.plan import inputs, inventory, planner
+from nodeagent.system import configfiles, files, locks
+from nodeagent.system.stored import statusfile
+from nodeagent.system.units import systemd
 
 
 def _hand_over(loaded: configfiles.Loaded) -> float:
@@ -31,7 +35,7 @@ def _hand_over(loaded: configfiles.Loaded) -> float:
             files.write(paths.CONFIG, loaded.text, 0o600)
         if loaded.cse_text:
             files.write(paths.CSE_CONFIG, loaded.cse_text)
-        upgrades.try_again(loaded.config)
+        judging.try_again(loaded.config)
         install.catalog()
         changed = install.units(gate=loaded.config.kubelet.gate)
         since, unit = time.monotonic(), systemd.unit(paths.SERVICE)

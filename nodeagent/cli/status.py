@@ -2,8 +2,8 @@ import sys
 from argparse import Namespace
 
 from nodeagent.cli import render
-from nodeagent.host import statusfile
-from nodeagent.status import Status
+from nodeagent.model.status import Status
+from nodeagent.system.stored import statusfile
 
 
 def _lines(status: Status) -> list[str]:

@@ -5,19 +5,22 @@ from argparse import Namespace
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from nodeagent import paths
 from nodeagent.cli import render
-from nodeagent.cli.control import nudge, refuse_if_paused, require_daemon
 from nodeagent.cli.follow import Story
 from nodeagent.cli.privileges import require_root
 from nodeagent.config.schema import Config
 from nodeagent.engine.retry import retried
-from nodeagent.errors import Cause, Failure
-from nodeagent.facts import Facts, Release, Upgrade, satisfies
-from nodeagent.host import configfiles, inventory, locks, proxy, records, statusfile
-from nodeagent.plan import changes, inputs, planner
-from nodeagent.status import Status
-from nodeagent.steps import replacement, swap
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import Facts, Release, Upgrade, satisfies
+from nodeagent.model.status import Status
+from nodeagent.nvidia.driver import replacement
+from nodeagent.nvidia.driver.change import swap
+from nodeagent.operations.control import nudge, refuse_if_paused, require_daemon
+from nodeagent.plan import changes, inputs, inventory, planner
+from nodeagent.system import configfiles, locks
+from nodeagent.system.stored import records, statusfile
+from nodeagent.system.web import proxy
 
 _POLL_SECONDS = 0.1
 

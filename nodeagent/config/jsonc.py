@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import NoReturn
 
-from nodeagent.errors import Cause, Failure
+from nodeagent.model.errors import Cause, Failure
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16

@@ -13,7 +13,7 @@ from msgspec import inspect as types
 from nodeagent.config import suggestions
 from nodeagent.config.jsonc import Node, Number, parse, refuse
 from nodeagent.config.schema import Config, Mig
-from nodeagent.errors import Cause, Failure
+from nodeagent.model.errors import Cause, Failure
 
 _FLEX_NODE_KEYS = {"azure", "agent", "components", "bootstrap", "networking", "npd", "node"}
 _MISFIT = object()

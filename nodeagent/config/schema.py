@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from nodeagent.facts import PCI_ADDRESS, SIZE_NAME, Module
+from nodeagent.model.facts import PCI_ADDRESS, SIZE_NAME, Module
 
 
 def _text(pattern: str, description: str) -> Meta:

@@ -3,10 +3,13 @@
 from contextlib import suppress
 
 from nodeagent.config.schema import Config
-from nodeagent.daemon import metrics, node
-from nodeagent.errors import Failure
-from nodeagent.host import configfiles, kubelet, probes, statusfile
-from nodeagent.status import Status, stopped
+from nodeagent.kube import kubelet
+from nodeagent.model.errors import Failure
+from nodeagent.model.status import Status, stopped
+from nodeagent.operations.doctor import probes
+from nodeagent.outputs import metrics, node
+from nodeagent.system import configfiles
+from nodeagent.system.stored import statusfile
 
 _SECONDS = 2  # systemd starts the next daemon only after this has ended.
 

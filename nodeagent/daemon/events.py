@@ -9,15 +9,16 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
+from nodeagent.allocators import lookout
 from nodeagent.daemon.loop import RELOAD, STOP
-from nodeagent.errors import Failure
-from nodeagent.host import machines, systemd
-from nodeagent.host.bus import Bus
-from nodeagent.host.filewatch import FileWatch
-from nodeagent.host.machines import HOST, Machine
-from nodeagent.host.netlink import Uevents
-from nodeagent.log import log
-from nodeagent.steps import HARDWARE, lookout
+from nodeagent.model.errors import Failure
+from nodeagent.model.log import log
+from nodeagent.nvidia.host import HARDWARE
+from nodeagent.system.filewatch import FileWatch
+from nodeagent.system.netlink import Uevents
+from nodeagent.system.units import machines, systemd
+from nodeagent.system.units.bus import Bus
+from nodeagent.system.units.machines import HOST, Machine
 
 _SIGNALS = {signal.SIGHUP: RELOAD, signal.SIGTERM: STOP, signal.SIGINT: STOP}
 _RECONNECT_SECONDS = 1.0

@@ -5,19 +5,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from nodeagent import paths
-from nodeagent.daemon import upgrades
-from nodeagent.daemon.outputs import Outputs
+from nodeagent.allocators import withhold
 from nodeagent.daemon.planning import Planning, Work
-from nodeagent.daemon.report import report
 from nodeagent.daemon.story import Story
 from nodeagent.engine.graph import Engine, Spawn, in_thread
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import inventory, jobs, kernel_log, records, state, statusfile, systemd
-from nodeagent.log import log, log_failure
-from nodeagent.plan import cards
-from nodeagent.status import Status, blank, stopped
-from nodeagent.steps import HARDWARE, Host, health
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.log import log, log_failure
+from nodeagent.model.status import Status, blank, stopped
+from nodeagent.nvidia import cards
+from nodeagent.nvidia.host import HARDWARE, Host
+from nodeagent.nvidia.kernel import follower
+from nodeagent.operations.upgrade import judging
+from nodeagent.outputs.publisher import Outputs
+from nodeagent.outputs.status_document import report
+from nodeagent.plan import inventory
+from nodeagent.system.stored import records, state, statusfile
+from nodeagent.system.units import jobs, systemd
 
 RELOAD, STOP = "reload", "stop"
 _FACTS_SECONDS, _QUIET_FACTS_SECONDS = 10.0, 300.0
@@ -127,12 +131,12 @@ class Daemon:
         self._engine.paused = bool(pause)
         if bool(pause) != was_paused:
             log.info("paused; nothing is changed or repaired" if pause else "resumed")
-            kernel_log.stop_listening()  # It would block a reset of the GPUs.
+            follower.stop_listening()  # It would block a reset of the GPUs.
             self._start_over()
 
     def _clear_faults(self) -> None:
         if paths.CLEAR_FAULTS.exists():
-            health.clear(self._host)
+            withhold.clear(self._host)
             paths.CLEAR_FAULTS.unlink()
             log.info("this boot's faults are cleared", step="health")
             self._start_over()
@@ -160,7 +164,7 @@ class Daemon:
         upgrade = self._work.upgrade if self._work else None
 
         def judge() -> None:
-            if upgrade and upgrades.advance(upgrade, self._status):
+            if upgrade and judging.advance(upgrade, self._status):
                 self._start_over()
                 self._replan()
                 self._events.wake()

@@ -5,15 +5,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from nodeagent.config.schema import Config
-from nodeagent.daemon import upgrades
-from nodeagent.errors import Cause, Failure
-from nodeagent.facts import Facts, Upgrade
-from nodeagent.host import configfiles
-from nodeagent.host.configfiles import Loaded
-from nodeagent.log import log
+from nodeagent.daemon import refusal
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import Facts, Upgrade
+from nodeagent.model.log import log
+from nodeagent.nvidia.host import HostStep
+from nodeagent.operations.upgrade import judging
 from nodeagent.plan import inputs, planner
 from nodeagent.plan.planner import Plan
-from nodeagent.steps import HostStep, refusal
+from nodeagent.system import configfiles
+from nodeagent.system.configfiles import Loaded
 
 _USUAL_GPUS = 8
 
@@ -101,7 +102,7 @@ class Planning:
     def _accept(self, files: Loaded) -> None:
         if files != self._good:
             self._good, self._is_stored = files, False
-            upgrades.drop_superseded(files.config)
+            judging.drop_superseded(files.config)
         if not self._is_stored:
             with suppress(Failure, OSError):  # The next planning tries again.
                 configfiles.keep_as_last_good(files)

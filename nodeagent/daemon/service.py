@@ -6,19 +6,23 @@ from contextlib import suppress
 
 from pystemd.daemon import notify, watchdog_enabled
 
-from nodeagent import __version__, paths
-from nodeagent.daemon.cluster import Reporter
+from nodeagent import __version__
 from nodeagent.daemon.events import Events
 from nodeagent.daemon.loop import Daemon
-from nodeagent.daemon.outputs import Outputs
 from nodeagent.daemon.planning import Planning
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import inventory, locks, proxy, statusfile
-from nodeagent.host.kernel_log import Follower
-from nodeagent.host.nvml import Nvml
-from nodeagent.log import log
-from nodeagent.status import blank
-from nodeagent.steps import EVIDENCE, XID, Host
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.log import log
+from nodeagent.model.status import blank
+from nodeagent.nvidia.host import EVIDENCE, XID, Host
+from nodeagent.nvidia.kernel.follower import Follower
+from nodeagent.nvidia.nvml.probe import Nvml
+from nodeagent.outputs.cluster import Reporter
+from nodeagent.outputs.publisher import Outputs
+from nodeagent.plan import inventory
+from nodeagent.system import locks
+from nodeagent.system.stored import statusfile
+from nodeagent.system.web import proxy
 
 
 def _show_in_systemd(line: str) -> None:

@@ -1,8 +1,8 @@
 """The journal's lines that belong to no step."""
 
-from nodeagent.log import log
+from nodeagent.model.log import log
+from nodeagent.model.status import Status, outcome
 from nodeagent.plan.planner import Plan
-from nodeagent.status import Status, outcome
 
 
 def _decisions(plan: Plan) -> object:

@@ -7,8 +7,8 @@ from structlog.contextvars import bind_contextvars
 
 from nodeagent.engine.retry import retried
 from nodeagent.engine.step import Drifted, Step, Verdict
-from nodeagent.errors import Cause, Failure
-from nodeagent.log import listener, log
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.log import listener, log
 
 
 def lower_if_optional(step: Step[Any], failure: Failure) -> None:

@@ -11,9 +11,9 @@ from nodeagent.engine.attempt import attempt, lower_if_optional
 from nodeagent.engine.progress import REPAIR_WINDOW, REPAIRS, STATE_OF, Progress
 from nodeagent.engine.retry import pause_after
 from nodeagent.engine.step import Drifted, Fine, Step, Verdict, Waiting
-from nodeagent.errors import Cause, Failure, printable
-from nodeagent.log import log, log_failure
-from nodeagent.status import PASSED, StepState
+from nodeagent.model.errors import Cause, Failure, printable
+from nodeagent.model.log import log, log_failure
+from nodeagent.model.status import PASSED, StepState
 
 _FAILED_POLL = 10.0
 _REPAIR_DISTANCE = 30  # Between the repairs of a step that has needed too many.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nodeagent.engine.step import Step
-from nodeagent.errors import Failure, Severity
-from nodeagent.status import StepState
+from nodeagent.model.errors import Failure, Severity
+from nodeagent.model.status import StepState
 
 REPAIRS, REPAIR_WINDOW = 5, 600  # So many repairs in so many seconds are a fault.
 STATE_OF: dict[Severity, StepState] = {

@@ -12,7 +12,7 @@ from tenacity import (
     wait_random,
 )
 
-from nodeagent.errors import Failure
+from nodeagent.model.errors import Failure
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
-from nodeagent.errors import Cause, Failure, Severity
-from nodeagent.status import Milestone
+from nodeagent.model.errors import Cause, Failure, Severity
+from nodeagent.model.status import Milestone
 
 H = TypeVar("H")
 

@@ -6,9 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 from nodeagent.config.schema import Health
-from nodeagent.errors import Cause, Failure
-from nodeagent.gpus import Gpu, Survey
-from nodeagent.health.xids import (
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.gpus import Gpu, Survey
+from nodeagent.nvidia.kernel.xids import (
     DRAIN_PEERS,
     PASSING_RECOVERY,
     RECOVER_IMEX,

@@ -6,8 +6,8 @@ It goes by what is known of the GPUs. Which step has failed, and the agent's own
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nodeagent.errors import Cause, Failure
 from nodeagent.health.faults import Fault
+from nodeagent.model.errors import Cause, Failure
 
 
 @dataclass(frozen=True)

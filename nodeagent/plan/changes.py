@@ -7,15 +7,16 @@ step ends by writing the record that `nodeagent upgrade` writes, so both take on
 from dataclasses import dataclass, replace
 
 from nodeagent.config.schema import Config
-from nodeagent.errors import Failure
-from nodeagent.facts import Facts, Release, Upgrade, satisfies
-from nodeagent.plan import inputs, sources
-from nodeagent.plan.choice import DriverChoice, choose_driver, choose_fabric
-from nodeagent.plan.hardware import Hardware
-from nodeagent.plan.software import Software
-from nodeagent.steps import HostStep
-from nodeagent.steps.staging import Download
-from nodeagent.steps.upgrade import DriverOverridden, DriverStaged, RolledBack, SwapBegun
+from nodeagent.model.errors import Failure
+from nodeagent.model.facts import Facts, Release, Upgrade, satisfies
+from nodeagent.nvidia.driver import sources
+from nodeagent.nvidia.driver.change.staging import Download
+from nodeagent.nvidia.driver.change.steps import DriverOverridden, DriverStaged, RolledBack, SwapBegun
+from nodeagent.nvidia.driver.choice import DriverChoice, choose_driver, choose_fabric
+from nodeagent.nvidia.driver.software import Software
+from nodeagent.nvidia.hardware import Hardware
+from nodeagent.nvidia.host import HostStep
+from nodeagent.plan import inputs
 
 
 @dataclass(frozen=True)

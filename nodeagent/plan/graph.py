@@ -3,37 +3,38 @@
 from collections.abc import Callable
 from typing import Any
 
+from nodeagent.allocators import switch
+from nodeagent.allocators.device_plugin import DevicePluginServes
+from nodeagent.allocators.dra import ComputeDomainsServe, DraDriverServes, DraServed
+from nodeagent.allocators.exclusive import OneAllocator
+from nodeagent.allocators.foreign import GpusListed
+from nodeagent.allocators.injection.canary import CanarySeesGpu
+from nodeagent.allocators.injection.fit import InjectionFits
+from nodeagent.allocators.injection.isolation import GpusIsolated
+from nodeagent.allocators.injection.runtime import ContainerdRuntime
+from nodeagent.allocators.injection.strategy import Wishes
+from nodeagent.allocators.kubelet_ready import KubeletListens
 from nodeagent.config.schema import Config, Mig
-from nodeagent.facts import Facts
-from nodeagent.host.devices import IMEX_CHANNEL
-from nodeagent.plan.choice import DriverChoice
-from nodeagent.plan.hardware import Hardware, settled_without_imds
-from nodeagent.plan.software import Software
-from nodeagent.steps import HostStep, switch
-from nodeagent.steps.canary import CanarySeesGpu
-from nodeagent.steps.cdi import CdiSpec
-from nodeagent.steps.cuda import CudaStarts
-from nodeagent.steps.dcgm import DCGM, EXPORTER
-from nodeagent.steps.device_plugin import DevicePluginServes
-from nodeagent.steps.dra import ComputeDomainsServe, DraDriverServes, DraServed
-from nodeagent.steps.exclusive import OneAllocator
-from nodeagent.steps.extras import GDRCOPY, GDS, RDMA, ExtraDrivers
-from nodeagent.steps.fabric import FabricManagerOff, FabricTrained
-from nodeagent.steps.flex import IMEX_VARIABLE, MachineFits
-from nodeagent.steps.foreign import GpusListed
-from nodeagent.steps.grid import Licensed
-from nodeagent.steps.imex import IMEX, ChannelMade, HostImexMasked, HostImexRuns
-from nodeagent.steps.injection import InjectionFits
-from nodeagent.steps.isolation import GpusIsolated
-from nodeagent.steps.kernel import DeviceNodes, ModuleOptions, ModulesLoaded, NouveauOut
-from nodeagent.steps.kubelet import KubeletListens
-from nodeagent.steps.machine import GpusPresent, SizeKnown
-from nodeagent.steps.mig import MigLayout
-from nodeagent.steps.persistence import PersistenceOn
-from nodeagent.steps.plugins import COMPUTE_DOMAINS, DEVICE_PLUGIN, DRA_DRIVER, Plugin
-from nodeagent.steps.runtime import ContainerdRuntime
-from nodeagent.steps.strategy import Wishes
-from nodeagent.steps.withdrawal import Withdrawn
+from nodeagent.features.dcgm.services import DCGM, EXPORTER
+from nodeagent.features.flex_node.machine_fit import IMEX_VARIABLE, MachineFits
+from nodeagent.features.gpudirect.drivers import GDRCOPY, GDS, RDMA, ExtraDrivers
+from nodeagent.features.imex.host_daemon import IMEX, ChannelMade, HostImexMasked, HostImexRuns
+from nodeagent.features.mig.partition import MigLayout
+from nodeagent.features.withdrawal import Withdrawn
+from nodeagent.kube.plugins import COMPUTE_DOMAINS, DEVICE_PLUGIN, DRA_DRIVER, Plugin
+from nodeagent.model.facts import Facts
+from nodeagent.nvidia.container.cdi import CdiSpec
+from nodeagent.nvidia.cuda import CudaStarts
+from nodeagent.nvidia.driver.choice import DriverChoice
+from nodeagent.nvidia.driver.runfile import Licensed
+from nodeagent.nvidia.driver.software import Software
+from nodeagent.nvidia.fabric import FabricManagerOff, FabricTrained
+from nodeagent.nvidia.hardware import Hardware, settled_without_imds
+from nodeagent.nvidia.host import HostStep
+from nodeagent.nvidia.kernel.devices import IMEX_CHANNEL
+from nodeagent.nvidia.kernel.modules import DeviceNodes, ModuleOptions, ModulesLoaded, NouveauOut
+from nodeagent.nvidia.persistence import PersistenceOn
+from nodeagent.nvidia.presence import GpusPresent, SizeKnown
 
 Steps = tuple[HostStep, ...]
 _SETTLED_IMDS_SECONDS = 3

@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 
 from nodeagent.config.schema import Config, Toolkit
-from nodeagent.errors import Cause, Failure
-from nodeagent.facts import MANAGED_TAG, SKIP_TAG, Facts, Module, Upgrade
-from nodeagent.plan import sources
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import MANAGED_TAG, SKIP_TAG, Facts, Module, Upgrade
+from nodeagent.nvidia.driver import sources
 
 GKE_INSTALLS = "this is a GKE node, where GKE installs the driver and runs the device plugin"
 

@@ -3,27 +3,28 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from nodeagent import layouts
+from nodeagent.allocators.injection.strategy import Wishes
+from nodeagent.allocators.withhold import Healthy, NvmlEventsHeard
+from nodeagent.azure.aks import AksMarker
 from nodeagent.config.schema import Config, Mig
-from nodeagent.errors import Cause, Failure
-from nodeagent.facts import Facts
-from nodeagent.plan import changes, graph, inputs, mig, tables
-from nodeagent.plan.choice import DriverChoice, FabricChoice, choose_driver, choose_fabric
-from nodeagent.plan.hardware import Hardware, asks_imds, settled_without_imds, survey
-from nodeagent.plan.software import Software
-from nodeagent.plan.sources import with_source
-from nodeagent.steps import HostStep
-from nodeagent.steps.agentbaker_mig import AgentBakerMigOff
-from nodeagent.steps.aks import AksMarker
-from nodeagent.steps.dcgm import Monitors
-from nodeagent.steps.grid import RunfileInstalled
-from nodeagent.steps.handover import DaemonsOutlastAgent
-from nodeagent.steps.health import Healthy, NvmlEventsHeard
-from nodeagent.steps.nvml_watch import NvmlWatched
-from nodeagent.steps.os_installer import OsInstallerDone
-from nodeagent.steps.plugins import DEVICE_PLUGIN, DRA_DRIVER
-from nodeagent.steps.strategy import Wishes
-from nodeagent.steps.sysexts import SysextsMerged
+from nodeagent.features.dcgm.services import Monitors
+from nodeagent.features.mig import layouts, rules
+from nodeagent.features.mig.agentbaker import AgentBakerMigOff
+from nodeagent.health.nvml_watch import NvmlWatched
+from nodeagent.kube.plugins import DEVICE_PLUGIN, DRA_DRIVER
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import Facts
+from nodeagent.nvidia import gpu_table
+from nodeagent.nvidia.driver.choice import DriverChoice, FabricChoice, choose_driver, choose_fabric
+from nodeagent.nvidia.driver.os_installer import OsInstallerDone
+from nodeagent.nvidia.driver.runfile import RunfileInstalled
+from nodeagent.nvidia.driver.software import Software
+from nodeagent.nvidia.driver.sources import with_source
+from nodeagent.nvidia.driver.sysexts import SysextsMerged
+from nodeagent.nvidia.handover import DaemonsOutlastAgent
+from nodeagent.nvidia.hardware import Hardware, asks_imds, settled_without_imds, survey
+from nodeagent.nvidia.host import HostStep
+from nodeagent.plan import changes, graph, inputs
 
 Allocator = Literal["device-plugin", "dra", "none"]
 _PLUGINS = {"device-plugin": DEVICE_PLUGIN, "dra": DRA_DRIVER}
@@ -202,7 +203,7 @@ def plan(config: Config, facts: Facts) -> Plan:
         config = inputs.effective(config, facts)
         driver = choose_driver(config, facts, hardware)
         driver = with_source(config, facts, hardware.kinds, driver)
-        doubtful_mig = mig.check(config, hardware)
+        doubtful_mig = rules.check(config, hardware)
         if facts.upgrade and facts.upgrade.decides_version and hardware.kinds:
             kept = (
                 "an upgrade keeps the module that it found"
@@ -225,7 +226,7 @@ def plan(config: Config, facts: Facts) -> Plan:
     warnings = [*driver.warnings, *fabric.warnings, *(f"{text}, and is left alone" for text in reserved)]
     warnings += doubtful_mig
     if hardware.family and hardware.family.device and facts.gpus and hardware.kinds:
-        sold = tables.gpu(config, int(hardware.family.device, 16)).name
+        sold = gpu_table.gpu(config, int(hardware.family.device, 16)).name
         if sold != hardware.model:
             warnings.append(f"{hardware.sku} should have {sold} GPUs, but these are {hardware.model}")
 

@@ -6,10 +6,11 @@ import json
 import msgspec
 import shtab
 
-from nodeagent import __version__, paths
+from nodeagent import __version__
 from nodeagent.cli import arguments
 from nodeagent.config.schema import Config
-from nodeagent.errors import causes
+from nodeagent.model import paths
+from nodeagent.model.errors import causes
 
 FILES = {
     paths.CONFIG: "The configuration, merged over config.d/*.json beside it. None is needed.",

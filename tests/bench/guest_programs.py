@@ -16,7 +16,7 @@ def peak(*command):
 
 def passes(count, pid):
     """Has the daemon check every step, and waits until it has, so many times."""
-    from nodeagent.host import statusfile
+    from nodeagent.system.stored import statusfile
 
     for _ in range(int(count)):
         asked = time.monotonic()
@@ -27,8 +27,9 @@ def passes(count, pid):
 
 def tags(repository):
     from nodeagent.config.schema import Registry
-    from nodeagent.errors import Cause
-    from nodeagent.host import oci, sysext_images
+    from nodeagent.model.errors import Cause
+    from nodeagent.nvidia.driver import sysext_images
+    from nodeagent.system.web import oci
 
     access = oci.Access((Registry(repository.partition("/")[0], plain_http=True),), "http://127.0.0.1:8169")
     found = oci.Client(repository, access, Cause.SYSEXT_FETCH_FAILED).tags()

@@ -11,12 +11,12 @@ import sys
 import threading
 
 from nodeagent.cli import main
-from nodeagent.host.bus import Bus
+from nodeagent.system.units.bus import Bus
 
 POINTS, TARGET = "/run/campaign/points", "/run/campaign/target"
 READS = re.compile(
     r"dpkg-query|apt-cache|apt-config|apt-get .*--simulate|dpkg-deb|modinfo|containerd |journalctl"
-    r"|nvml_child survey|cuda_child|systemd-sysext --help|nv-fabricmanager --version"
+    r"|child survey|cuda_child|systemd-sysext --help|nv-fabricmanager --version"
 )
 ASKS = re.compile("Get|List|Subscribe")
 turn = threading.RLock()
@@ -51,7 +51,7 @@ def audit(event, arguments):
     elif event == "http.client.send" and (sent := re.match(rb"(PATCH|POST|DELETE) [^ ?]+", arguments[1])):
         reached(sent[0].decode())
     elif event == "subprocess.Popen":
-        command = " ".join(arguments[1]).rpartition("nodeagent.host.")[2]
+        command = " ".join(arguments[1]).rpartition("nodeagent.nvidia.nvml.")[2]
         if not READS.match(command) and reached(f"run {command.partition(' {')[0][:40]}", lasts=True):
             threading.Timer(0.3 if "partition" in command else 0.02, die).start()
 

@@ -8,7 +8,7 @@ import pytest
 
 from nodeagent import __version__
 from nodeagent.cli import arguments, main
-from nodeagent.plan import tables
+from nodeagent.nvidia import gpu_table
 from tests.machines import write_tree
 
 H100 = ["--sku", "Standard_ND96isr_H100_v5"]
@@ -31,7 +31,7 @@ def test_plan_describes_another_machine(run):
     assert plan["steps"][-1].keys() >= {"id", "after", "summary"}
 
 
-@pytest.mark.parametrize("system", tables.DATA.systems)
+@pytest.mark.parametrize("system", gpu_table.DATA.systems)
 def test_plan_takes_every_system(run, system):
     assert run("plan", *H100, "--os", system)[1]["fabricManager"]["enabled"]
 
@@ -89,7 +89,7 @@ def test_status_imports_no_library():
 
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
-    assert "nodeagent.status" in imports
+    assert "nodeagent.model.status" in imports
     assert not [
         name for name in ("pystemd", "requests", "structlog", "msgspec", "dataclasses") if name in imports
     ]

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from nodeagent.config import jsonc, layers
 from nodeagent.config.schema import Config
-from nodeagent.errors import Failure
-from nodeagent.host import configfiles
+from nodeagent.model.errors import Failure
+from nodeagent.system import configfiles
 from tests.machines import write_tree
 
 CLEAN = '{\n  "driver": {"flavor": "open", "version": "580"},\n  "fabricManager": {"enabled": true}\n}\n'

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodeagent.config import layers
-from nodeagent.errors import Failure
+from nodeagent.model.errors import Failure
 
 
 def refusal(*layers_):

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodeagent.config.schema import Cluster, TimeSlicing
-from nodeagent.daemon import node
-from nodeagent.daemon.labels import Board, labels
-from nodeagent.errors import Cause, Failure
-from nodeagent.host.pci_details import parse_vgpu_host
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.outputs import node
+from nodeagent.outputs.labels import Board, labels
+from nodeagent.system.pci import parse_vgpu_host
 from tests.gpus import h200s
 
 BOARD = Board("Virtual Machine", frozenset({"0x030200"}), None)

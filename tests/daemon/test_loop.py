@@ -2,9 +2,9 @@
 
 import pytest
 
-from nodeagent import paths
 from nodeagent.daemon.loop import RELOAD
-from nodeagent.host import records
+from nodeagent.model import paths
+from nodeagent.system.stored import records
 from tests.daemon.test_rules import TYPO, good
 from tests.daemon.world import World
 

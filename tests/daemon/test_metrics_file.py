@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from nodeagent.daemon import metrics
-from nodeagent.status import blank
+from nodeagent.model.status import blank
+from nodeagent.outputs import metrics
 from tests.machines import configured
 from tests.users import NOBODY, require_root
 

@@ -11,16 +11,17 @@ import re
 import pytest
 import structlog
 
-from nodeagent import paths
-from nodeagent.daemon import crash, outputs, planning
+from nodeagent.daemon import crash, planning
 from nodeagent.daemon.loop import RELOAD
 from nodeagent.engine import graph, progress
-from nodeagent.facts import Release, Upgrade
-from nodeagent.health import faults
+from nodeagent.health import faults, knowledge
 from nodeagent.health.ruling import Known
-from nodeagent.host import configfiles, records, statusfile
-from nodeagent.host.nvml import Nvml
-from nodeagent.steps import knowledge
+from nodeagent.model import paths
+from nodeagent.model.facts import Release, Upgrade
+from nodeagent.nvidia.nvml.probe import Nvml
+from nodeagent.outputs import publisher
+from nodeagent.system import configfiles
+from nodeagent.system.stored import records, statusfile
 from tests.daemon.world import BAD_DRIVER, GOOD_DRIVERS, World
 
 SEEDS, MOVES = range(8), 30
@@ -305,7 +306,7 @@ BUGS = {
     "2: a check has no deadline": (2, graph.Engine, "_mind_deadline", lambda *_: float("inf")),
     "2: a killed daemon says nothing": (3, crash, "report_crash", lambda: 0),
     "3: only stored faults bar pods": (4, knowledge, "gather", ignoring_outages(knowledge.gather)),
-    "3: any error cordons": (0, outputs, "cordon_wanted", cordon_for_any_error),
+    "3: any error cordons": (0, publisher, "cordon_wanted", cordon_for_any_error),
     "4: one answer loses a GPU": (2, Nvml, "_new_survey", unless_an_answer_is_lost(Nvml._new_survey)),
     "4: no fault ever ends": (5, faults, "has_ended", lambda *_: False),
     "5: a waiting change degrades": (3, graph, "STATE_OF", progress.STATE_OF | {"pending": "degraded"}),

@@ -11,21 +11,27 @@ from types import SimpleNamespace
 
 import msgspec
 
-from nodeagent import paths
+from nodeagent.allocators import exclusive, withhold
 from nodeagent.config import layers
-from nodeagent.daemon import crash, loop, metrics, node, outputs
+from nodeagent.daemon import crash, loop
 from nodeagent.daemon.loop import RELOAD, STOP, Daemon
 from nodeagent.daemon.planning import Planning
 from nodeagent.engine import attempt
 from nodeagent.engine.step import Drifted, Fine, held
-from nodeagent.errors import Cause, Failure
-from nodeagent.facts import Driver, KernelModule
-from nodeagent.gpus import Wear
-from nodeagent.health.xids import Event, Tally
-from nodeagent.host import bus, files, inventory, locks, records, statusfile
-from nodeagent.host.nvml import Nvml
-from nodeagent.plan import planner
-from nodeagent.steps import EVIDENCE, Host, HostStep, cuda, exclusive, fabric, health, paused
+from nodeagent.health import paused
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import Driver, KernelModule
+from nodeagent.model.gpus import Wear
+from nodeagent.nvidia import cuda, fabric
+from nodeagent.nvidia.host import EVIDENCE, Host, HostStep
+from nodeagent.nvidia.kernel.xids import Event, Tally
+from nodeagent.nvidia.nvml.probe import Nvml
+from nodeagent.outputs import metrics, node, publisher
+from nodeagent.plan import inventory, planner
+from nodeagent.system import files, locks
+from nodeagent.system.stored import records, statusfile
+from nodeagent.system.units import bus
 from tests.gpus import h200s
 from tests.machines import H100, machine
 
@@ -95,7 +101,7 @@ class Plugin(StandIn):
     settings: object
 
     def check(self, host):
-        if failure := health.withholding(host, self.settings):
+        if failure := withhold.withholding(host, self.settings):
             return held(failure)
         return Fine("it serves") if self.world.plugin_runs else Drifted("it is down")
 
@@ -175,14 +181,14 @@ class World:
             (inventory, "machine", lambda: "this one"),
             (cuda, "has_worked", lambda: self.cuda_passed),
             (fabric, "outage", self._fabric_outage),
-            (health, "_flags", lambda: [self._flag]),
+            (withhold, "_flags", lambda: [self._flag]),
             (exclusive, "serving", self._serving),
             (paused, "may_open_gpus", lambda: True),
             (exclusive, "withdraw", self._withdraw),
             (loop, "systemd", SimpleNamespace(stop=lambda *_: None)),
             (metrics, "_COLLECTORS", ()),
-            (outputs, "_signal_reboot", self._signal_reboot),
-            (outputs.cluster, "labels_of", lambda *_: {}),
+            (publisher, "_signal_reboot", self._signal_reboot),
+            (publisher.cluster, "labels_of", lambda *_: {}),
             (crash, "_tell_node", lambda _, status: self.take_leave(status)),
         ):
             monkeypatch.setattr(owner, name, stand_in)
@@ -283,7 +289,7 @@ class World:
         log = SimpleNamespace(seen=lambda: dict(self._log.seen), counts=dict, position=0, blind=None)
         host = Host(SimulatedNvml(self), log, self.clock)
         reporter = SimpleNamespace(tell=self._report, take_leave=self.take_leave, warning=None)
-        sink = outputs.Outputs(host, reporter, self.wake, lambda _: None)
+        sink = publisher.Outputs(host, reporter, self.wake, lambda _: None)
         self.is_frozen, self._hung_visits, self._events = False, [], set()
         self.daemon = Daemon(host, self.clock, self, Planning(self.facts, self.plan), sink, self._spawn)
 

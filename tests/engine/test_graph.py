@@ -6,7 +6,7 @@ import pytest
 
 from nodeagent.engine.graph import Engine
 from nodeagent.engine.step import Drifted, Fine, Step, Waiting
-from nodeagent.errors import Cause, Failure
+from nodeagent.model.errors import Cause, Failure
 
 
 @dataclass

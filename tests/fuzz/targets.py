@@ -10,35 +10,28 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from nodeagent import layouts, status
-from nodeagent.cli import observing
+from nodeagent.allocators import dra
+from nodeagent.azure import cse, imds
 from nodeagent.cli import status as status_command
-from nodeagent.config import cse, jsonc, layers
+from nodeagent.config import jsonc, layers
 from nodeagent.config.schema import Health
-from nodeagent.errors import Cause, Failure
-from nodeagent.gpus import Gpu, Survey
-from nodeagent.health import diagnosis, logs, secrets
-from nodeagent.host import (
-    cri,
-    driverfiles,
-    grpc,
-    imds,
-    inventory,
-    kernel_log,
-    kubeconfig,
-    kubelet,
-    oci,
-    pci_details,
-    programs,
-    records,
-    state,
-    statusfile,
-    sysext_images,
-)
-from nodeagent.host.containerd_config import Configuration
-from nodeagent.host.packages import apt, dnf, history, openpgp
-from nodeagent.host.packages.repository import Repository
-from nodeagent.steps import cdi, dra
+from nodeagent.features.mig import layouts
+from nodeagent.kube import cri, grpc, kubeconfig, kubelet
+from nodeagent.kube.runtimes.containerd_config import Configuration
+from nodeagent.model import status
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.gpus import Gpu, Survey
+from nodeagent.nvidia.container import cdi
+from nodeagent.nvidia.driver import driverfiles, sysext_images
+from nodeagent.nvidia.kernel import follower, logs
+from nodeagent.operations.bundle import secrets
+from nodeagent.operations.doctor import diagnosis, observing
+from nodeagent.plan import inventory
+from nodeagent.system import pci, programs
+from nodeagent.system.packages import apt, dnf, history, openpgp
+from nodeagent.system.packages.repository import Repository
+from nodeagent.system.stored import records, state, statusfile
+from nodeagent.system.web import oci
 from tests.gpus import PROFILES
 
 REPOSITORY = Repository(name="n", url="https://r.example/x86_64", key_url="", fingerprints=())
@@ -107,8 +100,8 @@ def ticket(_, path):
 
 
 def kmsg(_, path):
-    with patch.object(kernel_log, "_PATH", path):
-        logs.read(kernel_log.records())
+    with patch.object(follower, "_PATH", path):
+        logs.read(follower.records())
 
 
 def apt_output(data, _):
@@ -377,7 +370,7 @@ TARGETS = {
         [b'{"v2": {"nodeBootID": "", "preparedClaims": {"a": {"checkpointState": "PrepareCompleted"}}}}'],
     ),
     "pci": Target(
-        lambda data, _: pci_details.parse_vgpu_host(data[:256]),
+        lambda data, _: pci.parse_vgpu_host(data[:256]),
         [(bytes(6) + b"\x10").ljust(0x34, b"\0") + b"\x35\x09\0\x1bVF\0\x16580.1\0\0\0\0\0r580_00\0\0\0"],
     ),
     "records": Target(

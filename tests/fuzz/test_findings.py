@@ -4,12 +4,14 @@ import json
 
 import pytest
 
-from nodeagent import paths
-from nodeagent.errors import Cause, Failure
-from nodeagent.gpus import Survey
-from nodeagent.host import cri, devices, grpc, kubelet, state, statusfile
-from nodeagent.host.containerd_config import Configuration
-from nodeagent.steps.cdi import staleness
+from nodeagent.kube import cri, grpc, kubelet
+from nodeagent.kube.runtimes.containerd_config import Configuration
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.gpus import Survey
+from nodeagent.nvidia.container.cdi import staleness
+from nodeagent.nvidia.kernel import devices
+from nodeagent.system.stored import state, statusfile
 from tests.fuzz.targets import STATUS, TARGETS, field
 from tests.machines import write_tree
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent.health.secrets import scrub
-from nodeagent.host.packages import history
+from nodeagent.operations.bundle.secrets import scrub
+from nodeagent.system.packages import history
 from tests.machines import write_tree
 
 LOST = "[ 9.1] NVRM: Xid (PCI:0001:00:00): 79, pid='<unknown>', GPU has fallen off the bus.\n"

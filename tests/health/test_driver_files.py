@@ -8,7 +8,10 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from nodeagent.host import driverchanges, driverfiles, inventory, modprobe_rules, obstacles, programs
+from nodeagent.nvidia.driver import driverchanges, driverfiles
+from nodeagent.nvidia.kernel import modprobe_rules, obstacles
+from nodeagent.plan import inventory
+from nodeagent.system import programs
 from tests.hosts import KERNEL, VERSION, add_card, add_library, make_host
 from tests.machines import write_tree
 

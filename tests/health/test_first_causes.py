@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from nodeagent.errors import Cause
-from nodeagent.health import complaints, logs, obstacles
+from nodeagent.model.errors import Cause
+from nodeagent.nvidia.kernel import complaints, logs, rules
 from tests.gpus import h200s
 from tests.hosts import add_card, make_host
 
@@ -195,7 +195,7 @@ def test_a_hosts_files_never_hide_what_its_log_shows(doctor, tmp_path, owners, l
 def test_a_gpu_that_failed_to_start_and_answers_now_is_only_a_warning():
     [boot] = logs.read(enumerate((LOADING + init_failed(pci=ONE)).splitlines()))
 
-    [found] = obstacles.of_gpus(boot.complaints, (), h200s([], []), ignored=())
+    [found] = rules.of_gpus(boot.complaints, (), h200s([], []), ignored=())
 
     assert (found.pci, found.blocks) == (ONE, False)
 

@@ -6,11 +6,12 @@ import threading
 import pytest
 
 from nodeagent.config.schema import Health
-from nodeagent.errors import Cause, Failure
-from nodeagent.facts import Driver, KernelModule, PciDevice
-from nodeagent.health.diagnosis import Expectation, Observations, Probes, diagnose
-from nodeagent.host import nvml, probes
-from nodeagent.status import blank
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import Driver, KernelModule, PciDevice
+from nodeagent.model.status import blank
+from nodeagent.nvidia.nvml import probe
+from nodeagent.operations.doctor import probes
+from nodeagent.operations.doctor.diagnosis import Expectation, Observations, Probes, diagnose
 from tests.machines import H100, machine
 
 GPU = PciDevice("0001:00:00.0", H100, driver="nvidia")
@@ -58,7 +59,7 @@ def test_units_that_cannot_be_asked_are_an_error_unless_that_needs_root(monkeypa
         released.wait()
 
     monkeypatch.setattr(probes, "_down", down)
-    monkeypatch.setattr(nvml, "fabric_manager_version", lambda: None)
+    monkeypatch.setattr(probe, "fabric_manager_version", lambda: None)
     monkeypatch.setattr(os, "geteuid", lambda: user)
     facts, seconds = machine(H100), 20 if failure else 0.01
 

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from nodeagent.gpus import Wear
-from nodeagent.health import faults, xids
+from nodeagent.health import faults
 from nodeagent.health.faults import Fault
+from nodeagent.model.gpus import Wear
+from nodeagent.nvidia.kernel import xids
 from tests.gpus import h200s
 from tests.hosts import make_host
 from tests.machines import configured

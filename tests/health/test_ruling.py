@@ -1,11 +1,11 @@
 import pytest
 
-from nodeagent.errors import Cause, Failure
-from nodeagent.gpus import Wear
 from nodeagent.health import faults
 from nodeagent.health.faults import Fault
 from nodeagent.health.ruling import Known, SecondLook, rule
-from nodeagent.health.xids import Tally
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.gpus import Wear
+from nodeagent.nvidia.kernel.xids import Tally
 from tests.gpus import h200s
 from tests.machines import configured
 

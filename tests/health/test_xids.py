@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent.health import faults, logs, xids
-from nodeagent.health.xids import Event, Tally
+from nodeagent.health import faults
+from nodeagent.nvidia.kernel import logs, xids
+from nodeagent.nvidia.kernel.xids import Event, Tally
 from tests.machines import configured
 
 HEALTH = configured().health

@@ -3,7 +3,7 @@
 cd "${0%/*}" || exit
 echo "${3##*.}" >> started
 
-if [ "$3" = nodeagent.host.nvml_watch_child ]; then
+if [ "$3" = nodeagent.nvidia.nvml.watch_child ]; then
     [ ! -e no-watch ] || exit 1
     while read -r _; do
         while [ -e hang ] || [ -e hang-watch ]; do sleep 0.02; done

@@ -8,11 +8,13 @@ from functools import partial
 
 import pytest
 
+from nodeagent.azure import imds
 from nodeagent.config.schema import Registry
-from nodeagent.daemon import node
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import http, imds, kubeapi, oci, proxy
-from nodeagent.host.kubeconfig import Unreachable
+from nodeagent.kube import kubeapi
+from nodeagent.kube.kubeconfig import Unreachable
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.outputs import node
+from nodeagent.system.web import http, oci, proxy
 from tests.web import endless
 
 OK = b"HTTP/1.1 200 OK\r\n"

@@ -4,8 +4,8 @@ import tomllib
 
 import pytest
 
-from nodeagent.errors import Failure
-from nodeagent.host.containerd_config import Configuration, Runtimes
+from nodeagent.kube.runtimes.containerd_config import Configuration, Runtimes
+from nodeagent.model.errors import Failure
 from tests.machines import write_tree
 
 V2, V3 = "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from nodeagent.errors import Cause
-from nodeagent.host.packages import dnf
+from nodeagent.model.errors import Cause
+from nodeagent.system.packages import dnf
 
 ARCH = os.uname().machine
 DNF = """Dependencies resolved.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodeagent.host import machines
+from nodeagent.system.units import machines
 from tests.machines import write_tree
 
 PROGRAM = "opt/unbounded/agent/bin/aks-flex-node"

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent.errors import Cause, Failure, printable
-from nodeagent.host import grpc, systemd
-from nodeagent.host.packages import apt, openpgp
-from nodeagent.host.packages.repository import Repository, fetch_key
+from nodeagent.kube import grpc
+from nodeagent.model.errors import Cause, Failure, printable
+from nodeagent.system.packages import apt, openpgp
+from nodeagent.system.packages.repository import Repository, fetch_key
+from nodeagent.system.units import systemd
 
 
 def packet(tag, body):

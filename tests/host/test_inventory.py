@@ -5,9 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent.errors import Failure
-from nodeagent.facts import KernelModule, PciDevice
-from nodeagent.host import driverfiles, files, inventory, state
+from nodeagent.model.errors import Failure
+from nodeagent.model.facts import KernelModule, PciDevice
+from nodeagent.nvidia.driver import driverfiles
+from nodeagent.plan import inventory
+from nodeagent.system import files
+from nodeagent.system.stored import state
 from tests.machines import write_tree
 
 

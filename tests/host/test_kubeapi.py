@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from nodeagent.errors import Failure
-from nodeagent.host import kubeapi, processes
-from nodeagent.host.kubeconfig import Kubeconfig, Unreachable
+from nodeagent.kube import kubeapi
+from nodeagent.kube.kubeconfig import Kubeconfig, Unreachable
+from nodeagent.model.errors import Failure
+from nodeagent.system import processes
 
 
 def piece(uuid, generation=1, count=1, pool="n1"):
@@ -141,7 +142,7 @@ def test_kubelets_own_proxy_is_used(kubeconfig, monkeypatch, exempt, proxies):
 RACE = """
 import sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
-from nodeagent.host.kubeconfig import Kubeconfig
+from nodeagent.kube.kubeconfig import Kubeconfig
 
 begun = threading.Event()
 

@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent.host import distributions, unit_commands
-from nodeagent.host.distributions import K3S, MICROK8S, RKE2, STANDARD
-from nodeagent.host.kubelet_startup import Startup
-from nodeagent.host.unit_commands import Command
+from nodeagent.kube.distributions import standard
+from nodeagent.kube.distributions.standard import K3S, MICROK8S, RKE2, STANDARD
+from nodeagent.kube.kubelet_startup import Startup
+from nodeagent.system.units import unit_commands
+from nodeagent.system.units.unit_commands import Command
 from tests.machines import write_tree
 
 K3S_SOCKET, CRIO = "/run/k3s/containerd/containerd.sock", "/var/run/crio/crio.sock"
@@ -124,4 +125,4 @@ def test_the_gate_names_the_unit_of_every_distribution(request, key):
 
     named = {unit for line in lines if line.startswith(f"{key}=") for unit in line.partition("=")[2].split()}
 
-    assert named >= set(distributions.UNITS)
+    assert named >= set(standard.UNITS)

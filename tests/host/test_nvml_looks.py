@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import nvml_sessions
-from nodeagent.host.nvml import Nvml, ProbeBroken
-from nodeagent.steps import EVIDENCE
-from nodeagent.steps.fabric import FabricTrained
-from nodeagent.steps.grid import Licensed
-from nodeagent.steps.persistence import PersistenceOn
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia.driver.runfile import Licensed
+from nodeagent.nvidia.fabric import FabricTrained
+from nodeagent.nvidia.host import EVIDENCE
+from nodeagent.nvidia.nvml import sessions
+from nodeagent.nvidia.nvml.probe import Nvml, ProbeBroken
+from nodeagent.nvidia.persistence import PersistenceOn
 from tests.gpus import h200s
 
 GOOD = msgspec.to_builtins(h200s([], []))
@@ -132,7 +132,7 @@ def test_steps_that_ask_together_share_a_failure_and_cannot_change_each_others()
 def test_errors_during_a_change_of_the_agents_own_are_no_trouble():
     library = Scripted({"error": 999, "text": "cuInit returned 999"})
 
-    with nvml_sessions.kept_closed():
+    with sessions.kept_closed():
         library.cuda(60)
         assert library.look(HANG) is HANG
 

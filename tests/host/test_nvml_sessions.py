@@ -7,10 +7,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from nodeagent.errors import Cause
-from nodeagent.gpus import Wear
-from nodeagent.host import kernel_log, nvml_sessions
-from nodeagent.host.nvml import Nvml
+from nodeagent.model.errors import Cause
+from nodeagent.model.gpus import Wear
+from nodeagent.nvidia.kernel import follower
+from nodeagent.nvidia.nvml import sessions
+from nodeagent.nvidia.nvml.probe import Nvml
 from tests.gpus import h200s
 
 
@@ -41,7 +42,7 @@ class Rig(Nvml):
     def started(self):
         """How many watches, and how many fresh children."""
         names = (self.place / "started").read_text().split()
-        return names.count("nvml_watch_child"), names.count("nvml_child")
+        return names.count("watch_child"), names.count("child")
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def rig(tmp_path, monkeypatch):
     rig.poll()
     rig.told.clear()
     yield rig
-    nvml_sessions.close_all()
+    sessions.close_all()
     if rig._child:
         rig._child.communicate()
 
@@ -126,7 +127,7 @@ def test_a_watch_that_is_stuck_alone_is_no_trouble_and_is_replaced(rig):
 
 def test_surveys_stand_in_for_a_watch_that_cannot_run(rig):
     (rig.place / "no-watch").touch()
-    kernel_log.stop_listening()
+    follower.stop_listening()
     rig.poll()
     rig.has(licensed=False)
 
@@ -138,7 +139,7 @@ def test_surveys_stand_in_for_a_watch_that_cannot_run(rig):
 def test_no_child_is_left_or_started_during_a_change_or_a_pause(rig):
     child = rig._watch._session._child
 
-    with nvml_sessions.kept_closed():
+    with sessions.kept_closed():
         assert child.wait(20) is not None
         rig.poll()
     rig.poll(may_open=False)

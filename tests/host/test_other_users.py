@@ -12,10 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from nodeagent import paths
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import files, jobs, locks
-from nodeagent.host.packages.apt import Apt
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.system import files, locks
+from nodeagent.system.packages.apt import Apt
+from nodeagent.system.units import jobs
 from tests.users import NOBODY, as_user, require_root
 
 FORK = multiprocessing.get_context("fork")

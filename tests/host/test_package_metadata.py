@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from nodeagent.host import toolchain
-from nodeagent.host.packages import apt, dnf
-from nodeagent.host.packages.contract import Package
-from nodeagent.steps.recipes import driver_packages
+from nodeagent.nvidia.driver.packages import toolchain
+from nodeagent.nvidia.driver.packages.recipes import driver_packages
+from nodeagent.system.packages import apt, dnf
+from nodeagent.system.packages.contract import Package
 
 NAMES = st.from_regex(r"[a-z][a-z0-9.+-]{1,20}", fullmatch=True)
 VERSIONS = st.from_regex(r"[0-9][0-9a-z.~]{0,8}-[0-9][0-9a-z.]{0,5}", fullmatch=True)

@@ -14,8 +14,9 @@ import pytest
 import requests
 import urllib3
 
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import http, kubeapi
+from nodeagent.kube import kubeapi
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.system.web import http
 from tests.web import Handler
 
 OPENSSL_CONFIG = """

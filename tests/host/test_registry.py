@@ -11,11 +11,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from nodeagent import paths
 from nodeagent.config.schema import Registry
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import http, images, oci
-from nodeagent.host.sysext_images import Source, tags_to_try
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia.driver.sysext_images import Source, tags_to_try
+from nodeagent.system.web import http, images, oci
 
 VERSION = "3.0.20260809"
 TITLE = "org.opencontainers.image.title"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from nodeagent.errors import Failure
-from nodeagent.host import imds
+from nodeagent.azure import imds
+from nodeagent.model.errors import Failure
 
 DOCUMENT = {"vmSize": "Standard_NC6", "sku": "2204", "tagsList": [{"name": "team", "value": "s3cret"}]}
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from nodeagent.errors import Cause, Failure
-from nodeagent.facts import Driver, KernelModule, pci_address
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import Driver, KernelModule, pci_address
 from tests.machines import A100, B200, GB200, H100, K80, T4, V100, configured, machine, planned
 
 GT_710, P4000, RTX_PRO_6000 = 0x128B, 0x1BB1, 0x2BB1

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent.errors import Failure
-from nodeagent.facts import Driver, KernelModule, PciDevice, System
-from nodeagent.plan import planner, tables
-from nodeagent.steps.preinstalled import ProgramsPresent
+from nodeagent.model.errors import Failure
+from nodeagent.model.facts import Driver, KernelModule, PciDevice, System
+from nodeagent.nvidia import gpu_table
+from nodeagent.nvidia.driver.preinstalled import ProgramsPresent
+from nodeagent.plan import planner
 from tests.machines import A10, A100, B200, GB200, H100, K80, T4, V100, configured, machine, planned
 
 SIZES = list(csv.DictReader((Path(__file__).parent / "azure-sizes.csv").read_text().splitlines()))
@@ -216,7 +217,7 @@ def test_the_configuration_extends_the_tables():
 
 
 def test_addresses_follow_the_system_and_the_architecture():
-    repository = tables.repository(configured(), machine(os="debian-13", arch="aarch64"), "nvidia")
+    repository = gpu_table.repository(configured(), machine(os="debian-13", arch="aarch64"), "nvidia")
 
     assert repository.key_url.endswith("/repos/debian13/sbsa/8793F200.pub")
     assert repository.fingerprints[0].endswith("8793F200")
@@ -259,7 +260,7 @@ MACHINES = st.builds(
     st.lists(st.integers(1, 0xFFFF) | st.sampled_from([V100, T4, H100, B200]), max_size=2),
     switches=st.integers(0, 1),
     azure=st.booleans(),
-    os=st.sampled_from(list(tables.DATA.systems)),
+    os=st.sampled_from(list(gpu_table.DATA.systems)),
     driver=st.sampled_from([Driver(), installed("595.91.07", "open"), installed("535.98", "proprietary")]),
 )
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent.config import cse
-from nodeagent.errors import Failure
-from nodeagent.facts import switched_on
+from nodeagent.azure import cse
+from nodeagent.model.errors import Failure
+from nodeagent.model.facts import switched_on
 from tests.machines import H100, T4, V100, configured, machine, planned
 
 ON = {"enabled": True}

@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
-from nodeagent.cli import checks, main
-from nodeagent.errors import Failure
-from nodeagent.facts import Driver
-from nodeagent.host import inventory
+from nodeagent.cli import main
+from nodeagent.model.errors import Failure
+from nodeagent.model.facts import Driver
+from nodeagent.operations.preflight import checks
+from nodeagent.plan import inventory
 from tests.machines import H100, configured, machine, planned
 
 ND_H100, NC_H100, H200 = "ND96isr_H100_v5", "NC40ads_H100_v5", "ND96isr_H200_v5"

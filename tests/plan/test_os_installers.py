@@ -2,8 +2,8 @@
 
 import pytest
 
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import os_installers
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.plan import os_installers
 from tests.machines import T4, machine, planned, write_tree
 
 USR, ETC = "usr/lib/systemd/system", "etc/systemd/system"

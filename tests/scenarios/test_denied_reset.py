@@ -1,6 +1,6 @@
 """Azure Container Linux's SELinux policy denies `systemctl reset-failed`, also to root."""
 
-from nodeagent.errors import Cause
+from nodeagent.model.errors import Cause
 
 POLICY = """<busconfig><policy context="mandatory">
   <deny send_interface="org.freedesktop.systemd1.Manager" send_member="ResetFailedUnit"/>

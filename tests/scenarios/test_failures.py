@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nodeagent.errors import Cause
+from nodeagent.model.errors import Cause
 from tests.scenarios.operator import DRA, ND_A100, T4
 
 SHORT = {"timeouts": {"fabricSeconds": 2, "allocatorSeconds": 3, "nvmlSeconds": 6}}

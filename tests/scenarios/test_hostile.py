@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nodeagent.errors import Cause
+from nodeagent.model.errors import Cause
 from tests.scenarios.operator import PLUGIN_UNIT, T4
 
 HOME = "/var/lib/nodeagent"

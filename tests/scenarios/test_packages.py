@@ -11,7 +11,7 @@ fcntl.lockf(lock, fcntl.LOCK_UN); time.sleep(0.2); fcntl.lockf(lock, fcntl.LOCK_
 # The job ends with the given status just after the agent has seen it running.
 ADOPT_AS_IT_ENDS = """
 import subprocess, sys
-from nodeagent.host import jobs
+from nodeagent.system.units import jobs
 
 name, status = sys.argv[1:]
 job = f"echo ran >> /run/{name}.runs; until [ -e /run/{name}.end ]; do sleep 0.05; done; exit {status}"

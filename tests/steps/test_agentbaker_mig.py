@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent.steps.agentbaker_mig import without_strategy
+from nodeagent.features.mig.agentbaker import without_strategy
 
 STRATEGIES = ["--mig-strategy single", "--mig-strategy=mixed"]
 

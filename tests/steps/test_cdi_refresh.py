@@ -3,9 +3,10 @@
 import pytest
 
 from nodeagent.engine.attempt import converge
-from nodeagent.errors import Cause, Failure
-from nodeagent.host import systemd
-from nodeagent.steps import Host, cdi
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia.container import cdi
+from nodeagent.nvidia.host import Host
+from nodeagent.system.units import systemd
 
 
 def test_a_refresh_unit_that_fails_again_once_cleared_is_only_a_warning(monkeypatch):

@@ -4,19 +4,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent.errors import Failure
-from nodeagent.host import canary, grants, grpc
-from nodeagent.host.containerd_config import Runtimes
-from nodeagent.host.cri import Runtime
-from nodeagent.host.distributions import K3S
-from nodeagent.host.grpc import field
-from nodeagent.host.kubelet_startup import Startup
-from nodeagent.host.machines import HOST
-from nodeagent.steps import injection, strategy
-from nodeagent.steps.canary import shortfall
-from nodeagent.steps.device_plugin import only_adds_xids
-from nodeagent.steps.plugins import DEVICE_PLUGIN, DRA_DRIVER
-from nodeagent.steps.strategy import Strategy, Wishes
+from nodeagent.allocators.device_plugin import only_adds_xids
+from nodeagent.allocators.injection import fit, strategy
+from nodeagent.allocators.injection.canary import shortfall
+from nodeagent.allocators.injection.strategy import Strategy, Wishes
+from nodeagent.kube import canary, grants, grpc
+from nodeagent.kube.cri import Runtime
+from nodeagent.kube.distributions.standard import K3S
+from nodeagent.kube.grpc import field
+from nodeagent.kube.kubelet_startup import Startup
+from nodeagent.kube.plugins import DEVICE_PLUGIN, DRA_DRIVER
+from nodeagent.kube.runtimes.containerd_config import Runtimes
+from nodeagent.model.errors import Failure
+from nodeagent.system.units.machines import HOST
 
 LOG = """\
 2026-01-01T00:00:00Z stdout F canary device /dev/nvidia3
@@ -71,16 +71,16 @@ def containerd(version, cdi):
 def test_a_runtime_that_does_not_fit_is_named_with_its_socket_and_the_setting(
     monkeypatch, name, about, words
 ):
-    monkeypatch.setattr(injection.containerd, "why_not_kubelets", lambda _: "it is elsewhere")
+    monkeypatch.setattr(fit.containerd, "why_not_kubelets", lambda _: "it is elsewhere")
     runtime = Runtime("/run/other.sock", HOST, 1, *about, None)
     wishes = Wishes(plugin=DEVICE_PLUGIN, strategy=name, may_edit=True)
     arguments = wishes, Strategy(name, "it was asked for"), Startup(K3S, "k3s.service", [], None), runtime
 
     if words is None:
-        assert injection.refuse_misfit(*arguments) is None
+        assert fit.refuse_misfit(*arguments) is None
         return
     with pytest.raises(Failure, match=words) as raised:
-        injection.refuse_misfit(*arguments)
+        fit.refuse_misfit(*arguments)
     assert (raised.value.cause.code, "/run/other.sock" in raised.value.message) == (94, True)
 
 

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent import layouts
+from nodeagent.allocators.device_plugin import sharing
 from nodeagent.config.schema import MigRule, TimeSlicing
-from nodeagent.errors import Failure
-from nodeagent.steps.device_plugin import sharing
-from nodeagent.steps.mig import wanted_layouts
+from nodeagent.features.mig import layouts
+from nodeagent.features.mig.partition import wanted_layouts
+from nodeagent.model.errors import Failure
 from tests.gpus import PROFILES, h200s
 from tests.machines import A100, H100, T4, configured, machine, planned
 

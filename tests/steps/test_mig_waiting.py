@@ -5,10 +5,13 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from nodeagent.errors import Cause, Failure
+from nodeagent.features.mig import partition
 from nodeagent.health.ruling import Ruling
-from nodeagent.host import inventory, machines, state
-from nodeagent.steps import cuda, mig
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia import cuda
+from nodeagent.plan import inventory
+from nodeagent.system.stored import state
+from nodeagent.system.units import machines
 from tests.gpus import h200s
 from tests.machines import configured
 
@@ -22,12 +25,12 @@ IMPOSSIBLE, SLICED = {"profile": "1g.10gb"}, {"profile": "MIG1g"}
 def verdict(monkeypatch):
     def verdict(survey, layout, *, users=(), own_plugin=True, has_worked=True, automatic=False):
         config = configured({"mig": layout, "reboot": {"automatic": automatic}})
-        monkeypatch.setattr(mig, "_users", lambda gpus: list(users))
-        monkeypatch.setattr(mig, "_allocator_units", lambda: ["plugin"] if own_plugin else [])
+        monkeypatch.setattr(partition, "_users", lambda gpus: list(users))
+        monkeypatch.setattr(partition, "_allocator_units", lambda: ["plugin"] if own_plugin else [])
         monkeypatch.setattr(cuda, "has_worked", lambda: has_worked)
         monkeypatch.setattr(machines, "running", list)
         monkeypatch.setattr(state, "load", lambda: state.State(mig_reboots=(inventory.boot_id(),)))
-        step = mig.MigLayout(
+        step = partition.MigLayout(
             id="mig", summary="", mig=config.mig, reboot=config.reboot, kubelet=config.kubelet, nvml_seconds=1
         )
         try:

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from nodeagent.gpus import Gpu, Survey
-from nodeagent.steps.cdi import staleness
-from nodeagent.steps.recipes import Versions
+from nodeagent.model.gpus import Gpu, Survey
+from nodeagent.nvidia.container.cdi import staleness
+from nodeagent.nvidia.driver.packages.recipes import Versions
 
 OFFERS = {
     "module": dict.fromkeys(["595.91.07", "580.178.04", "580.95.05", "580.65.06", "570.195.03"]),

@@ -8,15 +8,18 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from nodeagent.allocators import lookout, offers
 from nodeagent.config.schema import Health
 from nodeagent.engine.step import Drifted, Fine
-from nodeagent.errors import Cause
-from nodeagent.facts import Driver, KernelModule
-from nodeagent.gpus import Gpu, Survey
-from nodeagent.health.xids import Event
-from nodeagent.host import driverfiles, grpc, podfiles
-from nodeagent.host.machines import HOST
-from nodeagent.steps import kernel, lookout, offers
+from nodeagent.kube import grpc
+from nodeagent.model.errors import Cause
+from nodeagent.model.facts import Driver, KernelModule
+from nodeagent.model.gpus import Gpu, Survey
+from nodeagent.nvidia.container import podfiles
+from nodeagent.nvidia.driver import driverfiles
+from nodeagent.nvidia.kernel import modules
+from nodeagent.nvidia.kernel.xids import Event
+from nodeagent.system.units.machines import HOST
 
 FIRST, SECOND = "0001:00:00.0", "0002:00:00.0"
 
@@ -147,9 +150,11 @@ def test_a_gpu_that_is_left_out_is_named_with_its_worst_xid(events, cause, words
 
 
 def test_deleted_module_options_are_noticed_and_put_back(tmp_path, monkeypatch):
-    step = kernel.ModuleOptions(id="driver-options", summary="", options="NVreg_CoherentGPUMemoryMode=driver")
+    step = modules.ModuleOptions(
+        id="driver-options", summary="", options="NVreg_CoherentGPUMemoryMode=driver"
+    )
     assert "/etc/modprobe.d/nodeagent.conf" in step.watches
-    monkeypatch.setattr(kernel, "_OPTIONS_FILE", tmp_path / "deleted.conf")
+    monkeypatch.setattr(modules, "_OPTIONS_FILE", tmp_path / "deleted.conf")
 
     assert isinstance(step.check(None), Drifted)
     step.apply(None)

@@ -1,0 +1,183 @@
+"""The two DRA plugins: for GPUs, and for compute domains."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.allocators import exclusive, lookout
+from nodeagent.allocators.offers import TRUST_SECONDS, api_is_down
+from nodeagent.allocators.running_plugin import RunningPlugin
+from nodeagent.allocators.serving import Serves
+from nodeagent.config.schema import ComputeDomains
+from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.step import Fine, Verdict, held
+from nodeagent.kube import dra_files, kubeapi, kubelet
+from nodeagent.kube.kubeconfig import Kubeconfig, Unreachable
+from nodeagent.kube.kubelet import Kubelet
+from nodeagent.kube.plugins import ALLOCATORS, COMPUTE_DOMAINS, DRA_DRIVER, TEMPLATES
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.log import log
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.nvidia.kernel import devices
+from nodeagent.system import files, programs
+from nodeagent.system.units import systemd
+
+_HOOK = "/usr/bin/nvidia-cdi-hook"
+_HOOK_SETTING = f"Environment=NVIDIA_CDI_HOOK_PATH={_HOOK}\n"
+
+
+def predates_boot_ids(text: str) -> bool:
+    """Whether a checkpoint has prepared claims, and nothing by which its plugin could tell their boot."""
+    try:
+        document = json.loads(text)
+        body = document.get("v2") or document["v1"]
+        states = [
+            claim.get("checkpointState", "PrepareCompleted") for claim in body["preparedClaims"].values()
+        ]
+        return "PrepareCompleted" in states and not body.get("nodeBootID")
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DraPlugin(Serves):
+    interval = 60
+
+    def command(self, running: Kubelet, kubeconfig: str, *flags: str) -> str:
+        found = None if running.machine.name else programs.find(self.plugin.program)
+        words = systemd.command_line(
+            found or str(paths.PROGRAMS / self.plugin.program),
+            "--container-driver-root=/",
+            f"--kubeconfig={kubeconfig}",
+            f"--node-name={running.node_name(self.kubelet)}",
+            *flags,
+            f"--cdi-root={dra_files.CDI_ROOT}",
+            f"--kubelet-registrar-directory-path={running.root}/plugins_registry",
+            f"--kubelet-plugins-directory-path={running.root}/plugins",
+        )
+        command = f"ExecStart=\nExecStart={words}"
+        # Otherwise it copies the hook into kubelet's directory, which may be mounted noexec.
+        return f"{_HOOK_SETTING}{command}" if running.machine.seen(_HOOK).exists() else command
+
+    def can_wait(self, running: Kubelet, in_force: str, wanted: str) -> bool:
+        copy = self._checkpoint(running).with_name("nvidia-cdi-hook")
+        return in_force == wanted.replace(_HOOK_SETTING, "") and os.access(copy, os.X_OK)
+
+    def _checkpoint(self, running: Kubelet) -> Path:
+        return dra_files.checkpoint(running, str(self.plugin.driver))
+
+    def circumstances(self, running: Kubelet) -> tuple[object, ...]:
+        path = self._checkpoint(running)
+        return *super().circumstances(running), path.exists() and path.stat().st_ctime_ns
+
+    def start(self, host: Host, running: Kubelet) -> None:
+        running.dra_sockets(str(self.plugin.driver))[0].parent.mkdir(exist_ok=True)
+        self._set_stale_checkpoint_aside(running)
+        try:
+            super().start(host, running)
+        except Failure:
+            said = systemd.output(self.unit(running)).splitlines()
+            if lines := [line.strip() for line in said if "checkpoint is corrupted" in line]:
+                why = f"{self._checkpoint(running)}: {lines[-1][-300:]}; the plugin is stopped"
+                raise Failure(Cause.DRA_CHECKPOINT_CORRUPT, why) from None
+            raise
+
+    def _set_stale_checkpoint_aside(self, running: Kubelet) -> None:
+        """The plugin would take its claims for prepared, although the reboot undid that."""
+        path = self._checkpoint(running)
+        booted = systemd.get(running.machine.unit("sysinit.target"), "ActiveEnterTimestamp", "t") / 1e6
+        if not predates_boot_ids(files.read(path) or "") or path.stat().st_mtime >= booted:
+            return
+        if running.has_prepared_claims() and (pods := exclusive.grantees(running, self.plugin)):
+            log.warning(f"{path} is from before this boot, and stays because of {', '.join(pods[:8])}")
+            return
+        systemd.stop(self.unit(running), self.cause)
+        os.replace(path, backup := path.with_name("checkpoint.json.stale"))
+        log.warning(f"{path} had prepared claims from before this boot, and is now {backup.name}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraDriverServes(_DraPlugin):
+    plugin = DRA_DRIVER
+    cause = Cause.DRA_DRIVER_FAILED
+    watches = (
+        *(each.unit for each in ALLOCATORS),
+        *kubelet.UNITS,
+        kubelet.REGISTRY,
+        str(systemd.drop_in(DRA_DRIVER.unit)),
+        lookout.PLUGINS_ANSWER,
+    )
+
+    def settings(self, host: Host, running: Kubelet) -> str:
+        return self.command(running, running.kubeconfig(self.kubelet).path, "--image-name=")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeDomainsServe(_DraPlugin):
+    options: ComputeDomains
+    plugin = COMPUTE_DOMAINS
+    cause = Cause.COMPUTE_DOMAINS_FAILED
+    watches = (
+        COMPUTE_DOMAINS.unit,
+        *kubelet.UNITS,
+        kubelet.REGISTRY,
+        str(systemd.drop_in(COMPUTE_DOMAINS.unit)),
+        lookout.PLUGINS_ANSWER,
+    )
+
+    def settings(self, host: Host, running: Kubelet) -> str:
+        command = self.command(running, self.options.kubeconfig, f"--namespace={self.options.namespace}")
+        # So that a renewed credential restarts the plugin, which reads the file once.
+        stamp = f"# The kubeconfig is from {os.stat(self.options.kubeconfig).st_mtime:.0f}."
+        return f"{stamp}\n{command}\nBindReadOnlyPaths=-{TEMPLATES}:/templates"
+
+    def check(self, host: Host) -> Verdict:
+        if not devices.major_of(devices.IMEX_CHANNELS):
+            why = f"/proc/devices has no {devices.IMEX_CHANNELS}, so the compute-domain plugin is not started"
+            raise Failure(Cause.NO_IMEX_CHANNELS, why, severity="warning")
+        if not os.path.isfile(path := self.options.kubeconfig):
+            why = f"there is no {path}, and kubelet's credential may not read ComputeDomains"
+            return held(Failure(Cause.DRA_CREDENTIAL_FAILED, why))
+        if running := kubelet.find():
+            exclusive.refuse_foreign([running.dra_sockets(str(self.plugin.driver))[0]])
+        try:
+            self._try_credential(host)
+        except Unreachable as error:
+            return api_is_down(error)
+        except Failure as failure:
+            return held(failure, poll=30)
+        return super().check(host)
+
+    def _try_credential(self, host: Host) -> None:
+        """Without the right or the kind, the plugin would wait in silence. A token also expires."""
+        occasion, now = os.stat(self.options.kubeconfig).st_mtime_ns, time.monotonic()
+        tried_on, until = host.credential or (None, 0)
+        if tried_on != occasion or now > until:
+            path = "/apis/resource.nvidia.com/v1beta1/computedomains"
+            if kubeapi.request(Kubeconfig(self.options.kubeconfig), "GET", path, limit="1") is None:
+                raise Failure(
+                    self.cause, "the cluster has no ComputeDomain kind; install NVIDIA's controller"
+                )
+            host.credential = occasion, now + TRUST_SECONDS
+
+    def judge(self, own: RunningPlugin, listed: set[str]) -> Verdict:
+        return Fine(f"it publishes {', '.join(sorted(listed)[:4])}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraServed(HostStep):
+    kubelet: KubeletSettings
+    cause = Cause.DRA_NOT_SERVED
+    interval = 3600
+
+    def check(self, host: Host) -> Verdict:
+        try:
+            version = kubeapi.resource_version(kubelet.require().kubeconfig(self.kubelet))
+        except Unreachable as error:
+            return api_is_down(error)
+        if not version:
+            raise Failure(self.cause, "the API server has no version of resource.k8s.io with ResourceSlices")
+        return Fine(f"the cluster serves resource.k8s.io/{version}")

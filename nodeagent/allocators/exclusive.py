@@ -1,0 +1,133 @@
+"""One allocator to a node: two would each hand out every GPU."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
+from nodeagent.kube import grpc, kubeapi, kubelet
+from nodeagent.kube.kubeconfig import Unreachable
+from nodeagent.kube.kubelet import DEVICE_PLUGINS, REGISTRY, Kubelet
+from nodeagent.kube.plugins import ALLOCATORS, PLUGINS, Plugin
+from nodeagent.model.errors import Cause, Failure, Severity
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.system import processes
+from nodeagent.system.stored import state
+from nodeagent.system.units import systemd
+
+
+def is_ours(running: Kubelet, plugin: Plugin) -> bool:
+    """The agent's drop-in is the sign that it, and not the site, runs the unit."""
+    return systemd.drop_in(running.machine.unit(plugin.unit)).exists()
+
+
+def is_up(running: Kubelet, plugin: Plugin) -> bool:
+    unit = systemd.unit(running.machine.unit(plugin.unit))
+    return unit.running or unit.crashed
+
+
+def serving() -> tuple[Kubelet, Plugin] | None:
+    """The agent's own allocator that is up."""
+    if running := kubelet.find():
+        for plugin in ALLOCATORS:
+            if is_ours(running, plugin) and is_up(running, plugin):
+                return running, plugin
+    return None
+
+
+def grantees(running: Kubelet, plugin: Plugin) -> list[str]:
+    return running.pods_with_gpus(devices=not plugin.driver, claims=plugin.driver)
+
+
+def refusal(
+    running: Kubelet, plugin: Plugin, fate: str = "stays", severity: Severity = "pending"
+) -> Waiting | None:
+    if not (pods := grantees(running, plugin)):
+        return None
+    why = f"the {plugin.title} {fate}, because it has granted devices to {', '.join(pods[:8])}"
+    return held(Failure(Cause.GPUS_BUSY, why, severity=severity))
+
+
+def doubling(running: Kubelet, plugin: Plugin) -> Waiting | None:
+    """The refusal to stop a busy plugin while one of the other kind hands out the same GPUs."""
+    return refusal(running, plugin, "stays beside another allocator", severity="degraded")
+
+
+def predecessor(running: Kubelet, plugin: Plugin) -> Plugin | None:
+    """The allocator that served last, if `plugin` is to take its place and has not yet worked."""
+    last = state.load().allocator if plugin in ALLOCATORS else None
+    others = (each for each in ALLOCATORS if each.unit == last and each is not plugin)
+    return next((each for each in others if is_ours(running, each)), None)
+
+
+def withdraw(running: Kubelet, plugin: Plugin, settings: KubeletSettings) -> None:
+    systemd.stop(running.machine.unit(plugin.unit), Cause.UNIT_START_FAILED)
+    # The scheduler would go on using its slice until kubelet removes that, half a minute later.
+    with suppress(Unreachable, Failure):
+        if plugin.driver:
+            kubeapi.unpublish(running.kubeconfig(settings), running.node_name(settings), plugin.driver)
+
+
+def _foreigner(sockets: Iterable[Path]) -> str | None:
+    for socket in sockets:
+        pid = grpc.listener(socket)
+        if pid is not None and processes.unit_of(pid) not in [plugin.unit for plugin in PLUGINS]:
+            return f"{processes.describe(pid)} serves {socket}"
+    return None
+
+
+def refuse_foreign(sockets: Iterable[Path]) -> None:
+    if why := _foreigner(sockets):
+        raise Failure(Cause.FOREIGN_ALLOCATOR, why)
+
+
+def _sockets(running: Kubelet, plugin: Plugin) -> list[Path]:
+    return [running.dra_sockets(plugin.driver)[0]] if plugin.driver else running.nvidia_sockets()
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneAllocator(HostStep):
+    """The switch between the agent's own two is the new one's job, so that it can put the old one back."""
+
+    keep: Plugin | None
+    kubelet: KubeletSettings
+    cause = Cause.FOREIGN_ALLOCATOR
+    watches = (*(plugin.unit for plugin in ALLOCATORS), DEVICE_PLUGINS, REGISTRY)
+
+    def _unwanted(self, running: Kubelet) -> list[Plugin]:
+        """The agent withdraws only what it started: where it is to run none, or would double a stranger."""
+        ours = [each for each in ALLOCATORS if is_ours(running, each)]
+        # kubelet keeps only the later of two of one kind, and the one that left would take the socket.
+        strangers = {each for each in ALLOCATORS if _foreigner(_sockets(running, each))}
+        return [each for each in ours if (not self.keep or strangers - {each}) and is_up(running, each)]
+
+    def _enabled(self, running: Kubelet) -> list[str]:
+        """At boot even the chosen one must wait for the driver and for kubelet, so the agent starts it."""
+        units = [running.machine.unit(plugin.unit) for plugin in ALLOCATORS]
+        return [unit for unit in units if self.keep and systemd.is_enabled(unit)]
+
+    def check(self, host: Host) -> Verdict:
+        if not (running := kubelet.find()):
+            return Waiting("waiting for kubelet")
+        unwanted = self._unwanted(running)
+        if idle := [plugin for plugin in unwanted if not grantees(running, plugin)]:
+            return Drifted(f"{idle[0].unit} must stop")
+        if self.keep and (why := _foreigner(s for each in ALLOCATORS for s in _sockets(running, each))):
+            return held(Failure(self.cause, why))
+        if unwanted:
+            is_doubled = any(_foreigner(_sockets(running, each)) for each in ALLOCATORS)
+            if busy := doubling(running, unwanted[0]) if is_doubled else refusal(running, unwanted[0]):
+                return busy
+        if enabled := self._enabled(running):
+            return Drifted(f"{enabled[0]} must not start by itself")
+        return Fine(f"only the {self.keep.title} may run" if self.keep else "the agent runs none")
+
+    def apply(self, host: Host) -> None:
+        running = kubelet.require()
+        for plugin in self._unwanted(running):
+            if not grantees(running, plugin):
+                withdraw(running, plugin, self.kubelet)
+        for unit in self._enabled(running):
+            systemd.set_enabled(unit, False)

@@ -1,0 +1,46 @@
+"""Waits for kubelet, which the agent never starts or restarts."""
+
+from dataclasses import dataclass
+
+from nodeagent.allocators import lookout
+from nodeagent.engine.step import Fine, Verdict, Waiting, held
+from nodeagent.features.flex_node import machine_fit
+from nodeagent.kube import kubelet
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.system import processes
+from nodeagent.system.units import machines, systemd
+
+
+@dataclass(frozen=True, kw_only=True)
+class KubeletListens(HostStep):
+    patience: float
+    in_machine: bool
+    cause = Cause.KUBELET_DOWN
+    watches = (
+        *kubelet.UNITS,
+        *machines.UNITS,
+        f"{kubelet.DEVICE_PLUGINS}/kubelet.sock",
+        lookout.KUBELET_ANSWERS,
+    )
+
+    def check(self, host: Host) -> Verdict:
+        if running := kubelet.find():
+            if lookout.stays_silent(running.is_silent):
+                why = f"{processes.describe(running.pid)} has not answered for {lookout.SILENT_SECONDS} s"
+                return held(Failure(Cause.KUBELET_HUNG, why))
+            where = f" in {running.machine.name}" if running.machine.name else ""
+            return Fine(f"kubelet (pid {running.pid}{where}) accepts connections")
+        units = map(systemd.unit, machines.UNITS if self.in_machine else [kubelet.unit_name()])
+        unit = max(units, key=lambda unit: (unit.running, unit.state == "failed"))
+        if unit.state == "failed" or (self.in_machine and unit.crashed):
+            return held(machine_fit.start_failure(unit.name), poll=5)
+        if not unit.running:
+            # For as long as it takes: it may be installed later.
+            return Waiting("waiting for kubelet", poll=2, seen={"advertised": 0})
+        then = Failure(
+            self.cause, f"kubelet was started, but has had no device plugin socket for {self.patience:g} s"
+        )
+        return Waiting(
+            "waiting for kubelet", patience=self.patience, then=then, poll=0.1 if unit.active else 2
+        )

@@ -1,0 +1,110 @@
+"""A cheap look at what pods depend on, for losses that raise no event. It only makes steps due."""
+
+import time
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+from nodeagent.kube import cri, dra_files, grpc, kubelet
+from nodeagent.kube.kubelet import Kubelet
+from nodeagent.kube.plugins import PLUGINS, Plugin
+from nodeagent.model import paths
+from nodeagent.model.errors import Failure
+from nodeagent.model.log import log
+from nodeagent.nvidia.container import podfiles
+from nodeagent.system import processes
+from nodeagent.system.units.machines import HOST
+
+# The events. Each of the first three is told when a program stops answering, and when it answers again.
+KUBELET_ANSWERS = "kubelet-answers"
+RUNTIME_ANSWERS = "runtime-answers"
+PLUGINS_ANSWER = "plugins-answer"
+POD_FILES = "pod-files"
+TOOLKIT_PROGRAMS = "toolkit-programs"  # One has gone, or has come back.
+STATE = "state"  # The record that says whether the driver has worked, on which all watching depends.
+
+SILENT = "silent"
+_PERIOD_SECONDS = 10
+_GLANCE_SECONDS = 2
+LOOK_SECONDS = 4
+SILENT_SECONDS = 2 * LOOK_SECONDS
+
+
+def stays_silent(is_silent: Callable[[float], object]) -> bool:
+    """For a step's check. A program that misses one call may only be busy, so it gets a second."""
+    return all(is_silent(LOOK_SECONDS) for _ in range(2))
+
+
+def plugin_silence(running: Kubelet, seconds: float, plugins: Iterable[Plugin] = PLUGINS) -> Failure | None:
+    """One look at each plugin that listens, whoever runs it."""
+    for plugin in plugins:
+        if socket := running.silent_plugin(plugin.driver, seconds):
+            who = processes.describe(grpc.listener(socket) or 0)
+            return Failure(plugin.cause, f"the {plugin.title}, {who}, does not answer on {socket}")
+    return None
+
+
+@lru_cache(maxsize=1)
+def _runtime_programs(running: Kubelet, _runtime_pid: int) -> tuple[str, ...]:
+    """Raises, so that a missing answer is not cached."""
+    if not (runtime := running.runtime()):
+        raise LookupError
+    return podfiles.runtime_programs(runtime)
+
+
+def _dra_plugin(running: Kubelet, plugin: Plugin, driver: str) -> object:
+    """Its listener shows a socket that was deleted."""
+    if not (pid := grpc.listener(running.dra_sockets(driver)[1])):
+        return None
+    obstacle = dra_files.obstacle(running, driver, plugin.cause)
+    return pid, dra_files.checkpoint(running, driver).exists(), obstacle and obstacle.message
+
+
+def _plugins(running: Kubelet) -> object:
+    if plugin_silence(running, _GLANCE_SECONDS):
+        return SILENT
+    return [_dra_plugin(running, plugin, plugin.driver) for plugin in PLUGINS if plugin.driver]
+
+
+def glance() -> dict[str, object]:
+    """For each event, a value whose change raises it."""
+    seen: dict[str, object] = {
+        TOOLKIT_PROGRAMS: podfiles.missing(podfiles.TOOLKIT_PROGRAMS),
+        STATE: podfiles.identity(paths.STATE),
+    }
+    if not (running := kubelet.find()):
+        return seen | {POD_FILES: podfiles.identities(HOST), KUBELET_ANSWERS: None}
+    socket, machine = running.startup.socket, running.machine
+    seen[KUBELET_ANSWERS] = SILENT if running.is_silent(_GLANCE_SECONDS) else running.pid
+    seen[PLUGINS_ANSWER] = _plugins(running)
+    if cri.is_silent(socket, machine, _GLANCE_SECONDS):
+        return seen | {RUNTIME_ANSWERS: SILENT}
+    seen[RUNTIME_ANSWERS] = pid = grpc.listener(machine.seen(socket))
+    try:
+        programs = _runtime_programs(running, pid or 0)
+    except LookupError:
+        programs = ()
+    in_machine = podfiles.identities(machine, programs)
+    return seen | {POD_FILES: (in_machine, podfiles.identities(HOST) if machine.name else None)}
+
+
+def events(before: dict[str, object], now: dict[str, object]) -> list[str]:
+    """Silence is told each time, because a step may have had an answer between two glances."""
+    return [name for name, value in now.items() if value == SILENT or (name, value) not in before.items()]
+
+
+def follow(tell: Callable[..., None]) -> None:
+    known: dict[str, object] = {}
+    failed = False
+    while True:
+        # On the multiples of the period the daemon is awake anyway, for its steps' timers.
+        time.sleep(_PERIOD_SECONDS - time.monotonic() % _PERIOD_SECONDS)
+        try:
+            seen = glance()
+        except Exception as error:  # The thread must outlive whatever it meets.
+            if not failed:
+                log.warning(f"a look at what pods depend on has failed, and is tried again: {error}")
+            failed = True
+            continue
+        if news := events(known, seen):
+            tell(*news)
+        known, failed = known | seen, False

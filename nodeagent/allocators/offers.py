@@ -1,0 +1,95 @@
+"""The devices that a plugin offers, and whether they are all the GPUs."""
+
+import time
+
+from nodeagent.config.schema import Health
+from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.step import Fine, Verdict, Waiting
+from nodeagent.kube import grpc, kubeapi
+from nodeagent.kube.kubeconfig import Unreachable
+from nodeagent.kube.kubelet import Kubelet
+from nodeagent.kube.plugins import Plugin
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.gpus import Survey
+from nodeagent.nvidia.host import Host
+from nodeagent.nvidia.kernel import xids
+from nodeagent.system.units import systemd
+
+SLICE_REMOVAL_SECONDS = 60
+TRUST_SECONDS = 300
+# By an Xid's action, the worst first.
+_XID_CAUSES = {
+    "replace": Cause.REPLACE_NODE,
+    "lost": Cause.GPU_LOST,
+    "reset": Cause.GPU_NEEDS_RESET,
+    "warn": Cause.GPU_SUSPECT,
+}
+
+
+def api_is_down(error: Unreachable) -> Waiting:
+    return Waiting(f"waiting for the API server: {error}", poll=3)
+
+
+def published(
+    host: Host, running: Kubelet, plugin: Plugin, settings: KubeletSettings, max_age: float = 0
+) -> set[str] | None:
+    """A DRA plugin's devices.
+
+    The API server is asked again only after a restart of kubelet or the plugin, or rarely. A caller that
+    polls gives `max_age`, for which even the answer about a plugin that has just started is reused.
+    """
+    assert plugin.driver
+    # A slice outlives its plugin, so the sockets must be live too.
+    pids = [grpc.listener(socket) for socket in running.dra_sockets(plugin.driver)]
+    if None in pids:
+        return None
+    now, occasion = time.monotonic(), (running, pids, settings)
+    settled = systemd.started_at(running.unit) < now - SLICE_REMOVAL_SECONDS
+    asked_on, until, found = host.slices.get(plugin.driver, (None, 0, set()))
+    if asked_on != occasion or now > until + max_age or not found:
+        found = kubeapi.published(running.kubeconfig(settings), running.node_name(settings), plugin.driver)
+        # A plugin that has just started may yet replace the slice that its predecessor left.
+        steady = settled and asked_on == occasion
+        host.slices[plugin.driver] = occasion, now + TRUST_SECONDS if steady else now, found
+    return found or None
+
+
+def left_out(survey: Survey, listed: set[str]) -> list[str]:
+    """The addresses of the GPUs that are not on offer in full."""
+    return [gpu.address for gpu in survey.gpus if not (gpu.devices and gpu.devices <= listed)]
+
+
+def _xid_to_blame(host: Host, settings: Health, addresses: list[str]) -> tuple[Cause, xids.Event] | None:
+    """The worst Xid of those GPUs. A device plugin gives a GPU up for any that it was not told to ignore."""
+    theirs = [event for event in host.kernel_log.seen() if event.kind == "xid" and event.pci in addresses]
+    for action, cause in _XID_CAUSES.items():
+        for event in reversed(theirs):
+            if xids.action_of(event, settings) == action:
+                return cause, event
+    return None
+
+
+def counted(
+    host: Host, listed: set[str], wanted: int, cause: Cause, nvml_seconds: float, settings: Health
+) -> Verdict:
+    survey = host.nvml.knowing(listed, nvml_seconds)
+    by_uuid = not listed or any(name.startswith(("GPU-", "MIG-")) for name in listed)
+    # A stranger may have its own names.
+    count = survey.whole(listed) if by_uuid else min(len(listed), wanted)
+    message = f"kubelet lists {count} of {wanted} GPUs"
+    if by_uuid and (gone := listed - survey.uuids):
+        message += f"; its plugin offers {len(gone)} devices that are gone, and needs a restart"
+    elif slices := sum(each.uuid in listed for gpu in survey.gpus for each in gpu.slices):
+        message += f", with {slices} MIG slices"
+    elif any(gpu.mig for gpu in survey.gpus):
+        message += "; MIG is on, and it lists no slice"
+    if count >= wanted:
+        return Fine(message, seen={"advertised": count})
+    if by_uuid and (addresses := left_out(survey, listed)):
+        message += f"; it leaves out {', '.join(addresses[:8])}"
+        if blamed := _xid_to_blame(host, settings, addresses):
+            cause, event = blamed
+            message = f"the plugin has withdrawn {event.pci} after Xid {event.number}; {message}"
+    # Never a restart: that would make the plugin forget why it withdrew them.
+    then = Failure(cause, message, severity="degraded" if count else "error")
+    return Waiting(message, patience=5, then=then, seen={"advertised": count})

@@ -1,0 +1,208 @@
+"""Keeps a plugin answering and registered with kubelet, whatever its settings are."""
+
+import signal
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from nodeagent.allocators import lookout, offers, withhold
+from nodeagent.allocators.injection.strategy import plugin_uses_variable
+from nodeagent.config.schema import Health
+from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.step import Drifted, Verdict
+from nodeagent.kube import dra_files, kubelet
+from nodeagent.kube.kubeconfig import Unreachable
+from nodeagent.kube.kubelet import Kubelet
+from nodeagent.kube.plugins import PLUGIN_SPEC, Plugin
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia.container import podfiles
+from nodeagent.nvidia.driver import driverfiles
+from nodeagent.nvidia.host import Host
+from nodeagent.system import programs
+from nodeagent.system.stored import state
+from nodeagent.system.units import systemd
+from nodeagent.system.units.bus import Refused
+
+_BUSY_SECONDS = 20  # A silent plugin gets this much longer to answer or to stop, before it is killed.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunningPlugin:
+    host: Host
+    running: Kubelet
+    plugin: Plugin
+    gpus: int
+    nvml_seconds: float
+    kubelet: KubeletSettings
+    health: Health
+    max_age: float = 0  # Of what the API server has said about a DRA plugin.
+
+    @property
+    def unit(self) -> str:
+        return self.running.machine.unit(self.plugin.unit)
+
+    def is_active(self) -> bool:
+        return systemd.unit(self.unit).active
+
+    def _is_silent(self, seconds: float) -> bool:
+        return self.running.silent_plugin(self.plugin.driver, seconds) is not None
+
+    def silence(self) -> Drifted | None:
+        """kubelet goes on listing the devices of a frozen plugin, and each pod that gets one hangs."""
+        if self.is_active() and lookout.stays_silent(self._is_silent):
+            return Drifted(f"the {self.plugin.title} does not answer")
+        return None
+
+    def _follows_kubelets_restart(self) -> bool:
+        kubelet_started = systemd.started_at(self.running.unit)
+        if plugin_started := systemd.started_at(self.unit):
+            plugin_predates_kubelet = plugin_started < kubelet_started
+        else:
+            plugin_predates_kubelet = self.host.last_served.get(self.unit) != self.running
+        kubelet_just_started = time.monotonic() - kubelet_started < offers.SLICE_REMOVAL_SECONDS
+        return plugin_predates_kubelet and kubelet_just_started
+
+    def listed(self) -> set[str] | None:
+        """The devices that kubelet can grant through the plugin, or None if it is not registered."""
+        running = self.running
+        if self.plugin.driver:
+            # A new kubelet is about to delete the slice, and an older plugin takes a minute to notice.
+            if self._follows_kubelets_restart():
+                return None
+            return offers.published(self.host, running, self.plugin, self.kubelet, self.max_age)
+        if not running.nvidia_sockets():
+            return None  # kubelet keeps the connection that it has, and could not make another.
+        return running.allocatable() or (set() if running.reported_all_unhealthy() else None)
+
+    def counted(self, listed: set[str]) -> Verdict:
+        return offers.counted(self.host, listed, self.gpus, self.plugin.cause, self.nvml_seconds, self.health)
+
+    def look(self) -> set[str] | Drifted:
+        """Its devices, or what must be mended first. Raises `Unreachable`, and what no restart would mend."""
+        if silence := self.silence():
+            return silence
+        listed = self.listed() if self.is_active() else None
+        if listed is None:
+            why = f"kubelet has no devices from the {self.plugin.title}"
+            return Drifted(why, repair=not self._follows_kubelets_restart())
+        self.host.last_served[self.unit] = self.running
+        driver = self.plugin.driver
+        if driver and (failure := dra_files.obstacle(self.running, driver, self.plugin.cause)):
+            raise failure
+        if reason := self._lost_checkpoint() or self._why_restart(listed):
+            return Drifted(reason)
+        return listed
+
+    def _lost_checkpoint(self) -> str | None:
+        """A DRA plugin fails every claim without it, and makes a new one only as it starts."""
+        if not self.plugin.driver:
+            return None
+        path = dra_files.checkpoint(self.running, self.plugin.driver)
+        return None if path.exists() else f"{path} is missing"
+
+    def withdrawn(self, listed: set[str]) -> list[str]:
+        """The GPUs that the device plugin has left out, and would offer again after a restart."""
+        last = self.host.nvml.last
+        if self.plugin.driver or not last or last.whole(listed) >= self.gpus:
+            return []
+        return offers.left_out(last, listed)
+
+    def _have_recovered(self, listed: set[str]) -> bool:
+        self.host.nvml.survey(self.nvml_seconds)
+        return withhold.has_recovered(self.host, self.health, listed, systemd.started_at(self.unit))
+
+    def _why_restart(self, listed: set[str]) -> str | None:
+        if self.withdrawn(listed):
+            if self._have_recovered(listed):
+                return "the plugin has withdrawn a GPU for a fault that has passed"
+            return None
+        return self._outdated_spec() if listed and not self.plugin.driver else None
+
+    def _outdated_spec(self) -> str | None:
+        """The device plugin writes its CDI specification only as it starts."""
+        machine, loaded = self.running.machine, driverfiles.find_driver(kernel=None).loaded
+        spec = podfiles.read_spec(PLUGIN_SPEC, machine)
+        if not spec or (loaded and not any(path.endswith(f".so.{loaded.version}") for path in spec.mounts)):
+            why = f"{PLUGIN_SPEC} is missing, or is of another driver"
+        elif gone := podfiles.missing(spec.mounts, machine):
+            why = f"{gone[0]} is missing, and {PLUGIN_SPEC} names it"
+        else:
+            return None
+        if plugin_uses_variable(self.running.startup):
+            return None
+        # The grant tells, because a site's own flags outrank the agent's variables.
+        sample = self.running.sample_grant()
+        return why if sample and sample[1].cdi_devices else None
+
+    def wake(self) -> bool:
+        """Returns whether it answers now. SIGCONT mends a stopped process, and makes it forget nothing."""
+        if not self._is_silent(1):
+            return True
+        systemd.signal(self.unit, signal.SIGCONT)
+        return not self._is_silent(_BUSY_SECONDS)
+
+    def not_restarted(self, reason: str) -> Failure:
+        why = f"the {self.plugin.title} does not answer, and is not restarted because {reason}"
+        return Failure(self.plugin.cause, why)
+
+    def _kill(self) -> None:
+        """A plugin that is stuck would not act on SIGTERM."""
+        listed = set() if self.plugin.driver else self.running.allocatable()
+        if (withdrawn := self.withdrawn(listed)) and not self._have_recovered(listed):
+            raise self.not_restarted(
+                f"it would offer {', '.join(withdrawn[:8])} again, which it has withdrawn"
+            )
+        state.owe(self.unit)
+        systemd.signal(self.unit, signal.SIGKILL)
+
+    def _grace(self) -> float:
+        """The device plugin registers again with a new kubelet, which may be too busy to hear at first."""
+        if self.plugin.driver:
+            return 0
+        kubelets_age = time.monotonic() - systemd.started_at(self.running.unit)
+        return 4 if kubelets_age < 10 else 0.6
+
+    def mend_without_restart(self) -> bool:
+        """Returns whether that was enough."""
+        if state.owes(self.unit) or not self.is_active():
+            return False
+        if not self.wake():
+            self._kill()
+            return False
+        if not self._registers_within(self._grace()) or self._lost_checkpoint():
+            return False
+        listed = None if self.plugin.driver else self.listed()
+        return listed is None or not self._why_restart(listed)
+
+    def restart(self, patience: float) -> None:
+        deadline = time.monotonic() + _BUSY_SECONDS
+
+        def kill_if_stuck() -> None:
+            """A plugin can be frozen with no socket to show it, and systemd would wait 90 s for it."""
+            if time.monotonic() > deadline and systemd.unit(self.unit).substate == "stop-sigterm":
+                with suppress(Refused):  # It has just ended.
+                    systemd.signal(self.unit, signal.SIGKILL)
+
+        systemd.start(self.unit, self.plugin.cause, restart=True, meanwhile=kill_if_stuck)
+        state.settle(self.unit)
+        if not self._registers_within(patience):
+            words = programs.last_lines(systemd.output(self.unit), 2)
+            why = f"{self.unit} runs, but kubelet has no devices from it after {patience:g} s: {words}"
+            raise Failure(self.plugin.cause, why)
+
+    def _registers_within(self, seconds: float) -> bool:
+        """Also true where the API server cannot tell, which the next check reports."""
+        began = time.monotonic()
+        while True:
+            if kubelet.find() != self.running:
+                raise Failure(Cause.KUBELET_DOWN, "kubelet has stopped or restarted", transient=True)
+            if not self.is_active():
+                raise Failure(self.plugin.cause, systemd.obituary(self.unit))
+            try:
+                if self.listed() is not None:
+                    return True
+            except Unreachable:
+                return True
+            if (waited := time.monotonic() - began) >= seconds:
+                return False
+            time.sleep(min(0.05 + waited / 10, 1))

@@ -1,0 +1,255 @@
+"""Runs a kubelet plugin, and holds that kubelet has its devices now. An active unit proves nothing."""
+
+import os
+from abc import abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+from nodeagent.allocators import exclusive, switch, withhold
+from nodeagent.allocators.offers import api_is_down
+from nodeagent.allocators.running_plugin import RunningPlugin
+from nodeagent.config.schema import Health
+from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
+from nodeagent.features.flex_node import machine_fit
+from nodeagent.kube import kubelet
+from nodeagent.kube.kubeconfig import Unreachable
+from nodeagent.kube.kubelet import Kubelet
+from nodeagent.kube.plugins import ALLOCATORS, Plugin
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.system import files, programs
+from nodeagent.system.stored import state
+from nodeagent.system.units import systemd
+
+_DROP_IN = """\
+# Written by nodeagent, which starts this unit once kubelet's socket accepts connections.
+[Unit]
+After=kubelet.service
+{condition}
+[Service]
+{settings}
+Restart=always
+RestartSec=2
+"""
+# A pending change is looked at every few seconds, and must not ask the API server that often.
+_OLD_SLICE_SECONDS = 60
+
+
+def _meanwhile(pending: Waiting, count: Verdict) -> Verdict:
+    """A change is only pending while the node serves all its GPUs in the old way."""
+    return replace(pending, seen=count.seen) if isinstance(count, Fine) else count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serves(HostStep):
+    gpus: int
+    patience: float
+    nvml_seconds: float
+    kubelet: KubeletSettings
+    health: Health
+    plugin: ClassVar[Plugin]
+
+    @abstractmethod
+    def settings(self, host: Host, running: Kubelet) -> str:
+        """Lines for [Service]. They must set the driver root, whose default suits only a container."""
+
+    def own_files(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
+        """Beside the drop-in. None is a file that must not exist."""
+        return {}
+
+    def can_wait(self, running: Kubelet, in_force: str, wanted: str) -> bool:
+        """Whether a plugin that runs with one drop-in may keep it until its next start.
+
+        That is so for the settings that only a new release brings, because a new package restarts nothing.
+        """
+        return False
+
+    def why_restart(self, running: Kubelet) -> str | None:
+        """What a plugin that is registered has missed, and would find only by starting again."""
+        return None
+
+    def postponed(self, host: Host, running: Kubelet) -> Waiting | None:
+        """Why a part of its settings is not in force yet."""
+        return None
+
+    def judge(self, own: RunningPlugin, listed: set[str]) -> Verdict:
+        return own.counted(listed)
+
+    def start(self, host: Host, running: Kubelet) -> None:
+        self._running(host, running, self.plugin).restart(self.patience)
+
+    def circumstances(self, running: Kubelet) -> tuple[object, ...]:
+        """What must change before a start that was given up is worth another try."""
+        program = programs.find(self.plugin.program)
+        return self, running.machine, program and os.stat(program).st_ctime_ns
+
+    def unit(self, running: Kubelet) -> str:
+        return running.machine.unit(self.plugin.unit)
+
+    def _running(self, host: Host, running: Kubelet, plugin: Plugin) -> RunningPlugin:
+        return RunningPlugin(
+            host=host,
+            running=running,
+            plugin=plugin,
+            gpus=self.gpus,
+            nvml_seconds=self.nvml_seconds,
+            kubelet=self.kubelet,
+            health=self.health,
+            max_age=0 if plugin is self.plugin else _OLD_SLICE_SECONDS,
+        )
+
+    def _rival(self, running: Kubelet) -> Plugin | None:
+        others = [plugin for plugin in ALLOCATORS if plugin is not self.plugin and self.plugin in ALLOCATORS]
+        return next((plugin for plugin in others if exclusive.is_up(running, plugin)), None)
+
+    def _differing(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
+        unit = self.unit(running)
+        wanted = self.own_files(host, running)
+        wanted[systemd.drop_in(unit)] = _DROP_IN.format(
+            condition=f"ConditionPathExists=!{withhold.WITHHELD}\n" if self.plugin in ALLOCATORS else "",
+            settings=self.settings(host, running),
+        )
+        if running.machine.name:
+            wanted[systemd.unit_file(unit)] = self.plugin.unit_text("the host")
+        return {path: text for path, text in wanted.items() if files.read(path) != text}
+
+    def _outdated(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
+        """The files to write now, at the cost of a restart."""
+        unit, differing = self.unit(running), self._differing(host, running)
+        drop_in = systemd.drop_in(unit)
+        stays_up = differing.keys() == {drop_in} and systemd.unit(unit).active and not state.owes(unit)
+        if stays_up and self.can_wait(running, files.read(drop_in) or "", differing[drop_in] or ""):
+            return {}
+        return differing
+
+    def _fault(self, host: Host) -> Failure | None:
+        return withhold.withholding(host, self.health) if self.plugin in ALLOCATORS else None
+
+    def _old_allocator(self, host: Host, running: Kubelet) -> tuple[RunningPlugin, Waiting] | None:
+        """The allocator that serves in this one's place for now, with the reason.
+
+        One that has stopped still counts while pods hold its grants, which this one would hand out again.
+        """
+        predecessor = exclusive.predecessor(running, self.plugin)
+        if not (old := predecessor or self._rival(running)) or systemd.unit(self.unit(running)).running:
+            return None
+        failure = switch.obstacle(host, self.plugin) or host.given_up.get(self.circumstances(running))
+        if predecessor and failure and failure.severity == "pending":
+            return self._running(host, running, old), held(failure)
+        refusal = exclusive.refusal(running, old)
+        return (self._running(host, running, old), refusal) if refusal else None
+
+    def check(self, host: Host) -> Verdict:
+        if not (running := kubelet.find()):
+            return Waiting("waiting for kubelet")
+        own = self._running(host, running, self.plugin)
+        if fault := self._fault(host):
+            if silence := own.silence():
+                return silence
+            # One that has left the GPU out goes on as it is, because a restart would make it forget.
+            with suppress(Unreachable):
+                if own.is_active() and (serving := own.listed()):
+                    return self.judge(own, serving)
+            return held(fault)
+        if (running.machine.view / withhold.WITHHELD[1:]).exists() and self.plugin in ALLOCATORS:
+            return Waiting("waiting for the end of a fault to be noted", poll=0.2)
+        try:
+            if found := self._old_allocator(host, running):
+                old, pending = found
+                listed = old.look()
+                return listed if isinstance(listed, Drifted) else _meanwhile(pending, old.counted(listed))
+            return self._check_own(host, own)
+        except Unreachable as error:
+            return api_is_down(error)
+
+    def _check_own(self, host: Host, own: RunningPlugin) -> Verdict:
+        running = own.running
+        failure = host.given_up.get(self.circumstances(running))
+        if failure and failure.severity != "pending":
+            return held(failure)
+        if rival := self._rival(running):
+            return exclusive.doubling(running, rival) or Drifted(f"{rival.unit} must stop")
+        if (
+            self._outdated(host, running)
+            or state.owes(own.unit)
+            or machine_fit.stale(running.machine, self.plugin)
+        ):
+            return Drifted(f"{own.unit} needs its settings")
+        if isinstance(listed := own.look(), Drifted):
+            return listed
+        if self.plugin in ALLOCATORS and state.load().allocator != self.plugin.unit:
+            return Drifted(f"noting that the {self.plugin.title} works", repair=False)
+        if why := self._missed(own, listed):
+            return Drifted(why)
+        count, pending = self.judge(own, listed), self.postponed(host, running)
+        return _meanwhile(pending, count) if pending else count
+
+    def _missed(self, own: RunningPlugin, listed: set[str] | None) -> str | None:
+        """No restart is worth making the plugin forget a GPU that it has withdrawn."""
+        return self.why_restart(own.running) if listed and not own.withdrawn(listed) else None
+
+    def apply(self, host: Host) -> None:
+        running = kubelet.require()
+        own = self._running(host, running, self.plugin)
+        if fault := self._fault(host):
+            if own.is_active() and not own.wake():
+                raise own.not_restarted(fault.message)
+        elif found := self._old_allocator(host, running):
+            self._keep_up(found[0])
+        else:
+            self._apply_own(host, own)
+
+    def _keep_up(self, old: RunningPlugin) -> None:
+        if not old.mend_without_restart():
+            old.restart(self.patience)
+
+    def _write_files(self, host: Host, running: Kubelet) -> None:
+        outdated = self._outdated(host, running)
+        if (copies := machine_fit.stale(running.machine, self.plugin)) or outdated:
+            state.owe(self.unit(running))
+            machine_fit.copy(copies)
+            for path, text in outdated.items():
+                if text:
+                    files.write(path, text)
+                else:
+                    path.unlink(missing_ok=True)
+
+    def _apply_own(self, host: Host, own: RunningPlugin) -> None:
+        running = own.running
+        self._write_files(host, running)
+        if rival := self._rival(running):
+            exclusive.withdraw(running, rival, self.kubelet)
+        try:
+            if not own.mend_without_restart() or (not self.plugin.driver and self._missed(own, own.listed())):
+                self.start(host, running)
+        except Failure as failure:
+            if failure.transient:
+                raise
+            self._give_up(host, running, failure)
+            return
+        with suppress(Unreachable):
+            if self.plugin in ALLOCATORS and own.listed() is not None:
+                state.update(allocator=self.plugin.unit)
+
+    def _give_up(self, host: Host, running: Kubelet, failure: Failure) -> None:
+        """Puts the allocator that last worked back, or raises the failure where there is none.
+
+        Each further try would take the old allocator's GPUs away for a while.
+        """
+        old = exclusive.predecessor(running, self.plugin)
+        if not old and failure.cause is not Cause.DRA_CHECKPOINT_CORRUPT:
+            raise failure
+        exclusive.withdraw(running, self.plugin, self.kubelet)
+        if not old:
+            host.given_up[self.circumstances(running)] = failure
+            raise failure
+        try:
+            self._keep_up(self._running(host, running, old))
+        except Failure as second:
+            why = f"{failure.message}; the {old.title} did not come back either: {second.message}"
+            raise Failure(failure.cause, why) from None
+        why = f"{failure.message}; the {old.title} is back, until `nodeagent start` tries again"
+        host.given_up[self.circumstances(running)] = Failure(failure.cause, why, severity="pending")

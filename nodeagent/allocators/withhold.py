@@ -1,0 +1,208 @@
+"""Rules on the GPUs, and withholds the plugin by that ruling. It waits for no other step, and for no plan."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.allocators import exclusive
+from nodeagent.config.schema import Health
+from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
+from nodeagent.health import faults, knowledge, ledger, paused
+from nodeagent.health.ruling import Known, Ruling, rule
+from nodeagent.kube import kubelet
+from nodeagent.kube.plugins import ALLOCATORS, DEVICE_PLUGIN
+from nodeagent.model.errors import Cause, Failure, Severity
+from nodeagent.nvidia import cuda
+from nodeagent.nvidia.fabric import FABRIC_MANAGER
+from nodeagent.nvidia.host import EVIDENCE, HARDWARE, Host, HostStep
+from nodeagent.nvidia.kernel import follower, xids
+from nodeagent.plan import inventory
+from nodeagent.system.stored import records, state
+from nodeagent.system.units import machines, systemd
+
+# The allocators' units do not start while it exists, so that systemd cannot bring one back.
+WITHHELD = "/run/nodeagent-withheld"
+_NVML_SECONDS = 10
+_SILENT_SECONDS = 15
+_PLUGIN_SECONDS = 1.5  # The plugin hears of an Xid as the agent does, and gets this long to withdraw the GPU.
+
+
+def _withheld(bar: Failure) -> Failure:
+    return Failure(bar.cause, f"{bar.message}; the plugin is withheld")
+
+
+def withholding(host: Host, settings: Health) -> Failure | None:
+    """Why no allocator may be started, or restarted. It looks anew, since an Xid may be a moment old."""
+    if settings.on_fault != "withhold":
+        return None
+    bar = rule(knowledge.gather(host, settings, expected_gpus=None)).bar
+    return _withheld(bar) if bar else None
+
+
+def has_recovered(host: Host, settings: Health, listed: set[str], since: float) -> bool:
+    """Whether each GPU that the plugin has withdrawn since it started had only faults that pass."""
+    missing = (
+        {gpu.address for gpu in host.nvml.last.gpus if gpu.devices - listed} if host.nvml.last else set()
+    )
+    seen = faults.without_superseded(host.kernel_log.seen())
+    recent = [event for event, each in seen.items() if each.at > since]
+    mild = {event.pci for event in recent if xids.passes(event, settings)}
+    grave = {event.pci for event in recent if not xids.passes(event, settings)}
+    return bool(missing) and missing <= mild - grave and not ledger.verdicts(host, settings, [])
+
+
+def _restart_if_short(host: Host) -> None:
+    """Only a restart makes the device plugin offer a GPU again."""
+    running, survey = kubelet.find(), host.nvml.last
+    if not (running and systemd.unit(unit := running.machine.unit(DEVICE_PLUGIN.unit)).active):
+        return
+    listed = running.allocatable()
+    if not survey or survey.whole(listed) + len(listed - survey.uuids) < len(survey.gpus) + len(survey.lost):
+        state.owe(unit)
+
+
+def clear(host: Host) -> None:
+    """The operator has reset the GPUs."""
+    if any(each.spoils_gpu for each in records.ledger().faults if each.boot_id == inventory.boot_id()):
+        with suppress(Failure):  # A kubelet that comes back has the same effect.
+            _restart_if_short(host)
+    ledger.clear(host)
+
+
+def _is_paused() -> bool:
+    """A record that cannot be read must not hide a fault. During a pause the engine applies nothing."""
+    with suppress(Failure, OSError):
+        return records.pause() is not None
+    return False
+
+
+def _flags() -> list[Path]:
+    return [machine.view / WITHHELD[1:] for machine in (machines.HOST, *machines.running())]
+
+
+def _exposes(host: Host, ruling: Ruling) -> bool:
+    """Whether a pod could still be given a barred GPU. Only the device plugin can leave one out."""
+    try:
+        if not (serving := exclusive.serving()):
+            return False
+        if serving[1] is not DEVICE_PLUGIN or ruling.gpus is None:
+            return True
+        gpus = {gpu.address: gpu for gpu in host.nvml.knowing(set(), _NVML_SECONDS).gpus}
+        listed = serving[0].allocatable()
+    except Failure:
+        return True
+    return any(address not in gpus or gpus[address].devices & listed for address in ruling.gpus)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Healthy(HostStep):
+    settings: Health
+    cluster: KubeletSettings
+    expected_gpus: int | None = None  # As the configuration has it.
+    cause = Cause.GPU_NEEDS_RESET
+    watches = (
+        EVIDENCE,
+        HARDWARE,
+        inventory.PCI,
+        FABRIC_MANAGER,
+        *(each.unit for each in ALLOCATORS),
+        kubelet.DEVICE_PLUGINS,
+    )
+    interval = 10
+    repairs = False
+    backoff = 0.05  # A plugin that could not be stopped is tried again within seconds.
+    urgent = True
+
+    def _withholds(self, ruling: Ruling) -> bool | None:
+        """None where too little is known to change anything."""
+        if self.settings.on_fault != "withhold" or ruling.is_clear:
+            return False
+        return True if ruling.bar else None
+
+    def check(self, host: Host) -> Verdict:
+        known = knowledge.gather(host, self.settings, self.expected_gpus)
+        host.ruling = ruling = rule(known)
+        withholds = self._withholds(ruling)
+        if withholds is not None and not _is_paused():
+            if any(flag.exists() != withholds for flag in _flags()):
+                return Drifted(ruling.bar.message if ruling.bar else "no fault stands")
+            if withholds and ruling.bar and _exposes(host, ruling):
+                return Drifted(f"{ruling.bar.message}; withholding the plugin")
+        if bar := ruling.bar:
+            failure = _withheld(bar) if withholds and not _is_paused() and not exclusive.serving() else bar
+            # For an outage, the step that has met it says more, and its error is the one to show.
+            is_fault = bar not in known.outages
+            severity: Severity = failure.severity if is_fault else "degraded"
+            return held(Failure(failure.cause, failure.message, severity=severity), poll=2)
+        return self._lesser_trouble(host, known) or Fine("no fault stands")
+
+    def _lesser_trouble(self, host: Host, known: Known) -> Waiting | None:
+        """What is no reason to keep pods away, or is none yet."""
+        if known.faults:
+            return held(known.faults[0][1], poll=self.interval)
+        if host.nvml.silent_for() > _SILENT_SECONDS and cuda.has_worked():
+            why = f"NVML has not answered for {_SILENT_SECONDS} s"
+            return held(Failure(Cause.NVML_HUNG, why, severity="degraded"))
+        if known.suspicions:
+            doing = "paused" if _is_paused() else "taking a second look"
+            return Waiting(f"{doing}: {known.suspicions[0].message}")
+        if _is_paused() and cuda.has_worked() and not paused.may_open_gpus():
+            return paused.NOT_ASKED
+        if blind := self.settings.nvml_events is False and host.kernel_log.blind:
+            why = f"{blind}, so no Xid is seen"
+            return held(Failure(Cause.HEALTH_UNKNOWN, why, severity="degraded"), poll=self.interval)
+        if waiting := faults.imex_recovery(host.nvml.last):
+            return held(waiting, poll=self.interval)
+        doubts = faults.doubts(host.kernel_log.seen(), host.nvml.last, self.settings)
+        if doubts := [each for each in doubts if each.pci not in host.nvml.ignored]:
+            suspect = Failure(Cause.GPU_SUSPECT, faults.words(doubts[0]), severity="warning")
+            return held(suspect, poll=self.interval)
+        return None
+
+    def apply(self, host: Host) -> None:
+        ruling = host.ruling
+        if not (self._withholds(ruling) and ruling.bar):
+            for flag in _flags():
+                flag.unlink(missing_ok=True)
+            return
+        try:
+            self._withhold(host, ruling)
+        except (Failure, OSError) as error:
+            why = f"{ruling.bar.message}; the plugin could not be withheld: {Failure.of(error).message}"
+            raise Failure(ruling.bar.cause, why) from None
+
+    def _withhold(self, host: Host, ruling: Ruling) -> None:
+        try:
+            for flag in _flags():
+                flag.touch()
+        finally:
+            if ruling.gpus and _exposes(host, ruling):
+                latest = max((each.at for each in host.kernel_log.seen().values()), default=0)
+                time.sleep(max(0, min(_PLUGIN_SECONDS, latest + _PLUGIN_SECONDS - time.monotonic())))
+            if _exposes(host, ruling) and (serving := exclusive.serving()):
+                exclusive.withdraw(*serving, self.cluster)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NvmlEventsHeard(HostStep):
+    settings: Health
+    cause = Cause.HEALTH_UNKNOWN
+    interval = 60
+    repairs = False
+
+    def check(self, host: Host) -> Verdict:
+        host.kernel_log.seen()
+        wanted = bool(
+            host.kernel_log.blind if self.settings.nvml_events == "auto" else self.settings.nvml_events
+        )
+        if wanted != host.kernel_log.hears_nvml:
+            return Drifted(f"{'starting' if wanted else 'ending'} the listener for NVML's events")
+        return Fine("NVML's events and the kernel's log" if wanted else "the kernel's log")
+
+    def apply(self, host: Host) -> None:
+        if host.kernel_log.hears_nvml:
+            follower.stop_listening()
+        else:
+            host.kernel_log.listen_to_nvml()

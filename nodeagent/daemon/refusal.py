@@ -1,0 +1,45 @@
+"""Carries a failure of the daemon's own into the graph, so that it is reported as any step's is."""
+
+from dataclasses import dataclass
+
+from nodeagent.engine.step import Verdict, held
+from nodeagent.model.errors import Cause, Failure, Severity
+from nodeagent.nvidia.host import Host, HostStep
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refused(HostStep):
+    reason: Cause
+    message: str
+    severity: Severity
+    sums_up = False
+
+    def check(self, host: Host) -> Verdict:
+        return held(Failure(self.reason, self.message, severity=self.severity), poll=self.interval)
+
+
+class ChangeRefused(Refused):
+    prepares_change = True
+
+
+def no_plan(failure: Failure) -> HostStep:
+    return Refused(id="plan", summary="plan", reason=failure.cause, message=failure.message, severity="error")
+
+
+def old_plan(failure: Failure) -> HostStep:
+    """The facts could not be gathered, so the last plan goes on."""
+    message = f"{failure.message}; the last plan stays"
+    return Refused(
+        id="plan", summary="plan", milestone="none", reason=failure.cause, message=message, severity="warning"
+    )
+
+
+def old_configuration(failure: Failure) -> HostStep:
+    return ChangeRefused(
+        id="configuration",
+        summary="configuration",
+        milestone="none",
+        reason=failure.cause,
+        message=f"{failure.message}; the last good configuration stays in force",
+        severity="pending",
+    )

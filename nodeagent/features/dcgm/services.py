@@ -1,0 +1,96 @@
+"""DCGM and its exporter. Nothing waits for them, and their failures only warn."""
+
+import socket
+import time
+from dataclasses import dataclass
+
+from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia.driver.packages.companions import Installed
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.system import files, programs
+from nodeagent.system.stored import state
+from nodeagent.system.units import systemd
+from nodeagent.system.web import http
+
+_START_SECONDS = 60
+_DROP_IN = """\
+# Written by nodeagent, which starts this unit once the driver works.
+[Service]
+{settings}Restart=always
+RestartSec=10
+StandardOutput=journal
+StandardError=journal
+"""
+
+
+@dataclass(frozen=True)
+class Service:
+    unit: str
+    program: str
+    cause: Cause
+
+
+DCGM = Service("nvidia-dcgm.service", "nv-hostengine", Cause.DCGM_FAILED)
+EXPORTER = Service("nvidia-dcgm-exporter.service", "dcgm-exporter", Cause.DCGM_EXPORTER_FAILED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Monitors(HostStep):
+    service: Service
+    packages: Installed
+    port: int
+    cause = Cause.DCGM_FAILED
+    watches = (DCGM.unit, EXPORTER.unit, *(str(systemd.drop_in(each.unit)) for each in (DCGM, EXPORTER)))
+    backoff = 30
+
+    def _drop_in(self) -> str:
+        if self.service is DCGM:
+            return _DROP_IN.format(settings="")
+        program = programs.find(self.service.program) or self.service.program
+        words = (program, "-f", "/etc/dcgm-exporter/default-counters.csv", "--address", f":{self.port}")
+        return _DROP_IN.format(settings=f"ExecStart=\nExecStart={systemd.command_line(*words)}\n")
+
+    def _answers(self) -> bool:
+        try:
+            if self.service is DCGM:
+                socket.create_connection(("127.0.0.1", self.port), 2).close()
+                return True
+            url = f"http://127.0.0.1:{self.port}/metrics"
+            with http.opened(url, self.service.cause, direct=True, seconds=10) as reply:
+                return b"DCGM_FI_" in reply.checked().body(16 << 20)
+        except (OSError, Failure):
+            return False
+
+    def check(self, host: Host) -> Verdict:
+        unit = self.service.unit
+        if missing := self.packages.missing():
+            return Drifted(f"installing {', '.join(missing)}")
+        if state.owes(unit) or files.read(systemd.drop_in(unit)) != self._drop_in():
+            return Drifted(f"{unit} needs its settings")
+        if not (systemd.unit(unit).active and self._answers()):
+            return Drifted(f"{unit} does not answer on port {self.port}")
+        return Fine(f"it answers on port {self.port}")
+
+    def apply(self, host: Host) -> None:
+        try:
+            if isinstance(self.packages.check(host), Drifted):
+                self.packages.apply(host)
+            self._start()
+        except (Failure, OSError) as error:
+            failure = Failure.of(error)
+            raise Failure(self.service.cause, failure.message, transient=failure.transient) from None
+
+    def _start(self) -> None:
+        unit, deadline = self.service.unit, time.monotonic() + _START_SECONDS
+        state.owe(unit)
+        files.write(systemd.drop_in(unit), self._drop_in())
+        if not (self.service is DCGM and systemd.unit(unit).active and self._answers()):
+            systemd.start(unit, self.service.cause, restart=True)
+        state.settle(unit)
+        while not self._answers():
+            if not systemd.unit(unit).active:
+                raise Failure(self.service.cause, systemd.obituary(unit))
+            if time.monotonic() > deadline:
+                raise Failure(self.service.cause, f"{unit} runs, but does not answer on port {self.port}")
+            time.sleep(0.25)

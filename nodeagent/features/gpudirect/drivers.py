@@ -1,0 +1,72 @@
+"""The extra drivers: GDRCopy, GPUDirect Storage and GPUDirect RDMA. The plugin waits for them."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia.host import HARDWARE, Host, HostStep
+from nodeagent.nvidia.kernel import devices
+from nodeagent.system import files, kernel, netlink
+
+FLAGS_FILE = Path("/run/nvidia/driver/.additional-drivers-flags")
+
+
+@dataclass(frozen=True)
+class Extra:
+    title: str
+    flag: str
+    module: str
+    first: tuple[str, ...] = ()
+
+
+GDRCOPY = Extra("GDRCopy", "GDRCOPY_ENABLED", "gdrdrv")
+GDS = Extra("GPUDirect Storage", "GDS_ENABLED", "nvidia_fs")
+# Loaded before the InfiniBand stack, as by a softdep, it is silently absent.
+RDMA = Extra(
+    "GPUDirect RDMA", "GPU_DIRECT_RDMA_ENABLED", "nvidia_peermem", ("ib_core", "mlx5_ib", "ib_uverbs")
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtraDrivers(HostStep):
+    enabled: tuple[Extra, ...]
+    cause = Cause.EXTRA_DRIVER_FAILED
+    watches = (HARDWARE, str(FLAGS_FILE), *(f"/sys/module/{each.module}" for each in (GDRCOPY, GDS, RDMA)))
+
+    def _flags(self) -> str:
+        return "".join(f"{each.flag}: {str(each in self.enabled).lower()}\n" for each in (GDRCOPY, GDS, RDMA))
+
+    def check(self, host: Host) -> Verdict:
+        if missing := [extra.module for extra in self.enabled if not kernel.has_loaded(extra.module)]:
+            return Drifted(f"loading {', '.join(missing)}")
+        if GDRCOPY in self.enabled and not os.path.exists("/dev/gdrdrv"):
+            return Drifted("/dev/gdrdrv is missing")
+        if files.read(FLAGS_FILE) != self._flags():
+            return Drifted(f"writing {FLAGS_FILE}")
+        loaded = ", ".join(extra.module for extra in self.enabled)
+        return Fine(f"{loaded} loaded" if loaded else "none is enabled")
+
+    def apply(self, host: Host) -> None:
+        files.write(FLAGS_FILE, self._flags())
+        problems = [problem for extra in self.enabled if (problem := self._load(extra))]
+        if (
+            GDRCOPY in self.enabled
+            and not os.path.exists("/dev/gdrdrv")
+            and (major := devices.major_of("gdrdrv"))
+        ):
+            devices.make_node("/dev/gdrdrv", major, 0)
+        devices.make_links()
+        if problems:
+            raise Failure(self.cause, "; ".join(problems))
+
+    def _load(self, extra: Extra) -> str | None:
+        for module in () if kernel.has_loaded(extra.module) else (*extra.first, extra.module):
+            if not kernel.has_loaded(module) and not (result := kernel.load(module)).ok:
+                why = [f"{extra.title} lacks {extra.module}: {result.why}"]
+                why += [f"the kernel says: {line}" for line in kernel.messages(f"{module}:")[-2:]]
+                if extra is RDMA:
+                    why.append(netlink.infiniband_links())
+                return "; ".join(why)
+        return None

@@ -1,0 +1,107 @@
+"""Finds the GPUs' faults, and keeps the ledger by which they outlast the kernel's log and the agent."""
+
+import time
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from nodeagent.config.schema import Health
+from nodeagent.health import faults
+from nodeagent.health.faults import Fault
+from nodeagent.model import paths
+from nodeagent.model.errors import Failure
+from nodeagent.nvidia import fabric
+from nodeagent.nvidia.host import Host
+from nodeagent.plan import inventory
+from nodeagent.system import kernel
+from nodeagent.system.stored import records, state
+from nodeagent.system.stored.records import Ledger
+
+_MEMORY_SECONDS = 30 * 86400
+_MOST_FAULTS = 500
+
+
+def restarted_fabric(host: Host) -> list[Fault]:
+    """Raises where systemd or the state cannot be read."""
+    first = state.load().fabric_run
+    if not (fabric.is_of_this_load(first) and faults.has_multicast(host.nvml.last)):
+        return []
+    if fabric.fabric_run() in (None, first):
+        return []
+    why = "it was restarted with no GPU reset, so NCCL's NVLS allocations fail"
+    return [Fault("fabric", "fabric manager", None, why)]
+
+
+def _observed(host: Host, settings: Health, after: int, also: list[Fault]) -> list[Fault]:
+    found = faults.in_log(host.kernel_log.seen(), settings, after)
+    if survey := host.nvml.last:
+        found += faults.in_survey(survey, (gpu.address for gpu in host.nvml.wanted()))
+    return [fault for fault in (*found, *also) if fault.pci not in host.nvml.ignored]
+
+
+def _updated(host: Host, stored: Ledger, observed: list[Fault]) -> Ledger:
+    boot, machine, now = inventory.boot_id(), inventory.machine(), time.time()
+    kept = []
+    for fault in stored.faults if stored.machine == machine else ():
+        if fault.boot_id == boot:
+            is_over = faults.has_ended(fault, host.nvml.last, host.kernel_log.seen())
+        else:
+            is_over = now - fault.at >= _MEMORY_SECONDS
+        if faults.lasts(fault) and not is_over:
+            kept.append(fault)
+    for fault in filter(faults.lasts, observed):
+        if not any((each.boot_id, each.pci, each.name) == (boot, fault.pci, fault.name) for each in kept):
+            kept.append(replace(fault, boot_id=boot, at=now))
+    if kept == list(stored.faults):
+        return stored
+    return replace(stored, machine=machine, faults=tuple(kept[-_MOST_FAULTS:]))
+
+
+def verdicts(host: Host, settings: Health, also: list[Fault]) -> list[tuple[Fault, Failure]]:
+    """The faults that stand, the worst first. Raises where the ledger cannot be read."""
+    with host.noting:
+        stored = records.ledger()
+        observed = _observed(host, settings, stored.cleared_in(inventory.boot_id()), also)
+        ledger = _updated(host, stored, observed)
+        if ledger is not stored:
+            with suppress(Failure, OSError):  # A full disk must not hide a fault.
+                records.save(paths.FAULTS, ledger)
+    boot = inventory.boot_id()
+    standing = [each for each in ledger.faults if each.boot_id == boot and each.pci not in host.nvml.ignored]
+    if not faults.has_multicast(host.nvml.last):  # An earlier release noted the restart on any GPU.
+        standing = [each for each in standing if each.kind != "fabric"]
+    standing += [each for each in observed if not faults.lasts(each)]
+    return faults.verdicts(standing, [each for each in ledger.faults if each.boot_id != boot], settings)
+
+
+def without_ledger(host: Host, settings: Health, also: list[Fault]) -> list[tuple[Fault, Failure]]:
+    """The faults that the kernel's log and NVML show now."""
+    return faults.verdicts(_observed(host, settings, -1, also), [], settings)
+
+
+def gone_from_bus(host: Host, expected: int | None, driver_has_worked: bool) -> list[str]:
+    """The addresses of the GPUs that a plugin may have offered in this boot, and that are there no longer."""
+    boot, present = inventory.boot_id(), {gpu.address for gpu in inventory.pci_gpus()}
+    with host.noting:
+        stored = records.ledger()
+        accepts_count = expected is not None and len(present) >= expected
+        remembers = stored.bus_boot == boot and driver_has_worked and not accepts_count
+        addresses = tuple(sorted(present.union(stored.bus) if remembers else present))
+        if (boot, addresses) != (stored.bus_boot, stored.bus):
+            with suppress(Failure, OSError):
+                records.save(paths.FAULTS, replace(stored, bus_boot=boot, bus=addresses))
+    return [each for each in addresses if each not in present and each not in host.nvml.ignored]
+
+
+def clear(host: Host) -> None:
+    """Forgets this boot's faults. What NVML still reports comes back at once."""
+    boot = inventory.boot_id()
+    host.kernel_log.seen()
+    with host.noting:
+        stored = records.ledger()
+        state.update(fabric_run=fabric.fabric_run() if kernel.has_loaded("nvidia") else None)
+        kept = tuple(each for each in stored.faults if each.boot_id != boot)
+        cleared = replace(stored, faults=kept, cleared_boot=boot, cleared_at=host.kernel_log.position, bus=())
+        records.save(paths.FAULTS, cleared)
+        host.nvml.last = None
+        host.kernel_log.forget()

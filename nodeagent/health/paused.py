@@ -1,0 +1,13 @@
+"""What the agent may still look at during a pause, in which the operator may reset the GPUs."""
+
+from nodeagent.engine.step import Waiting
+from nodeagent.nvidia.nvml.gpu_reset import PERSISTENCED
+from nodeagent.system.units import systemd
+
+NOT_ASKED = Waiting(f"paused: the GPUs are not asked while {PERSISTENCED} is stopped", poll=5)
+
+
+def may_open_gpus() -> bool:
+    """For a moment. A reset or an unload begins by stopping persistenced, which holds every GPU open."""
+    unit = systemd.unit(PERSISTENCED)
+    return unit.active or not unit.exists

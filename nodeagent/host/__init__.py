@@ -1,1 +1,0 @@
-"""Every effect on the machine, and every look at it."""

@@ -1,1 +1,0 @@
-"""Package managers: one contract, and apt and dnf behind it."""

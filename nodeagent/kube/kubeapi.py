@@ -1,0 +1,132 @@
+"""The Kubernetes API."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+from typing import TypeVar
+
+import msgspec
+
+from nodeagent import __version__
+from nodeagent.kube.kubeconfig import Kubeconfig, Unreachable
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.system.web import http
+
+RESOURCE_VERSIONS = ("v1", "v1beta2", "v1beta1")
+_SECONDS = 5
+T = TypeVar("T")
+
+
+class _Object(msgspec.Struct):
+    pass
+
+
+class _Version(msgspec.Struct):
+    version: str
+
+
+class _Group(msgspec.Struct):
+    versions: list[_Version]
+
+
+class _Attribute(msgspec.Struct):
+    string: str = ""
+
+
+class _Device(msgspec.Struct):
+    name: str = ""
+    attributes: dict[str, _Attribute] = {}
+    basic: "_Device | None" = None  # v1beta1 has the attributes here.
+
+
+class _Pool(msgspec.Struct, frozen=True, rename="camel"):
+    name: str
+    generation: int
+    resource_slice_count: int
+
+
+class _Spec(msgspec.Struct):
+    pool: _Pool
+    devices: list[_Device] | None = None
+
+
+class _Slice(msgspec.Struct):
+    spec: _Spec
+
+
+class _Slices(msgspec.Struct):
+    items: list[_Slice] | None
+
+
+def request(kubeconfig: Kubeconfig, method: str, path: str, body: object = None, **query: str) -> object:
+    """None where the server does not have it."""
+    return _exchange(kubeconfig, method, path, body, query, _Object)
+
+
+def read(kubeconfig: Kubeconfig, path: str, shape: type[T], **query: str) -> T | None:
+    return _exchange(kubeconfig, "GET", path, None, query, shape)
+
+
+def _exchange(
+    kubeconfig: Kubeconfig, method: str, path: str, body: object, query: dict[str, str], shape: type[T]
+) -> T | None:
+    cause = Cause.DRA_CREDENTIAL_FAILED
+    with ExitStack() as stack:
+        server, options = kubeconfig.connection(stack)
+        kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
+        options["headers"] |= {
+            "User-Agent": f"nodeagent/{__version__}",
+            "Content-Type": f"application/{kind}",
+        }
+        options |= {"method": method, "params": query} | ({"data": json.dumps(body)} if body else {})
+        try:
+            with http.opened(server + path, cause, direct=True, seconds=_SECONDS, **options) as reply:
+                answer = reply.body(8 << 20)
+        except Failure as failure:
+            raise Unreachable(failure.message) if failure.transient else failure from None
+    if reply.status == 404:
+        return None
+    if reply.status == 401:
+        kubeconfig.distrust()
+    if reply.status in (400, 401, 403, 422):
+        why = f"{server} answered HTTP {reply.status} to {method} {path}"
+        raise Failure(cause, f"{why} with the credential in {kubeconfig.path}")
+    try:
+        if reply.status in (200, 201):
+            return msgspec.json.decode(answer, type=shape)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise Unreachable(f"{server} does not answer as an API server does") from None
+    raise Unreachable(f"{server} answered HTTP {reply.status}")
+
+
+def resource_version(kubeconfig: Kubeconfig) -> str | None:
+    """The version of resource.k8s.io that has ResourceSlices, if the cluster serves one."""
+    group = read(kubeconfig, "/apis/resource.k8s.io", _Group)
+    served = {entry.version for entry in group.versions} if group else set()
+    return next((version for version in RESOURCE_VERSIONS if version in served), None)
+
+
+def _slices(version: str, node: str, driver: str) -> tuple[str, str]:
+    return f"/apis/resource.k8s.io/{version}/resourceslices", f"spec.nodeName={node},spec.driver={driver}"
+
+
+def published(kubeconfig: Kubeconfig, node: str, driver: str) -> set[str]:
+    """The devices, by UUID or else by name, in each pool's newest generation once that is whole."""
+    path, selector = _slices(resource_version(kubeconfig) or "v1", node, driver)
+    found = read(kubeconfig, path, _Slices, fieldSelector=selector)
+    specs = [item.spec for item in (found.items if found else None) or []]
+    counts = Counter(spec.pool for spec in specs)
+    newest = {pool.name: pool for pool in sorted(counts, key=lambda pool: pool.generation)}
+    whole = {pool for pool in newest.values() if counts[pool] == pool.resource_slice_count}
+    return {
+        (device.basic or device).attributes.get("uuid", _Attribute()).string or device.name
+        for spec in specs
+        if spec.pool in whole
+        for device in spec.devices or []
+    } - {""}
+
+
+def unpublish(kubeconfig: Kubeconfig, node: str, driver: str) -> None:
+    if version := resource_version(kubeconfig):
+        path, selector = _slices(version, node, driver)
+        request(kubeconfig, "DELETE", path, fieldSelector=selector)

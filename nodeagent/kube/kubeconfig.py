@@ -1,0 +1,129 @@
+"""A kubeconfig, as kubelet reads it. No error quotes it, or what its exec plugin prints."""
+
+import base64
+import json
+import os
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.system import processes, programs
+from nodeagent.system.units.machines import HOST, Machine
+
+_CAUSE = Cause.DRA_CREDENTIAL_FAILED
+_RENEW_SECONDS = 60
+_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_issued: dict["Kubeconfig", tuple[object, float, dict[str, Any]]] = {}
+
+
+class Unreachable(Exception):
+    """The API server is down or overloaded, which says nothing about this node."""
+
+
+def _entry(document: Any, kind: str, name: str) -> dict[str, Any]:
+    return dict(next(entry[kind] for entry in document[f"{kind}s"] if entry["name"] == name))
+
+
+@dataclass(frozen=True)
+class Kubeconfig:
+    path: str  # This, and every path in the file, is as its machine sees it.
+    machine: Machine = HOST
+    reader: int | None = None  # kubelet's pid. Its environment has the proxy, and what exec plugins need.
+
+    def connection(self, stack: ExitStack) -> tuple[str, dict[str, Any]]:
+        """The server, and options for requests. Read each time, because kubelet rotates its certificate."""
+        import yaml
+
+        try:
+            document = yaml.safe_load(self.machine.seen(self.path).read_bytes())
+            context = _entry(document, "context", document["current-context"])
+            cluster = _entry(document, "cluster", context["cluster"])
+            user = _entry(document, "user", context["user"])
+            if user.get("exec"):
+                user = self._from_plugin(user["exec"], cluster, stack)
+            server = str(cluster["server"]).rstrip("/")
+            options: dict[str, Any] = {"proxies": self._proxies(server, cluster), "headers": {}}
+            if cluster.get("insecure-skip-tls-verify"):
+                options["verify"] = False
+            elif authority := self._file(cluster, "certificate-authority", stack):
+                options["verify"] = authority
+            if certificate := self._file(user, "client-certificate", stack):
+                options["cert"] = certificate, self._file(user, "client-key", stack)
+            in_file = Path(self._file(user, "tokenFile", stack) or os.devnull).read_text()
+            if token := (in_file or user.get("token") or "").strip():
+                options["headers"]["Authorization"] = f"Bearer {token}"
+            if not (certificate or token):
+                raise Failure(_CAUSE, f"{self.path} has no client certificate, token or exec plugin")
+            return server, options
+        except OSError as error:
+            # kubelet writes these files once it has joined the cluster.
+            raise Unreachable(f"{error.filename}: {error.strerror}") from None
+        except (yaml.YAMLError, StopIteration, *_MISSHAPEN):
+            raise Failure(_CAUSE, f"{self.path} is not a valid kubeconfig") from None
+
+    def distrust(self) -> None:
+        _issued.pop(self, None)
+
+    def _file(self, section: dict[str, Any], key: str, stack: ExitStack) -> str | None:
+        if data := section.get(f"{key}-data"):
+            # Keys stay off the disk, and have no name. The bundled Python has no memfd_create.
+            memory = stack.enter_context(tempfile.TemporaryFile(buffering=0, dir="/dev/shm"))  # noqa: SIM115
+            memory.write(base64.b64decode(data))
+            return f"/proc/self/fd/{memory.fileno()}"
+        if not section.get(key):
+            return None
+        os.stat(path := self.machine.seen(Path(self.path).parent / section[key]))
+        return str(path)
+
+    def _environment(self) -> dict[str, str]:
+        return processes.environment(self.reader) if self.reader else {}
+
+    def _proxies(self, server: str, cluster: dict[str, Any]) -> dict[str, str]:
+        import requests  # Not requests.utils, which deadlocks with a thread that is importing requests.
+
+        variables = {key.lower(): value for key, value in self._environment().items()}
+        # As in Go, the loopback never goes through the environment's proxy.
+        direct = f"localhost,127.0.0.0/8,{variables.get('no_proxy', '')}"
+        exempt = requests.utils.should_bypass_proxies(server, direct)
+        proxy = cluster.get("proxy-url") or (None if exempt else variables.get("https_proxy"))
+        return {"all": str(proxy)} if proxy else {}
+
+    def _from_plugin(
+        self, plugin: dict[str, Any], cluster: dict[str, Any], stack: ExitStack
+    ) -> dict[str, Any]:
+        """Kept until it expires, because each run may be a request to the identity provider."""
+        asked, expires, user = _issued.get(self, (None, 0, {}))
+        if asked == plugin and time.time() < expires - _RENEW_SECONDS:
+            return user
+        spec: dict[str, Any] = {"interactive": False}
+        if plugin.get("provideClusterInfo"):
+            authority = Path(self._file(cluster, "certificate-authority", stack) or os.devnull).read_bytes()
+            encoded = base64.b64encode(authority).decode()
+            spec["cluster"] = {"server": cluster["server"], "certificate-authority-data": encoded}
+        request = {"apiVersion": plugin["apiVersion"], "kind": "ExecCredential", "spec": spec}
+        variables = self._environment() | {str(e["name"]): str(e["value"]) for e in plugin.get("env") or []}
+        variables["KUBERNETES_EXEC_INFO"] = json.dumps(request)
+        program = str(Path(self.path).parent / name if "/" in (name := plugin["command"]) else name)
+        inside = [programs.find("chroot") or "chroot", str(self.machine.view)] if self.machine.name else []
+        result = programs.run(
+            *inside, program, *map(str, plugin.get("args") or []), seconds=30, env=variables
+        )
+        try:
+            status = json.loads(result.output if result.ok else "")["status"]
+            expiry = status.get("expirationTimestamp")
+            expires = datetime.fromisoformat(expiry).timestamp() if expiry else float("inf")
+            user = {"token": status.get("token")} | {
+                f"client-{part.lower()}-data": base64.b64encode(status.get(f"client{part}Data", "").encode())
+                for part in ("Certificate", "Key")
+            }
+        except _MISSHAPEN:
+            raise Unreachable(f"the exec plugin {program} of {self.path} gave no credential") from None
+        for stale in [key for key in _issued if key.path == self.path]:
+            _issued.pop(stale, None)
+        _issued[self] = plugin, expires, user
+        return user

@@ -1,0 +1,135 @@
+"""The status document. Plain dictionaries, because `status` must start faster than dataclasses import."""
+
+from typing import Literal, TypedDict
+
+from nodeagent.model.errors import Cause, ErrorDocument, Failure
+
+Milestone = Literal["driver", "ready", "none"]  # A step of "none" holds nothing up.
+State = Literal[
+    "starting", "waiting", "ready", "degraded", "failed", "reboot-required", "paused", "no-gpu", "stopped"
+]
+StepState = Literal["pending", "running", "waiting", "done", "warning", "degraded", "failed"]
+PASSED: tuple[StepState, ...] = ("done", "warning", "degraded")
+
+
+class Condition(TypedDict):
+    type: str
+    status: str
+    reason: str
+    message: str
+    lastTransitionTime: str
+
+
+class StepStatus(TypedDict):
+    id: str
+    summary: str
+    milestone: Milestone
+    state: StepState
+    seconds: float
+    message: str
+    error: ErrorDocument | None
+
+
+class PendingChange(TypedDict):
+    """A change that is not in force yet, on a node that serves as it did."""
+
+    step: str
+    message: str
+    error: ErrorDocument | None  # Why it does not go ahead. None while it is being prepared.
+
+
+class Status(TypedDict):
+    version: int
+    state: State
+    sku: str | None
+    allocator: str | None
+    story: list[str]
+    conditions: list[Condition]
+    gpus: dict[str, int | None]
+    versions: dict[str, str | None]
+    steps: list[StepStatus]
+    warnings: list[str]
+    upgrade: str | None  # The phase of one that is under way.
+    error: ErrorDocument | None
+    # CLOCK_MONOTONIC. No verdict in the document is older than this.
+    checkedSince: float
+    validUntil: float | None  # CLOCK_MONOTONIC. After this, the document says nothing about the node.
+    pendingChange: PendingChange | None
+    applying: list[str]  # The summaries of the steps that are changing the node now.
+
+
+def blank(state: State) -> Status:
+    return {
+        "version": 1,
+        "state": state,
+        "sku": None,
+        "allocator": None,
+        "story": [],
+        "conditions": [],
+        "gpus": dict.fromkeys(("expected", "pci", "driver", "advertised")),
+        "versions": dict.fromkeys(("image", "kernel", "driver", "containerd")),
+        "steps": [],
+        "warnings": [],
+        "upgrade": None,
+        "error": None,
+        "checkedSince": 0.0,
+        "validUntil": None,
+        "pendingChange": None,
+        "applying": [],
+    }
+
+
+def stopped(last: Status | None, when: str) -> Status:
+    """With no daemon, nothing is known to hold now. The last steps and error stay, as history."""
+    return _unknown(last, "stopped", when, "AgentStopped", "the agent is not running")
+
+
+def expired(last: Status | None, when: str) -> Status:
+    """The daemon runs, but has not renewed its status, so none of its verdicts counts."""
+    why = "the agent has not renewed its status; it is stuck, or cannot write to /run"
+    error = Failure(Cause.STATUS_EXPIRED, why).document()
+    status = _unknown(last, "degraded", when, reason_of(error), why)
+    return status | {"steps": [], "warnings": [], "error": error, "pendingChange": None}
+
+
+def has_expired(status: Status) -> bool:
+    return status["error"] is not None and status["error"]["name"] == Cause.STATUS_EXPIRED.label
+
+
+def _unknown(last: Status | None, state: State, when: str, reason: str, message: str) -> Status:
+    status = (last or blank(state)).copy()
+    status["state"], status["applying"] = state, []
+    status["gpus"] = {**status["gpus"], "driver": None, "advertised": None}
+    status["conditions"] = [
+        {"type": kind, "status": "Unknown", "reason": reason, "message": message, "lastTransitionTime": when}
+        for kind in ("Ready", "DriverReady")
+    ]
+    return status
+
+
+def reason_of(error: ErrorDocument) -> str:
+    """The error's name in CamelCase, as a condition has it."""
+    return error["name"].title().replace("-", "")
+
+
+def steps_of(status: Status, milestone: Milestone) -> list[StepStatus]:
+    return [step for step in status["steps"] if step["milestone"] in ("driver", milestone)]
+
+
+def outcome(status: Status, milestone: Milestone) -> ErrorDocument | bool:
+    """True once the milestone is reached, False while it is on its way, or the error in its way."""
+    steps = steps_of(status, milestone)
+    if not steps:
+        return status["error"] or status["state"] == "no-gpu"
+    errors = {step["state"]: step["error"] for step in reversed(steps)}
+    if failed := errors.get("failed"):
+        return failed
+    if not all(step["state"] in PASSED for step in steps):
+        return False
+    # An error that is no step's, such as a status file that cannot be written, spoils `ready` too.
+    return errors.get("degraded") or (milestone == "ready" and _own_error(status)) or True
+
+
+def _own_error(status: Status) -> ErrorDocument | None:
+    is_a_steps = any(step["error"] == status["error"] for step in status["steps"])
+    return None if is_a_steps else status["error"]

@@ -1,0 +1,67 @@
+"""Which of the NVIDIA cards on the bus the agent leaves alone, each with its reason."""
+
+from nodeagent.config.schema import Config
+from nodeagent.model.facts import Facts, Module, PciDevice, branch_of, pci_address
+from nodeagent.nvidia import gpu_table
+from nodeagent.nvidia.driver import choice
+
+_BY_OPERATOR = "ignoreGpus names it"
+
+
+def ignored(config: Config, facts: Facts) -> dict[str, str]:
+    """The reasons by PCI address: the cards in `ignoreGpus`, and old ones that would hold the rest back."""
+    named = {pci_address(text) for text in config.ignore_gpus}
+    present = facts.gpus or ()
+    reasons = {card.address: _BY_OPERATOR for card in present if card.address in named}
+    rest = [card for card in present if card.address not in named and not card.reserved]
+    return reasons | _too_old(config, facts, rest)
+
+
+def _too_old(config: Config, facts: Facts, cards: list[PciDevice]) -> dict[str, str]:
+    """The older cards that the right driver for the newer ones cannot run.
+
+    A data centre GPU is given up only for a driver that is installed already. Any other old card, such as
+    one that is there for a monitor, never chooses the driver. A card that the driver has taken always stays.
+    """
+    kinds = {card: gpu_table.gpu(config, card.device, card.subsystem) for card in cards}
+    last_branch = max((kind.max_branch for kind in kinds.values()), default=0)
+    older = [card for card in cards if kinds[card].max_branch < last_branch and card.driver != "nvidia"]
+    if not older:
+        return {}
+
+    module: Module | None
+    installed = None if choice.is_set_by_operator(config) else facts.driver.usable
+    newer = tuple(kinds[card] for card in cards if card not in older)
+    if installed and not choice.objection(newer, installed.kind, branch_of(installed.version)):
+        module, branch = installed.kind, branch_of(installed.version)
+    else:
+        older = [card for card in older if not kinds[card].listed]
+        module, branch = choice.best_for(config, facts, tuple(kinds[c] for c in cards if c not in older))
+
+    driver = f"the {module} driver {branch}" if module else f"driver {branch}"
+    objections = {card.address: choice.objection((kinds[card],), module, branch) for card in older}
+    return {address: f"{why}, and the other GPUs get {driver}" for address, why in objections.items() if why}
+
+
+def warnings(config: Config, facts: Facts, reasons: dict[str, str]) -> list[str]:
+    """What the operator should know about the cards that are left alone."""
+    found = []
+    for card in facts.gpus or ():
+        if card.address not in reasons:
+            continue
+        if card.driver == "nvidia":
+            found.append(
+                f"{card.address} is in ignoreGpus, but it is bound to nvidia, so NVIDIA's plugins still "
+                "offer it to pods, and nothing watches its health; to hide it, run "
+                f"`driverctl set-override {card.address} pci-stub` on a drained node"
+            )
+        elif reasons[card.address] != _BY_OPERATOR:
+            found.append(
+                f"{card.address} is left out: {reasons[card.address]}; "
+                "put its address in ignoreGpus to end this warning"
+            )
+    if facts.gpus is not None:
+        on_bus = {card.address for card in facts.gpus}
+        absent = [text for text in config.ignore_gpus if pci_address(text) not in on_bus]
+        found += [f"ignoreGpus names {text}, and there is no NVIDIA GPU at that address" for text in absent]
+    return found

@@ -1,0 +1,164 @@
+"""Finds the NVIDIA driver that is loaded, the one on disk, and its library."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from nodeagent.model.facts import Driver, KernelModule, version_key
+from nodeagent.system import files, programs
+
+_VERSION = r"[1-9][0-9]{2,3}(?:\.[0-9]{1,4}){1,2}"
+_LIBRARY_DIRECTORIES = ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64", "usr/lib")
+
+
+def links(*names: str) -> tuple[str, ...]:
+    """Each place where a package may put a link of these names."""
+    return tuple(f"/{place}/{name}" for name in names for place in _LIBRARY_DIRECTORIES[:3])
+
+
+LIBRARY_LINKS = links("libnvidia-ml.so.1")
+
+
+def find_driver(root: Path = files.ROOT, kernel: str | None = os.uname().release) -> Driver:
+    path = library(root)
+    version = re.search(rf"\.so\.({_VERSION})$", path.name) if path else None
+    grid = os.path.isfile(files.inside(root, "usr/bin/nvidia-gridd"))
+    return Driver(
+        _loaded(root), on_disk(root, kernel) if kernel else None, version[1] if version else None, grid
+    )
+
+
+def newest_kernel() -> str:
+    """The one that boots next, as boot loaders choose by default."""
+    names = [
+        name
+        for name in files.listing("/lib/modules") or []
+        if os.path.exists(f"/lib/modules/{name}/modules.dep")
+    ]
+    return max(names, key=version_key, default=os.uname().release)
+
+
+def is_indexed(kernel: str, module: str) -> bool:
+    """A file's name may have hyphens where the module's has underscores."""
+    indexes = (files.read(f"/lib/modules/{kernel}/modules.{name}") or "" for name in ("dep", "builtin"))
+    return any(f"/{module}.ko" in index.replace("-", "_") for index in indexes)
+
+
+def unindexed(root: Path, kernel: str) -> Path | None:
+    """A sysext can add a module, but cannot add it to the index."""
+    directory = files.inside(root, f"lib/modules/{kernel}")
+    globs = (
+        f"{place}/nvidia.ko*" for place in ("extra", "extra/*", "updates", "video", "kernel/drivers/video")
+    )
+    return next((path for glob in globs for path in sorted(directory.glob(glob))), None)
+
+
+def parse_version_file(text: str) -> KernelModule | None:
+    match = re.match(
+        rf"NVRM version: NVIDIA UNIX (Open )?[^\n]*?Kernel Module[^\n]*?\s({_VERSION})\s", text[:500] + "\n"
+    )
+    return KernelModule(match[2], "open" if match[1] else "proprietary") if match else None
+
+
+def _loaded(root: Path) -> KernelModule | None:
+    bare = (files.read(files.inside(root, "sys/module/nvidia/version")) or "").strip()
+    found = parse_version_file(files.read(files.inside(root, "proc/driver/nvidia/version")) or "")
+    return found or (KernelModule(bare, None) if re.fullmatch(_VERSION, bare) else None)
+
+
+def module_file(root: Path, kernel: str) -> Path | None:
+    """The file that `modprobe nvidia` loads."""
+    index = files.read(files.inside(root, f"lib/modules/{kernel}/modules.dep")) or ""
+    # Debian's packages call it nvidia-current, or nvidia-current-open.
+    match = re.search(r"/nvidia(?:-current|-tesla(?:-[0-9]+)?)?(?:-open)?\.ko(?:\.\w+)?(?=:)", index)
+    if not match:
+        return unindexed(root, kernel)
+    name = index[index.rfind("\n", 0, match.start()) + 1 : match.end()]
+    path = files.inside(root, f"lib/modules/{kernel}/{name}")
+    return path if os.path.exists(path) else None
+
+
+def on_disk(root: Path, kernel: str) -> KernelModule | None:
+    path = module_file(root, kernel)
+    return describe(path) if path else None
+
+
+def describe(path: Path) -> KernelModule | None:
+    try:
+        return _describe(path.absolute(), (path.stat().st_ctime_ns, path.stat().st_ino))
+    except (OSError, ValueError):
+        return None
+
+
+def declared_firmware(root: Path, kernel: str) -> list[str]:
+    """The files under /lib/firmware that the module on disk may ask for."""
+    if not (path := module_file(root, kernel)):
+        return []
+    return programs.run("modinfo", "--field", "firmware", str(path.absolute()), seconds=10).output.split()
+
+
+@lru_cache(maxsize=8)
+def _describe(path: Path, _changed: object) -> KernelModule:
+    """Raises, so that a failed read is not cached."""
+    fields = dict(
+        re.findall(
+            r"^(version|license):\s+(.*)$", programs.run("modinfo", str(path), seconds=10).output, re.M
+        )
+    )
+    if not re.fullmatch(_VERSION, fields.get("version", "")):
+        raise ValueError(path)
+    return KernelModule(fields["version"], "open" if "GPL" in fields.get("license", "") else "proprietary")
+
+
+@dataclass(frozen=True)
+class LibraryCopy:
+    path: str  # As the host spells it.
+    file: Path  # What that leads to.
+    named_by: str | None  # The file of the linker's configuration that names its directory.
+
+    @property
+    def version(self) -> str | None:
+        found = re.search(rf"\.so\.({_VERSION})$", self.file.name)
+        return found[1] if found else None
+
+
+def _linker_directories(root: Path) -> Iterator[tuple[str, str | None]]:
+    """In the dynamic linker's order, each with the file that names it."""
+
+    def named_in(path: str) -> list[tuple[str, str | None]]:
+        lines = (files.read(files.inside(root, path)) or "").splitlines()
+        places = [line.partition("#")[0].strip() for line in lines]
+        return [(place.rstrip("/"), path) for place in places if place.startswith("/") and "\0" not in place]
+
+    for name in files.listing(files.inside(root, "etc/ld.so.conf.d")) or []:
+        if name.endswith(".conf"):
+            yield from named_in(f"/etc/ld.so.conf.d/{name}")
+    yield from named_in("/etc/ld.so.conf")
+    for place in _LIBRARY_DIRECTORIES:
+        yield f"/{place}", None
+
+
+def _is_32_bit(path: Path) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(5) == b"\x7fELF\x01"
+    return False
+
+
+def copies(name: str, root: Path = files.ROOT) -> list[LibraryCopy]:
+    """Every copy of a library that the dynamic linker could use, the one that it does use first."""
+    found = []
+    for directory, named_by in _linker_directories(root):
+        path = files.inside(root, f"{directory}/{name}")
+        if os.path.isfile(path) and not _is_32_bit(path):
+            found.append(LibraryCopy(f"{directory}/{name}", path.resolve(), named_by))
+    return found
+
+
+def library(root: Path = files.ROOT) -> Path | None:
+    """The file that libnvidia-ml.so.1 leads to."""
+    found = copies("libnvidia-ml.so.1", root)
+    return found[0].file if found else None

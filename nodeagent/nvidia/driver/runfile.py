@@ -1,0 +1,176 @@
+"""GRID: Azure's runfile, and the licence."""
+
+import os
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from nodeagent.config.schema import Runfile
+from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import Module, satisfies
+from nodeagent.model.log import note
+from nodeagent.nvidia.driver import baked, driverfiles, replacement
+from nodeagent.nvidia.driver.packages import toolchain
+from nodeagent.nvidia.driver.packages.recipes import driver_packages
+from nodeagent.nvidia.driver.packages.transactions import build_tools, install, vetted
+from nodeagent.nvidia.host import EVIDENCE, NVML_INTERVAL, Host, HostStep
+from nodeagent.nvidia.kernel.modules import GRIDD
+from nodeagent.system import disk, files, kernel, programs
+from nodeagent.system.packages.contract import Manager, Request, quote
+from nodeagent.system.stored import state
+from nodeagent.system.units import jobs, systemd
+from nodeagent.system.web import http
+
+_JOB = "nodeagent-runfile.service"
+# The runfile unpacks its installer into $TMPDIR and runs it there. Hardened hosts mount /tmp noexec.
+_WORK_DIRECTORIES = (paths.STATE.parent / "runfile", paths.PROGRAMS.parent / "runfile")
+
+
+def work_directory() -> Path:
+    """A place from which the runfile can run its installer."""
+    for directory in _WORK_DIRECTORIES:
+        if disk.allows_programs(directory):
+            return directory
+    places = " and ".join(map(str, _WORK_DIRECTORIES))
+    raise Failure(Cause.FILE_ACCESS_FAILED, f"the runfile cannot run, because {places} are mounted noexec")
+
+
+def installer_environment(directory: Path) -> list[str]:
+    """The variables for NVIDIA's installer. Unlike DKMS, it does not look for the kernel's compiler."""
+    environment = ["SYSTEMD_OFFLINE=1", f"TMPDIR={directory}"]
+    if (compiler := toolchain.compiler(os.uname().release)) and programs.find(compiler):
+        environment.append(f"CC={compiler}")
+    return environment
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunfileInstalled(HostStep):
+    runfile: Runfile
+    wanted: str
+    module: Module
+    reachable: bool
+    manager: Manager
+    stopgap: bool = field(compare=False)
+    cache_only: bool = False
+    cause = Cause.PACKAGE_INSTALL_FAILED
+
+    @property
+    def file(self) -> Path:
+        if self.runfile.url.startswith("file:"):
+            return Path(unquote(urlsplit(self.runfile.url).path))
+        return paths.DOWNLOADS / f"grid-{self.runfile.version}.run"
+
+    def check(self, host: Host) -> Verdict:
+        if self.cache_only:
+            return (
+                Fine(f"{self.file} is cached") if self.file.exists() else Drifted("the runfile is not cached")
+            )
+        found = driverfiles.find_driver()
+        fits = found.on_disk and found.on_disk.kind == self.module and found.on_disk.version == found.library
+        if (
+            fits
+            and found.grid
+            and found.library
+            and satisfies(found.library, self.wanted)
+            and not state.owes(_JOB)
+        ):
+            return Fine(f"GRID {found.library} is installed")
+        return Drifted(f"GRID {self.runfile.version} is not installed")
+
+    def apply(self, host: Host) -> None:
+        with replacement.reporting(self.stopgap, _JOB):
+            jobs.adopt(_JOB, self.manager.job_seconds)
+            disk.require(disk.DRIVER)
+            self._download()
+            if not self.cache_only:
+                disk.require({str(work_directory()): disk.RUNFILE_MIB})
+                self._install_build_tools()
+                self._make_way()
+                self._install()
+
+    def rehearse(self) -> None:
+        """Changes nothing. Raises the failure that `apply` would meet, as far as the host shows it."""
+        self._require_source()
+        disk.require({str(work_directory()): disk.RUNFILE_MIB})
+        if kernel.has_loaded("nvidia") and os.geteuid() == 0:  # Only root can see who has the GPUs open.
+            replacement.refuse_if_busy()
+
+    def _require_source(self) -> None:
+        if not self.file.exists() and (not self.reachable or self.runfile.url.startswith("file:")):
+            raise Failure(Cause.CACHED_PACKAGE_MISSING, f"there is no {self.file}")
+
+    def _install_build_tools(self) -> None:
+        manager, release = self.manager, os.uname().release
+        if not toolchain.missing_tools(release):
+            return
+        with manager.session():
+            manager.update()
+            if names := build_tools(manager, release):
+                request = Request(newest=names)
+                install(manager, request, vetted(manager, request))
+
+    def _download(self) -> None:
+        path, url, cause = self.file, self.runfile.url, Cause.DOWNLOAD_FAILED
+        self._require_source()
+        if not path.exists():
+            note(f"downloading {url}")
+            http.download(partial(http.opened, url, cause), path, cause, self.runfile.sha256)
+
+    def _make_way(self) -> None:
+        """The installer replaces another runfile's driver by itself, but not a package's."""
+        if kernel.has_loaded("nvidia"):
+            replacement.unload()
+        baked.remove()
+        if (library := driverfiles.library()) and self.manager.owns(library):
+            with self.manager.session():
+                self.manager.update()
+                request = Request(remove=sorted(driver_packages(self.manager.installed())))
+                vetted(self.manager, request, may_change=None, may_remove=True)
+                self.manager.carry_out(request)
+
+    def _install(self) -> None:
+        state.update(driver=self.runfile.version)
+        state.owe(_JOB)
+        command = ["sh", str(self.file), "--silent", "--dkms", f"--kernel-module-type={self.module}"]
+        directory = work_directory()
+        directory.mkdir(parents=True, exist_ok=True)
+        result = jobs.run(_JOB, [command], self.manager.job_seconds, installer_environment(directory))
+        files.remove(directory)
+        if why := quote(result.errors, "Error in (check ?sums|MD5)"):
+            if self.file.is_relative_to(paths.DOWNLOADS):
+                os.unlink(self.file)
+            raise Failure(Cause.DOWNLOAD_FAILED, f"{self.runfile.url} is corrupt: {why}")
+        if not result.ok:
+            raise Failure(self.cause, quote(result.errors, "ERROR") or result.why)
+        state.settle(_JOB)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Licensed(HostStep):
+    """An unlicensed vGPU passes every other check, and slows to nothing later."""
+
+    patience: float
+    nvml_seconds: float
+    cause = Cause.UNLICENSED
+    interval = NVML_INTERVAL
+    watches = (GRIDD, EVIDENCE)
+
+    def check(self, host: Host) -> Verdict:
+        # With no nvidia-gridd, another driver is serving for now, and only NVML's answer counts.
+        if programs.find("nvidia-gridd") and not systemd.unit(GRIDD).active:
+            return Drifted(f"{GRIDD} is not running")
+        gpus = host.nvml.survey(self.nvml_seconds).gpus
+        if unlicensed := [gpu.address for gpu in gpus if not gpu.licensed]:
+            if state.owes(GRIDD):
+                return Drifted(f"{GRIDD} was started before the device nodes existed")
+            then = Failure(self.cause, f"{', '.join(unlicensed)} has no licence")
+            return Waiting("waiting for the licence", patience=self.patience, then=then, poll=1)
+        return Fine("every GPU is licensed")
+
+    def apply(self, host: Host) -> None:
+        systemd.start(GRIDD, self.cause, restart=True)
+        state.settle(GRIDD)
+        host.nvml.forget()

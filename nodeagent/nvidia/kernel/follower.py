@@ -1,0 +1,121 @@
+"""Follows the kernel's log, which holds this boot only, and NVML's events where that log is out of reach."""
+
+import os
+import select
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from nodeagent.model.log import log
+from nodeagent.nvidia.kernel.xids import Event, Sighting, Tally
+from nodeagent.nvidia.nvml import sessions
+
+_PATH = "/dev/kmsg"
+_REPEAT_SECONDS = 5
+
+
+def _read(descriptor: int, rest: bytearray) -> Iterator[tuple[int, str]]:
+    """(sequence number, text) of what is there now."""
+    while True:
+        try:
+            if not (data := os.read(descriptor, 65536)):
+                return
+        except BlockingIOError:
+            return
+        except BrokenPipeError:  # The ring buffer overtook this reader.
+            continue
+        *lines, rest[:] = (bytes(rest) + data).split(b"\n")
+        del rest[65536:]
+        for line in lines:
+            head, _, text = line.decode(errors="replace").partition(";")
+            if (number := head.partition(",")[2].partition(",")[0]).isdecimal():
+                yield int(number[:20]), text.replace("\\x0a", " ")
+
+
+def records() -> Iterator[tuple[int, str]]:
+    """Raises OSError where the log may not be read."""
+    descriptor = os.open(_PATH, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield from _read(descriptor, bytearray())
+    finally:
+        os.close(descriptor)
+
+
+class Follower:
+    def __init__(self, tell: Callable[[], None] = lambda: None) -> None:
+        self.position = -1
+        self.blind: str | None = None  # Why the log cannot be read.
+        self._tally = Tally()
+        self._tell = tell
+        self._told = 0.0
+        self._descriptor: int | None = None
+        self._rest = bytearray()
+        self._reading = threading.Lock()
+        self._listener: sessions.Session | None = None
+
+    def seen(self) -> dict[Event, Sighting]:
+        """Up to this moment, so that a plugin's answer to an Xid is never judged without that Xid."""
+        self._catch_up()
+        return dict(self._tally.seen)
+
+    def forget(self) -> None:
+        self._tally.seen = {}
+
+    def counts(self) -> dict[Event, int]:
+        return {event: each.count for event, each in dict(self._tally.seen).items()}
+
+    def _catch_up(self) -> None:
+        with self._reading:
+            try:
+                if self.blind:
+                    return
+                if self._descriptor is None:
+                    self._descriptor = os.open(_PATH, os.O_RDONLY | os.O_NONBLOCK)
+                    follow = partial(self._follow, self._descriptor)
+                    threading.Thread(target=follow, name="kernel-log", daemon=True).start()
+                for position, text in _read(self._descriptor, self._rest):
+                    self.position = position
+                    if ("NVRM" in text or "Xid" in text) and (event := self._tally.parse(text)):
+                        self._count(event, text, position)
+            except OSError as error:
+                self.blind = f"{_PATH}: {error.strerror}"
+
+    def _follow(self, descriptor: int) -> None:
+        while not self.blind:
+            before = self.position
+            select.select([descriptor], [], [])
+            self._catch_up()
+            # This spaces the reads of a busy log, and of a plain file, which select never waits for.
+            time.sleep(0.25 if self.position != before else 1)
+
+    def _count(self, event: Event, text: str, position: int) -> None:
+        now = time.monotonic()
+        if not (sighting := self._tally.add(event, text, position, now)):
+            return
+        if str(sighting.count).rstrip("0") == "1":  # The first, the tenth, the hundredth.
+            times = f" ({sighting.count} times)" if sighting.count > 1 else ""
+            log.info(sighting.text + times, step="health")
+        if sighting.count == 1 or now > self._told + _REPEAT_SECONDS:
+            self._told = now
+            self._tell()
+
+    @property
+    def hears_nvml(self) -> bool:
+        return bool(self._listener and self._listener.is_open)
+
+    def listen_to_nvml(self) -> None:
+        if self._listener:
+            self._listener.close()
+        self._listener = sessions.start_after_changes(["events"], self._hear)
+
+    def _hear(self, line: str) -> None:
+        with suppress(ValueError):
+            address, number = line.split()
+            self._count(Event("xid", address, int(number)), f"NVML reports Xid {number}", self.position + 1)
+
+
+def stop_listening() -> None:
+    """Closes every NVML session of the agent's: the one for events, and the one that watches the GPUs."""
+    sessions.close_all()

@@ -1,0 +1,57 @@
+"""Resets the GPUs without a reboot, where the machine allows that."""
+
+import threading
+import time
+from contextlib import suppress
+
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia.nvml import sessions
+from nodeagent.nvidia.nvml.probe import Nvml
+from nodeagent.system import kernel, programs
+from nodeagent.system.units import systemd
+
+PERSISTENCED = "nvidia-persistenced.service"
+_PAUSES = (0, 1, 3, 6)
+_under_way = threading.Lock()
+
+
+def await_end() -> None:
+    """For a step that would otherwise put back what a reset has just taken out of its way."""
+    with _under_way:
+        pass
+
+
+def _reset() -> programs.Result:
+    """Tries a few times, because the toolkit's refresh unit opens the GPUs briefly after each load."""
+    for pause in _PAUSES:
+        time.sleep(pause)
+        result = programs.run("nvidia-smi", "--gpu-reset", seconds=600)
+        if result.ok or result.timed_out:
+            break
+    return result
+
+
+def reset_all(nvml: Nvml) -> programs.Result:
+    """Resets every GPU. The caller has made sure that no job and no allocator uses one.
+
+    nvidia-persistenced and nvidia_drm each hold the GPUs open, and Ubuntu's udev rule starts both as soon
+    as the driver loads. They are taken out for the reset, and put back whether or not it works.
+    """
+    with _under_way, sessions.kept_closed(), nvml.no_other_probe():
+        if programs.find("udevadm"):
+            programs.run("udevadm", "settle", "--timeout=30")
+        daemon = systemd.unit(PERSISTENCED)
+        had_daemon, had_drm = daemon.running or daemon.has_job, kernel.has_loaded("nvidia_drm")
+        try:
+            if had_daemon:
+                systemd.stop(PERSISTENCED, Cause.GPUS_BUSY)
+            if had_drm:
+                kernel.unload("nvidia_drm")  # If it stays, nvidia-smi says so below.
+            return _reset()
+        finally:
+            nvml.forget()
+            if had_drm:
+                kernel.load("nvidia_drm")
+            if had_daemon:
+                with suppress(Failure):  # The persistence step reports a daemon that does not come back.
+                    systemd.start(PERSISTENCED, Cause.UNIT_START_FAILED)

@@ -1,0 +1,398 @@
+"""Asks NVML and CUDA through a child process that can be killed."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import PciDevice
+from nodeagent.model.gpus import Survey, Trouble
+from nodeagent.model.log import log
+from nodeagent.nvidia.driver import driverchanges
+from nodeagent.nvidia.driver.driverfiles import find_driver
+from nodeagent.nvidia.kernel import obstacles
+from nodeagent.nvidia.nvml import sessions
+from nodeagent.nvidia.nvml.watch import Watch
+from nodeagent.plan import inventory
+from nodeagent.system import programs
+
+_TIMEOUT, _CORRUPT_INFOROM, _MISMATCH, _NOT_READY = 10, 14, 18, 27
+_CUDA_NO_LIBRARY, _CUDA_NO_DEVICE = -1, 100
+# These errors are about the process that asked: its rights, its memory, or a library that it cannot load.
+_NVML_OWN_ERRORS = (4, 12, 13, 17, 20)
+_CUDA_OWN_ERRORS = (2, 304)
+
+LOOKS_APART = 2  # Failures that are closer together may have one passing cause.
+_FRESH_SECONDS = 0.4
+_SECOND_LOOK_SECONDS = 1
+_WATCH_SECONDS = 4
+_SLOW_SECONDS = 10
+_SILENT_SECONDS = 15
+
+
+class ProbeBroken(Failure):
+    """The probe itself has failed, which says nothing about the driver."""
+
+
+def fabric_manager_version() -> str | None:
+    found = re.search(r"[0-9]+\.[0-9.]+", programs.run("nv-fabricmanager", "--version", seconds=5).output)
+    return found[0] if found else None
+
+
+def _vitals(survey: Survey | None) -> object:
+    if not survey:
+        return None
+    gpus = [
+        (gpu.persistent, gpu.licensed, gpu.fabric_state, gpu.fabric_status, gpu.wear) for gpu in survey.gpus
+    ]
+    return survey.lost, gpus
+
+
+def _needs_more_looks(survey: Survey | None) -> bool:
+    """These states become a verdict only if later surveys show them too."""
+    return survey is not None and any(gpu.is_off_fabric or not gpu.licensed for gpu in survey.gpus)
+
+
+def _copy(failure: Failure) -> Failure:
+    """The engine changes the severity of what a step raises, so no two steps may share one."""
+    return Failure(failure.cause, failure.message, transient=failure.transient, reboot=failure.reboot)
+
+
+def _mismatch() -> Failure:
+    driver = find_driver()
+    kernel = os.uname().release
+    shadow = (
+        obstacles.shadowed_library(driver)
+        or obstacles.shadowed_module(driver, kernel)
+        or obstacles.stale_initramfs(driver, kernel)
+    )
+    reboot_helps = not shadow and not (driver.on_disk and driver.on_disk.version != driver.library)
+    parts = [f"{driver} · fabric manager {fabric_manager_version() or 'none'}"]
+    if not shadow and (transaction := driverchanges.to_blame(driver)):
+        parts.append(f"changed by {transaction}")
+    if not reboot_helps:
+        parts.append("a reboot will not help")
+    if shadow:
+        parts.append(shadow.message)
+    return Failure(shadow.cause if shadow else Cause.DRIVER_MISMATCH, "; ".join(parts), reboot=reboot_helps)
+
+
+def _failure_of(code: int, text: str) -> Failure:
+    if code == _MISMATCH:
+        return _mismatch()
+    if code in _NVML_OWN_ERRORS:
+        return ProbeBroken(Cause.NVML_FAILED, text)
+    cause = Cause.CORRUPT_INFOROM if code == _CORRUPT_INFOROM else Cause.NVML_FAILED
+    return Failure(cause, text, transient=code in (_TIMEOUT, _NOT_READY))
+
+
+class Nvml:
+    """One fresh child at a time: probes that pile up on a slow or sick GPU only make it worse."""
+
+    def __init__(
+        self,
+        tell: Callable[[], None] = lambda: None,
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self._tell = tell  # Of news of the GPUs' health, of a trouble, and of a long silence.
+        self._clock, self._sleep = clock, sleep
+        self._turn = threading.RLock()
+        self._child: subprocess.Popen[str] | None = None
+        self._fresh_until = 0.0
+        self._strangers: set[str] = set()
+        self._watch = Watch(clock)
+        self._watched: object = None  # The watch's answer, with the vitals of the survey that followed it.
+        self._unanswered_since: float | None = None  # Of the surveys.
+        self._answered_at = float("-inf")
+        self._told_of_silence = False
+        self._looked_at = self._cuda_looked_at = 0.0  # When each trouble last counted a look.
+        self.trouble: Trouble | None = None
+        self.cuda_trouble: Trouble | None = None
+        self.cuda_is_due = True  # Whether cuInit must pass again before the record of it is believed.
+        self.last: Survey | None = None  # Of any age, for what changes only when the agent changes it.
+        self.surveyed_at = 0.0
+        self.ignored: frozenset[str] = frozenset()  # The addresses of the cards that are left alone.
+
+    def ignore(self, addresses: frozenset[str]) -> None:
+        """From now on, a survey sets these cards apart and changes nothing on them."""
+        if addresses != self.ignored:
+            self.ignored, self.last = addresses, None
+            self._watch.close()
+
+    def wanted(self) -> list[PciDevice]:
+        """The cards on the bus that a survey should have."""
+        return [gpu for gpu in inventory.pci_gpus() if not gpu.reserved and gpu.address not in self.ignored]
+
+    def no_other_probe(self) -> AbstractContextManager[object]:
+        """While this is held, no other thread opens the GPUs through NVML or CUDA."""
+        return self._turn
+
+    def forget(self) -> None:
+        self._fresh_until = 0
+
+    def start_over(self) -> None:
+        """The next survey and the next check of CUDA ask the driver anew."""
+        self.forget()
+        self.cuda_is_due = True
+
+    def discount_looks(self) -> None:
+        """Each trouble that stands needs a new look before it counts as confirmed."""
+        if trouble := self.trouble:
+            self.trouble, self._looked_at = Trouble(trouble.failure, looks=1), self._clock()
+        if trouble := self.cuda_trouble:
+            self.cuda_trouble, self._cuda_looked_at = Trouble(trouble.failure, looks=1), self._clock()
+
+    def silent_for(self) -> float:
+        """For how many seconds the driver has left the agent's questions unanswered.
+
+        Any answer ends the silence, so a long survey beside a watch that answers is none.
+        """
+        asked = [at for at in (self._unanswered_since, self._watch.unanswered_since) if at is not None]
+        if not asked or sessions.are_kept_closed():
+            return 0
+        return self._clock() - max(min(asked), self._answered_at, self._watch.answered_at)
+
+    def survey(self, seconds: float, *, persist: bool = False) -> Survey:
+        """With `persist`, turns persistence mode on first. Steps that ask together share one answer."""
+        with self._turn:
+            if not persist and self._clock() < self._fresh_until:
+                if self.trouble:
+                    raise _copy(self.trouble.failure)
+                if self.last:
+                    return self.last
+            return self._new_survey(seconds, "persist" if persist else "survey")
+
+    def knowing(self, uuids: set[str], seconds: float) -> Survey:
+        """The last survey, unless `uuids` has news for it, as after somebody else's change of MIG."""
+        if self.last and uuids <= self.last.uuids | self._strangers:
+            return self.last
+        survey = self.survey(seconds)
+        self._strangers = uuids - survey.uuids
+        return survey
+
+    def partition(self, changes: dict[str, list[tuple[int, int, int]] | None], seconds: float) -> None:
+        """Gives each GPU, by UUID, its instances as (profile id, start, size). None turns MIG off."""
+        with self._turn:
+            self.forget()
+            answer = self._ask(seconds, Cause.MIG_FAILED, "child", "partition", json.dumps(changes))
+        if "error" in answer:
+            raise Failure(Cause.MIG_FAILED, answer["text"])
+
+    def cuda(self, seconds: float) -> tuple[int, str]:
+        """What cuInit returns, and that in words. It makes no context, so it takes nothing from any job."""
+        with self._turn:
+            try:
+                answer = self._ask(seconds, Cause.CUDA_INIT_FAILED, "cuda_child")
+            except ProbeBroken:
+                raise
+            except Failure as failure:
+                self._note_cuda_trouble(failure)
+                raise
+            code, text = answer["error"], answer["text"]
+            if code in _CUDA_OWN_ERRORS:
+                raise ProbeBroken(Cause.CUDA_INIT_FAILED, text)
+            lacks_instances = self.last is not None and not any(gpu.devices for gpu in self.last.gpus)
+            if not code:
+                self.cuda_is_due = False
+                if self.cuda_trouble:
+                    self.cuda_trouble = None
+                    self._tell()
+            elif code != _CUDA_NO_LIBRARY and not (code == _CUDA_NO_DEVICE and lacks_instances):
+                self._note_cuda_trouble(Failure(Cause.CUDA_INIT_FAILED, text))
+            return code, text
+
+    def keep_current(self, seconds: float, may_open: Callable[[], bool]) -> None:
+        """Asks the watch, and surveys if that has news or no answer. In trouble it asks fresh children.
+
+        What it finds is in `last`, `trouble` and `cuda_trouble`. It raises only the agent's own troubles.
+        """
+        try:
+            if self.trouble:
+                self.survey(seconds)
+            else:
+                self._survey_if_changed(seconds, may_open)
+            if self.cuda_trouble and may_open():
+                self.cuda(seconds)
+        except ProbeBroken:
+            raise
+        except Failure:
+            return
+
+    def stop_watching(self) -> None:
+        self._watch.close()
+        self._tell_of_silence()
+
+    def _survey_if_changed(self, seconds: float, may_open: Callable[[], bool]) -> None:
+        answer = self._glance(seconds, may_open)
+        is_unchanged = answer is not None and (answer, _vitals(self.last)) == self._watched
+        if is_unchanged and not _needs_more_looks(self.last):
+            return
+        if sessions.are_kept_closed() or not may_open():
+            return
+        with self._turn:
+            if self.trouble:  # Another step has met it meanwhile.
+                return
+            self._watched = answer, _vitals(self._new_survey(seconds, "survey"))
+        if self._watch_is_late(seconds):  # The driver answers others, so this child is stuck alone.
+            self._watch.close()
+
+    def _glance(self, seconds: float, may_open: Callable[[], bool]) -> str | None:
+        """The answer of the child that stays up. None if it gives none in time, or cannot be had."""
+        if self._watch.is_open:
+            self._watch.ask()
+            self._wait_for(self._watch.has_replied, _WATCH_SECONDS)
+            return self._watch.answer
+        with self._turn:  # Opening a session is as much work for the driver as a survey is.
+            self._watch.open(self._ignored_in_nvml(), may_open)
+            self._watch.ask()
+            self._wait_for(self._watch.has_replied, seconds)
+            return self._watch.answer
+
+    def _watch_is_late(self, seconds: float) -> bool:
+        since = self._watch.unanswered_since
+        return since is not None and self._clock() - since >= seconds
+
+    def _ignored_in_nvml(self) -> list[str]:
+        return [address[-12:] for address in self.ignored]
+
+    def _new_survey(self, seconds: float, question: str) -> Survey:
+        before = self.last
+        try:
+            survey = self._look(seconds, question)
+            if not set(survey.lost) <= set(before.lost if before else ()):
+                # A lost GPU costs a reboot, and NVML's word for one is also its word for a passing error.
+                self._sleep(_SECOND_LOOK_SECONDS)
+                survey = self._look(seconds, question)
+        except ProbeBroken:
+            raise
+        except Failure as failure:
+            self._note_trouble(failure)
+            raise
+        finally:
+            self._tell_of_silence()
+        is_news = self.trouble is not None or _vitals(before) != _vitals(survey)
+        self.last, self.trouble, self.surveyed_at = survey, None, self._clock()
+        self._fresh_until = self.surveyed_at + _FRESH_SECONDS
+        if is_news:
+            self._tell()
+        return survey
+
+    def _look(self, seconds: float, question: str) -> Survey:
+        earlier = self._unanswered_since
+        self._unanswered_since = self._clock() if earlier is None else earlier
+        try:
+            answer = self._ask(seconds, Cause.NVML_FAILED, "child", question, *self._ignored_in_nvml())
+        except (ProbeBroken, OSError):
+            self._unanswered_since = earlier
+            raise
+        self._unanswered_since, self._answered_at = None, self._clock()
+        if "error" in answer:
+            raise _failure_of(answer["error"], answer["text"])
+        return self._without_ignored_losses(msgspec.convert(answer, Survey))
+
+    def _without_ignored_losses(self, survey: Survey) -> Survey:
+        """A lost GPU cannot tell its address. It is an ignored one if all the others answer."""
+        if survey.lost and self.ignored and all(survey.has(gpu.address) for gpu in self.wanted()):
+            return msgspec.structs.replace(survey, lost=())
+        return survey
+
+    def _note_trouble(self, failure: Failure) -> None:
+        if sessions.are_kept_closed():
+            self._unanswered_since = None
+            return
+        before = self.trouble
+        # A watch that does not answer is the first look. Alone it is no trouble: the driver may be slow.
+        if not before and self._watch_is_late(_WATCH_SECONDS + LOOKS_APART):
+            self.trouble, self._looked_at = Trouble(_copy(failure), looks=2), self._clock()
+        else:
+            self.trouble, self._looked_at = self._counted(failure, before, self._looked_at)
+        self._fresh_until = self._clock() + _FRESH_SECONDS
+        if self.trouble is not before:
+            self._tell()
+
+    def _note_cuda_trouble(self, failure: Failure) -> None:
+        if sessions.are_kept_closed():
+            return
+        before = self.cuda_trouble
+        self.cuda_trouble, self._cuda_looked_at = self._counted(failure, before, self._cuda_looked_at)
+        if self.cuda_trouble is not before:
+            self._tell()
+
+    def _counted(self, failure: Failure, before: Trouble | None, looked_at: float) -> tuple[Trouble, float]:
+        """The trouble after one more failure, and when it last counted a look."""
+        if not before:
+            return Trouble(_copy(failure), looks=1), self._clock()
+        if self._clock() - looked_at >= LOOKS_APART:
+            return Trouble(_copy(failure), before.looks + 1), self._clock()
+        if failure.message != before.failure.message:
+            return Trouble(_copy(failure), before.looks), looked_at
+        return before, looked_at
+
+    def _tell_of_silence(self) -> None:
+        """As it becomes long, and as a long one ends."""
+        is_long = self.silent_for() > _SILENT_SECONDS
+        if is_long != self._told_of_silence:
+            self._told_of_silence = is_long
+            self._tell()
+
+    def _wait_for(self, has_ended: Callable[[float], bool], seconds: float) -> bool:
+        """Waits a second at a time, to tell of a silence while it lasts. False if the time has run out."""
+        deadline = self._clock() + seconds
+        while not has_ended(max(0, min(1, deadline - self._clock()))):
+            if self._clock() >= deadline:
+                return False
+            if self.silent_for() > _WATCH_SECONDS and not self.trouble:
+                self._watch.ask()  # Its answer tells a slow driver from a hung one.
+            self._tell_of_silence()
+        self._tell_of_silence()
+        return True
+
+    def _ask(self, seconds: float, cause: Cause, module: str, *arguments: str) -> dict[str, Any]:
+        """The answer of a fresh child.
+
+        Raises ProbeBroken or OSError for the agent's own troubles. Any other Failure is the driver's silence.
+        """
+        if self._child and not _has_exited(self._child, 2):
+            raise Failure(Cause.NVML_HUNG, f"an earlier probe (pid {self._child.pid}) is stuck in the driver")
+        began = self._clock()
+        self._child = child = subprocess.Popen(
+            [sys.executable, "-I", "-m", f"nodeagent.nvidia.nvml.{module}", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={"PATH": programs.PATH},
+            text=True,
+            errors="replace",
+        )
+        if not self._wait_for(partial(_has_exited, child), seconds):
+            child.kill()
+            hung = Cause.NVML_HUNG if cause is Cause.NVML_FAILED else cause
+            raise Failure(hung, f"the probe gave no answer in {seconds:g} s and was killed")
+        output, errors = child.communicate()
+        self._child = None
+        if (took := self._clock() - began) > _SLOW_SECONDS:
+            log.warning(f"the driver is slow, but answers: it took {took:.0f} s")
+        try:
+            return dict(json.loads(output.splitlines()[-1]))
+        except (ValueError, IndexError):
+            why = f"the probe ended with status {child.returncode}: {programs.last_lines(errors, 1)}"
+            raise ProbeBroken(cause, why) from None
+
+
+def _has_exited(child: "subprocess.Popen[str]", seconds: float) -> bool:
+    """Waits that long. What the child prints meanwhile is kept for the next `communicate`."""
+    with suppress(subprocess.TimeoutExpired):
+        child.communicate(timeout=seconds)
+        return True
+    return False

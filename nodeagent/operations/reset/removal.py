@@ -1,0 +1,158 @@
+"""Takes back what the agent wrote, and nothing else. Safe to repeat: its records go last."""
+
+import re
+from pathlib import Path
+
+from nodeagent.allocators import exclusive
+from nodeagent.allocators.withhold import WITHHELD
+from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.features.dcgm.services import DCGM, EXPORTER
+from nodeagent.features.gpudirect.drivers import FLAGS_FILE
+from nodeagent.features.imex.host_daemon import IMEX
+from nodeagent.kube import kubelet
+from nodeagent.kube.plugins import PLUGINS
+from nodeagent.kube.runtimes import containerd, containerd_change, containerd_edits
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia import handover
+from nodeagent.nvidia.container.cdi import SPEC
+from nodeagent.nvidia.driver import replacement
+from nodeagent.nvidia.persistence import PERSISTENCED
+from nodeagent.system import files, kernel, programs, sysext
+from nodeagent.system.packages.contract import Manager, Request
+from nodeagent.system.stored import state
+from nodeagent.system.units import jobs, machines, systemd
+
+_CAUSE = Cause.UNIT_START_FAILED
+_KUBERNETES_SIDE = r"nvidia-device-plugin|dra-driver|datacenter-gpu-manager|dcgm"
+# Compilers, headers and DKMS stay, since other modules may have come to need them.
+_DRIVER_SIDE = r"nvidia|cuda|nvcuvid|nvoptix|nvlsm|nvsdm|gdr"
+_TOOLKIT = "container"
+
+
+def _owns_driver() -> bool:
+    return bool((stored := state.load()).driver or stored.sysexts)
+
+
+def refuse_if_busy(keep_driver: bool) -> None:
+    if not keep_driver and _owns_driver():
+        replacement.refuse_if_busy(upgrading=True)
+    if running := kubelet.find():
+        ours = [each for each in PLUGINS if exclusive.is_ours(running, each)]
+        if pods := [pod for plugin in ours for pod in exclusive.grantees(running, plugin)]:
+            raise Failure(Cause.GPUS_BUSY, f"the plugin has granted devices to {', '.join(pods[:8])}")
+        if not keep_driver and (pods := list(running.pods_with_gpus())):
+            raise Failure(Cause.GPUS_BUSY, f"the container runtime serves {', '.join(pods[:8])}")
+
+
+def _remove_marked(path: Path) -> bool:
+    if ours := bool(re.match("# Written by `?nodeagent", files.read(path) or "")):
+        path.unlink()
+    return ours
+
+
+def _remove_units(names: list[str]) -> None:
+    for machine in (machines.HOST, *machines.running()):
+        for unit in map(machine.unit, names):
+            if (drop_in := systemd.drop_in(unit)).exists():
+                systemd.stop(unit, _CAUSE)
+                if unit == IMEX:
+                    systemd.set_masked(unit, False)
+                drop_in.unlink()
+                files.remove_if_empty(drop_in.parent)
+            _remove_marked(systemd.unit_file(unit))
+
+
+def _remove_packages(manager: Manager, pattern: str, keep: str = "^$") -> None:
+    with manager.session():
+        ours = state.load().packages & manager.installed().keys()
+        if not (names := sorted(n for n in ours if re.search(pattern, n) and not re.search(keep, n))):
+            return
+        manager.forget_sources()
+        request = Request(remove=names)
+        if others := manager.simulate(request).removed - ours:
+            why = f"{manager.name} would also remove {', '.join(sorted(others)[:8])}, not the agent's"
+            raise Failure(Cause.PACKAGE_INSTALL_FAILED, f"{why}; use --keep-driver")
+        manager.carry_out(request)
+    for link in paths.UNITS.glob("*.wants/*"):
+        if re.search(pattern, link.name) and not link.exists():
+            link.unlink()
+
+
+def _restore_containerd() -> str | None:
+    """Returns why the runtime stays. The toolkit then stays too, or no container would start."""
+    containerd_edits.close()
+    if not paths.CONTAINERD_ORIGINAL.exists():
+        return None
+    running = systemd.unit(containerd.UNIT).active
+    if running and (others := systemd.stopped_with(containerd.UNIT)):
+        return f"restarting containerd would take {', '.join(others)} with it"
+    if not containerd_edits.undo(paths.CONTAINERD_ORIGINAL):
+        return "containerd's configuration has been edited since"
+    if running:
+        containerd_change.restart(containerd.socket())
+    paths.CONTAINERD_ORIGINAL.unlink()
+    return None
+
+
+def _remove_driver(manager: Manager | None) -> list[str]:
+    stored, stays = state.load(), _restore_containerd()
+    if _owns_driver() and kernel.has_loaded("nvidia"):
+        replacement.unload(upgrading=True)
+    _remove_units([PERSISTENCED])
+    files.remove(handover.LINK)
+    _remove_marked(handover.UNIT_FILE)
+    if names := [name for name in stored.sysexts if not (stays and _TOOLKIT in name)]:
+        for name in names:
+            sysext.link(name, None)
+        if not (result := sysext.refresh(600)).ok:
+            raise Failure(Cause.SYSEXT_MERGE_FAILED, result.why)
+    if manager:
+        _remove_packages(manager, _DRIVER_SIDE, keep=_TOOLKIT if stays else "^$")
+    if (
+        stored.driver
+        and (paths.DOWNLOADS / f"grid-{stored.driver}.run").exists()
+        and programs.find("nvidia-uninstall")
+    ):
+        jobs.run("nodeagent-runfile.service", [["nvidia-uninstall", "--silent"]], 1800)
+    for path in (
+        *Path("/etc/modprobe.d").glob("nodeagent*.conf"),
+        Path("/etc/modules-load.d/nodeagent.conf"),
+    ):
+        _remove_marked(path)
+    if _owns_driver():
+        files.remove(SPEC)
+    return [f"NVIDIA's container runtime, because {stays}"] if stays else []
+
+
+def remove(manager: Manager | None, settings: KubeletSettings, keep_driver: bool) -> list[str]:
+    """Returns what had to stay."""
+    sliced = state.load().mig
+    if running := kubelet.find():
+        for plugin in PLUGINS:
+            if exclusive.is_ours(running, plugin):
+                exclusive.withdraw(running, plugin, settings)
+    _remove_units([*(plugin.unit for plugin in PLUGINS), EXPORTER.unit, DCGM.unit, IMEX])
+    systemd.stop(jobs.REBOOT, _CAUSE)
+    if manager:
+        _remove_packages(manager, _KUBERNETES_SIDE)
+    left = [] if keep_driver else _remove_driver(manager)
+    for unit in (paths.GATE, paths.SERVICE):
+        if not systemd.is_masked(unit):
+            systemd.set_enabled(unit, False)
+            _remove_marked(paths.UNITS / unit)
+    for machine in (machines.HOST, *machines.running()):
+        files.remove(machine.file(paths.PROGRAMS.parent))
+        (machine.view / WITHHELD[1:]).unlink(missing_ok=True)
+        systemd.reload(machine)
+    for path in (FLAGS_FILE, paths.PRESET, paths.CSE_CONFIG, paths.STATUS, paths.TAGS, paths.PAUSE):
+        files.remove(path)
+    if not keep_driver:  # Otherwise a later reset needs the records.
+        linked = any(sysext.linked(name) for name in state.load().sysexts)
+        for path in list(paths.STATE.parent.glob("*")):
+            if not (linked and path == paths.SYSEXTS):
+                files.remove(path)
+    files.remove_if_empty(paths.STATE.parent)
+    if sliced:
+        left.append("the MIG mode, which `nvidia-smi -mig 0` turns off")
+    return left

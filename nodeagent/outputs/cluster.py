@@ -1,0 +1,166 @@
+"""Tells the cluster, from a thread of its own, so that an API server that is down holds nothing up."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from nodeagent.config.schema import Cluster, TimeSlicing
+from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.retry import pause_after
+from nodeagent.features.mig import layouts
+from nodeagent.kube import kubelet
+from nodeagent.kube.kubeconfig import Kubeconfig, Unreachable
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.gpus import Survey
+from nodeagent.model.log import log_failure
+from nodeagent.model.status import Status
+from nodeagent.outputs import node
+from nodeagent.outputs.labels import Board, labels
+from nodeagent.plan.planner import Plan
+from nodeagent.system import pci
+
+_LOOK_SECONDS = 5  # For a kubelet that has come or restarted, which costs the cluster nothing.
+_QUIET_SECONDS = 60  # The same, once all is told.
+_VERIFY_SECONDS = 300  # For the heartbeat, and for a Node that was made anew or edited.
+_PASSING_SECONDS = 5  # "In progress" is told only if it lasts.
+_BURST, _REFILL_SECONDS = 10, 30
+_WARN_AFTER_FAILURES = 5
+_RESEND_SECONDS = 4  # The first pause before a part that the server did not take is sent again.
+
+
+def labels_of(plan: Plan, survey: Survey | None, slicing: TimeSlicing | None) -> dict[str, str] | None:
+    config = plan.config
+    found = {node.AKS_LABEL: "enabled"} if plan.managed_by_aks else {}
+    if not config.cluster.labels:
+        return found
+    if not survey or (slicing is None and config.device_plugin.time_slicing.replicas > 1):
+        return None
+    addresses = [gpu.address for gpu in plan.facts.gpus or () if not gpu.reserved]
+    board = Board(
+        pci.product_name(),
+        frozenset(map(pci.pci_class, addresses)),
+        next(filter(None, map(pci.vgpu_host, addresses[:1])), None),
+    )
+    strategy = layouts.strategy(config.mig, survey)
+    return found | labels(survey, board, strategy, slicing or TimeSlicing())
+
+
+def _is_worse(news: node.News, last: node.News) -> bool:
+    """Whether the news ends `ready`, or asks for a cordon."""
+    ends_ready = last.status == "True" and news.status != "True"
+    return ends_ready or bool(news.cordon and not last.cordon)
+
+
+class Reporter:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.warning: Failure | None = None
+        self._wake = wake
+        self._changed = threading.Event()
+        self._sending = threading.Lock()
+        self._news: tuple[KubeletSettings, node.News] | None = None
+        self._identity: tuple[Kubeconfig, str] | None = None
+        self._since = 0.0
+        self._sent: object = None
+        self._delivered: node.News | None = None
+        self._announced: frozenset[str] | None = None
+        self._failures = 0
+        self._not_before = self._verify_at = self._rested_at = 0.0
+        threading.Thread(target=self._run, name="cluster", daemon=True).start()
+
+    def tell(self, settings: KubeletSettings, news: node.News | None) -> None:
+        if (latest := (settings, news) if news else None) != self._news:
+            self._news, self._since = latest, time.monotonic()
+            self._changed.set()
+
+    def take_leave(self, status: Status) -> None:
+        """A condition that nobody keeps up must not go on saying True. It waits only briefly."""
+        if self._news:
+            truth, reason, message = node.condition_of(status)
+            self.tell(self._news[0], replace(self._news[1], status=truth, reason=reason, message=message))
+            self._not_before = self._rested_at = 0
+            (last := threading.Thread(target=self._look, daemon=True)).start()
+            last.join(2)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                pause = self._look()
+            except Exception as error:  # Such as a shortage of descriptors, which must not end the thread.
+                self._fail(error, silent=False)
+                pause = _LOOK_SECONDS
+            self._changed.wait(pause)
+            self._changed.clear()
+
+    def _look(self) -> float:
+        """Returns the seconds until the next look."""
+        with self._sending:
+            now, latest = time.monotonic(), self._news
+            if not latest:
+                return _LOOK_SECONDS
+            settings, news = latest
+            # The credential outlives kubelet, whose end the Node must hear of too.
+            if found := kubelet.find():
+                self._identity = found.kubeconfig(settings), found.node_name(settings)
+            if not (running := self._identity):
+                return _LOOK_SECONDS
+            silent = news.settings == Cluster(False, False, False) and not (news.labels or news.cordon)
+            is_repeat = self._sent == (running, latest)
+            if is_repeat and silent and not self._failures:
+                return _QUIET_SECONDS
+            if is_repeat and now < self._verify_at:
+                return min(self._verify_at - now, _QUIET_SECONDS)
+            due = max(self._not_before, self._due(news))
+            if now < due:
+                return min(due - now, _LOOK_SECONDS)
+            try:
+                delivery = node.deliver(*running, news, self._announced)
+            except Exception as error:
+                self._fail(error, silent)
+                return 0
+            self._sent, self._delivered, self._announced = (running, latest), news, delivery.announced
+            if delivery.errors:
+                self._resend_later(delivery.errors, silent)
+            else:
+                self._failures = 0
+                self._verify_at = now + _VERIFY_SECONDS * random.uniform(0.8, 1)
+                self._warn(None)
+            if not is_repeat:
+                self._rested_at = max(self._rested_at, now) + _REFILL_SECONDS
+            return _LOOK_SECONDS
+
+    def _due(self, news: node.News) -> float:
+        """When the news may be sent. A node that flaps gets a burst, and then one update for each refill."""
+        rested = self._rested_at - _BURST * _REFILL_SECONDS
+        last = self._delivered
+        is_passing = news.reason == "InProgress"
+        if last and _is_worse(news, last):
+            rested = 0  # The way back still waits, which keeps a limit.
+        elif last and len(news.warnings) < len(last.warnings) and news.status == last.status:
+            is_passing = True  # A warning leaves for a moment whenever its step is checked anew.
+        return max(rested, self._since + _PASSING_SECONDS if is_passing else 0)
+
+    def _resend_later(self, errors: Mapping[str, Failure | Unreachable], silent: bool) -> None:
+        """Only the repeat waits: a part that is always refused must not delay the next news."""
+        self._failures += 1
+        pause = pause_after(self._failures, _RESEND_SECONDS) * random.uniform(0.5, 1)
+        self._verify_at = time.monotonic() + pause
+        refused = any(isinstance(error, Failure) for error in errors.values())
+        if not silent and (refused or self._failures >= _WARN_AFTER_FAILURES):
+            why = "; ".join(f"{part}: {error}" for part, error in errors.items())
+            self._warn(Failure(Cause.REPORT_FAILED, why, severity="warning"))
+
+    def _fail(self, error: Exception, silent: bool) -> None:
+        self._failures += 1
+        self._not_before = time.monotonic() + pause_after(self._failures, 1) * random.uniform(0.5, 1)
+        if not silent and (self._failures >= _WARN_AFTER_FAILURES or not isinstance(error, Unreachable)):
+            why = str(error) if isinstance(error, Unreachable) else Failure.of(error).message
+            self._warn(Failure(Cause.REPORT_FAILED, why, severity="warning"))
+
+    def _warn(self, failure: Failure | None) -> None:
+        if failure and not self.warning:
+            log_failure(failure, step="cluster")
+        if str(failure) != str(self.warning):
+            self.warning = failure
+            self._wake()

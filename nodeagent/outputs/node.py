@@ -1,0 +1,263 @@
+"""Brings the Node object up to date, sending only what differs."""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NotRequired, TypedDict
+
+from nodeagent.config.schema import Cluster
+from nodeagent.kube import kubeapi
+from nodeagent.kube.kubeconfig import Kubeconfig, Unreachable
+from nodeagent.model.errors import Failure
+from nodeagent.model.status import Status, reason_of
+from nodeagent.system.stored import statusfile
+
+CONDITION = "GPUReady"
+WARNING_CONDITION = "GPUWarning"
+MAINTENANCE_LABEL = "nodeagent/maintenance"
+AKS_LABEL = "kubernetes.azure.com/dcgm-exporter"
+_EVENTS = "/api/v1/namespaces/default/events"
+_OWNED = "nodeagent/labels"  # The annotation that lists the labels which the agent may remove.
+_OWNED_BY_NFD = "nfd.node.kubernetes.io/feature-labels"
+_CORDONED = "nodeagent/cordoned"
+_TIMESTAMP = "nvidia.com/gfd.timestamp"
+_HEARTBEAT_AGE = 200  # A heartbeat that is older is renewed at the next look, which comes within 5 minutes.
+
+
+_Condition = dict[str, str | None]
+
+
+class _Metadata(TypedDict, total=False):
+    resourceVersion: str
+    labels: dict[str, str] | None
+    annotations: dict[str, str] | None
+
+
+class _Spec(TypedDict, total=False):
+    unschedulable: bool
+
+
+class _Status(TypedDict, total=False):
+    conditions: list[_Condition] | None
+
+
+class _Node(TypedDict):
+    metadata: _Metadata
+    spec: NotRequired[_Spec]
+    status: _Status
+
+
+@dataclass(frozen=True)
+class News:
+    settings: Cluster
+    labels: Mapping[str, str] | None  # None while they are unknown, and the old ones stay.
+    status: str
+    reason: str
+    message: str
+    cordon: bool | None = None  # None leaves the Node as it is.
+    warnings: tuple[tuple[str, str], ...] = ()  # The reason and the message of each.
+
+
+NOTHING = News(Cluster(False, False, False), {}, "", "", "", False)  # Takes back all that was said.
+
+
+def condition_of(status: Status) -> tuple[str, str, str]:
+    """Its message stays the same through a bring-up, so that the steps cost no request each."""
+    ready, error = status["conditions"][0], status["error"]
+    if ready["status"] == "False" and error:
+        return "False", reason_of(error), f"E{error['code']} {error['name']}: {error['message']}"[:1000]
+    if ready["reason"] == "InProgress":
+        return "False", "InProgress", "the GPUs are not ready yet; see `nodeagent status`"
+    return ready["status"], ready["reason"], ready["message"]
+
+
+def warnings_of(failures: Iterable[Failure]) -> tuple[tuple[str, str], ...]:
+    """One for each cause, with the changes that are not in force first."""
+    found: dict[str, str] = {}
+    for failure in sorted(failures, key=lambda failure: failure.severity != "pending"):
+        cause = failure.cause
+        found.setdefault(
+            reason_of(failure.document()), f"E{cause.code} {cause.label}: {failure.message}"[:500]
+        )
+    return tuple(found.items())
+
+
+def _owned(metadata: _Metadata) -> set[str]:
+    """The labels that the agent has set, and so may remove."""
+    return set((metadata.get("annotations") or {}).get(_OWNED, "").split(",")) - {""}
+
+
+def _patch_of(changes: Mapping[str, str | None], owned: set[str]) -> dict[str, Any]:
+    return {"metadata": {"labels": changes, "annotations": {_OWNED: ",".join(sorted(owned)) or None}}}
+
+
+def label_patch(metadata: _Metadata, wanted: Mapping[str, str]) -> dict[str, Any] | None:
+    """The patch for all labels but AKS's, or None if they are right."""
+    labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
+    theirs = set(annotations.get(_OWNED_BY_NFD, "").split(","))  # GPU Feature Discovery itself runs here.
+    ours = {key: value for key, value in wanted.items() if key not in theirs and key != AKS_LABEL}
+    stamped = any(key.startswith("nvidia.com/") for key in ours) and _TIMESTAMP not in theirs
+    owned = set(ours) | (_owned(metadata) & {AKS_LABEL})
+    if stamped:
+        owned.add(_TIMESTAMP)
+    gone = _owned(metadata) - theirs - owned
+    changes: dict[str, str | None] = {key: None for key in gone if key in labels}
+    changes |= {key: value for key, value in ours.items() if labels.get(key) != value}
+    if not changes and owned == _owned(metadata):
+        return None
+    if stamped:
+        changes[_TIMESTAMP] = str(int(time.time()))
+    return _patch_of(changes, owned)
+
+
+def aks_label_patch(metadata: _Metadata, wanted: Mapping[str, str]) -> dict[str, Any] | None:
+    """The patch for AKS's label alone, because AKS may refuse any patch that changes a label of its own.
+
+    A label that kubelet registered the Node with is not the agent's, and is never removed.
+    """
+    value, owned = wanted.get(AKS_LABEL), _owned(metadata)
+    if value is None:
+        return _patch_of({AKS_LABEL: None}, owned - {AKS_LABEL}) if AKS_LABEL in owned else None
+    if (metadata.get("labels") or {}).get(AKS_LABEL) == value:
+        return None
+    return _patch_of({AKS_LABEL: value}, owned | {AKS_LABEL})
+
+
+def cordon_patch(node: _Node, news: News) -> dict[str, Any] | None:
+    """A cordon that was there first is somebody else's, and is never lifted."""
+    ours = _CORDONED in (node["metadata"].get("annotations") or {})
+    cordoned = node.get("spec", {}).get("unschedulable")
+    if not ((news.cordon and not cordoned) or (news.cordon is False and ours)):
+        return None
+    # With the version, the patch fails if somebody has cordoned the Node meanwhile.
+    metadata = {
+        "resourceVersion": node["metadata"].get("resourceVersion"),
+        "annotations": {_CORDONED: news.reason if news.cordon else None},
+    }
+    return {"metadata": metadata, "spec": {"unschedulable": news.cordon or None}}
+
+
+def _event(name: str, kind: str, reason: str, message: str) -> dict[str, Any]:
+    now = statusfile.timestamp()
+    return {
+        "metadata": {"generateName": f"{name[:200]}."},
+        # kubectl describe finds a Node's events by a uid that is its name, as kubelet writes it.
+        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": name, "uid": name},
+        "source": {"component": "nodeagent", "host": name},
+        "type": kind,
+        "reason": reason,
+        "message": message,
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+
+
+def _change(kind: str, old: _Condition, new: _Condition | None, now: float, beats: bool) -> _Condition | None:
+    """One condition's part of the patch. With no `new`, the condition goes."""
+    if new is None:
+        return {"type": kind, "$patch": "delete"} if old else None
+    recently, stamp = statusfile.timestamp(now - _HEARTBEAT_AGE), statusfile.timestamp(now)
+    is_fresh = recently <= (old.get("lastHeartbeatTime") or "") <= stamp
+    if new.items() <= old.items() and (is_fresh or not beats):
+        return None
+    since = old.get("lastTransitionTime") if old.get("status") == new["status"] else None
+    return {"type": kind, **new, "lastHeartbeatTime": stamp, "lastTransitionTime": since or stamp}
+
+
+def _condition_patch(node: _Node, news: News, now: float) -> dict[str, Any] | None:
+    ready: _Condition | None = None
+    warning: _Condition | None = None
+    if news.settings.condition:
+        ready = {"status": news.status, "reason": news.reason, "message": news.message}
+        if news.warnings:
+            message = "; ".join(message for _, message in news.warnings)
+            warning = {"status": "True", "reason": news.warnings[0][0], "message": message}
+    changes = [
+        _change(CONDITION, _condition(node, CONDITION), ready, now, beats=True),
+        _change(WARNING_CONDITION, _condition(node, WARNING_CONDITION), warning, now, beats=False),
+    ]
+    return {"status": {"conditions": list(filter(None, changes))}} if any(changes) else None
+
+
+def _condition(node: _Node, kind: str) -> _Condition:
+    return next((each for each in node["status"].get("conditions") or [] if each.get("type") == kind), {})
+
+
+def _announced_by(node: _Node, news: News) -> frozenset[str]:
+    """The reasons that an earlier run of the agent has told the Node, and so has sent Events for."""
+    told = _condition(node, WARNING_CONDITION).get("message") or ""
+    warned = {reason for reason, message in news.warnings if message in told}
+    return frozenset({_condition(node, CONDITION).get("reason") or "", *warned})
+
+
+@dataclass
+class Delivery:
+    """What came of one update of the Node."""
+
+    announced: frozenset[str]  # The reasons that stand, and for which no Event is owed.
+    errors: dict[str, Failure | Unreachable] = field(default_factory=dict)  # By the part that was not taken.
+
+
+def _read(kubeconfig: Kubeconfig, name: str) -> _Node:
+    if node := kubeapi.read(kubeconfig, f"/api/v1/nodes/{name}", _Node):
+        return node
+    raise Unreachable(f"the cluster has no Node {name}")
+
+
+def deliver(kubeconfig: Kubeconfig, name: str, news: News, announced: frozenset[str] | None) -> Delivery:
+    """Send the condition, the cordon, the labels and the Events, each whatever became of the others.
+
+    `announced` is that of the last delivery. Without one, the Node's condition tells what was announced.
+    Raises if the Node cannot be read.
+    """
+    path, now = f"/api/v1/nodes/{name}", time.time()
+    node = _read(kubeconfig, name)
+    if announced is None:
+        announced = _announced_by(node, news)
+    delivery = Delivery(frozenset())
+
+    def send(part: str, method: str, to: str, body: dict[str, Any] | None) -> bool:
+        """Returns whether there was something to send, and the server took it."""
+        if body is None:
+            return False
+        try:
+            kubeapi.request(kubeconfig, method, to, body)
+        except (Failure, Unreachable) as error:
+            delivery.errors[part] = error
+            return False
+        return True
+
+    changed = send("the condition", "PATCH", f"{path}/status", _condition_patch(node, news, now))
+    if changed and cordon_patch(node, news):
+        node = _read(kubeconfig, name)  # The cordon names the Node's version, which has just changed.
+    send("the cordon", "PATCH", path, cordon_patch(node, news))
+    if news.labels is not None:
+        metadata = node["metadata"]
+        patch = label_patch(metadata, news.labels)
+        if patch and send("the labels", "PATCH", path, patch):
+            owned = patch["metadata"]["annotations"][_OWNED] or ""
+            metadata["annotations"] = (metadata.get("annotations") or {}) | {_OWNED: owned}
+        send(f"the label {AKS_LABEL}", "PATCH", path, aks_label_patch(metadata, news.labels))
+    events = [("Normal" if news.status == "True" else "Warning", news.reason, news.message)]
+    events += [("Warning", reason, message) for reason, message in news.warnings if reason != news.reason]
+    for kind, reason, message in events:
+        is_owed = news.settings.events and reason not in (*announced, "InProgress", "AgentStopped")
+        if not is_owed or send("the Event", "POST", _EVENTS, _event(name, kind, reason, message)):
+            delivery.announced |= {reason}
+    return delivery
+
+
+def update(kubeconfig: Kubeconfig, name: str, news: News, announced: frozenset[str] | None) -> None:
+    """Deliver the news once, for a command. Raises the first error, after all the parts were tried."""
+    for error in deliver(kubeconfig, name, news, announced).errors.values():
+        raise error
+
+
+def withdraw_verdict(kubeconfig: Kubeconfig, name: str, reason: str, message: str) -> None:
+    """Makes the condition Unknown, if the Node has it, and leaves all else as it is."""
+    if old := _condition(_read(kubeconfig, name), CONDITION):
+        new: _Condition = {"status": "Unknown", "reason": reason, "message": message}
+        if change := _change(CONDITION, old, new, time.time(), beats=False):
+            patch = {"status": {"conditions": [change]}}
+            kubeapi.request(kubeconfig, "PATCH", f"/api/v1/nodes/{name}/status", patch)

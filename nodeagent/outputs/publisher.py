@@ -1,0 +1,153 @@
+"""All who hear of the status: its file, the metrics, systemd, kured, AKS's telemetry and the cluster."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from nodeagent.config.schema import Config
+from nodeagent.daemon.planning import Work
+from nodeagent.engine.progress import Progress
+from nodeagent.health.ruling import Ruling
+from nodeagent.model.errors import Cause, Failure, Severity
+from nodeagent.model.log import log_failure
+from nodeagent.model.status import PASSED, Status
+from nodeagent.nvidia.host import Host
+from nodeagent.outputs import cluster, metrics, node
+from nodeagent.outputs.telemetry import Telemetry
+from nodeagent.system import files
+from nodeagent.system.stored import statusfile
+
+REBOOT_MARK = "*** nodeagent: the GPUs need a reboot ***\n"
+_METRICS_SECONDS = 60
+
+
+def cordon_wanted(config: Config, ruling: Ruling, status: Status) -> bool | None:
+    """None leaves the Node as it is."""
+    if ruling.bar and config.health.cordon:
+        return True
+    return False if status["state"] == "ready" else None
+
+
+def reboot_wanted(ruling: Ruling, progress: Sequence[Progress]) -> bool | None:
+    """None leaves the sentinel as it is, since one from before a restart of the agent may still be right."""
+    change_needs_one = any(entry.error and entry.error.cause is Cause.REBOOT_REQUIRED for entry in progress)
+    if ruling.reboot or change_needs_one:
+        return True
+    states = [entry.state for entry in progress if entry.step.milestone == "driver"]
+    steps_have_answered = "failed" in states or all(state in PASSED for state in states)
+    return False if steps_have_answered and (ruling.bar or ruling.is_clear) else None
+
+
+class Outputs:
+    def __init__(
+        self, host: Host, reporter: cluster.Reporter, wake: Callable[[], None], show: Callable[[str], None]
+    ) -> None:
+        self._host = host
+        self._reporter = reporter
+        self._wake = wake
+        self._show = show
+        self._telemetry = Telemetry()
+        self._labelled: tuple[object, dict[str, str] | None] = None, None
+        self._has_told = False
+        self._written: dict[str, object] = {}
+        self._failing: dict[str, Failure] = {}
+
+    def troubles(self) -> dict[str, Failure]:
+        """The outputs that cannot be written, by name."""
+        warning = self._reporter.warning
+        return self._failing | ({"cluster": warning} if warning else {})
+
+    def publish(
+        self, work: Work, status: Status, progress: Sequence[Progress], troubles: Mapping[str, Failure]
+    ) -> float:
+        """Returns when it must be called again, so that the status does not expire."""
+        config, now = work.config, self._host.clock()
+        failures = {entry.step.id: entry.error for entry in progress if entry.error} | dict(troubles)
+        warnings = {step: each for step, each in failures.items() if each.severity in ("pending", "warning")}
+
+        period = now // statusfile.RENEW_SECONDS
+        self._write("status", (status, period), lambda: statusfile.publish(status, now), "degraded")
+        line = f"{status['state']}: {status['conditions'][0]['message']}"
+        self._write("systemd", line, lambda: self._show(line))
+
+        repairs = {entry.step.id: entry.repaired for entry in progress}
+        counts = metrics.Counts(repairs, self._host.kernel_log.counts(), warnings)
+        # New counts of the same Xids wait for the next minute, so that a flood costs no writes.
+        occasion = config, status, repairs, set(counts.xids), now // _METRICS_SECONDS
+        self._write("metrics", occasion, lambda: metrics.publish(config, status, counts))
+
+        # On a host with no GPUs to watch there is no ruling, and no reason for a reboot.
+        reboot = False if status["state"] == "no-gpu" else reboot_wanted(self._host.ruling, progress)
+        if reboot is not None:
+            self._write("reboot", (reboot, config.reboot), lambda: _signal_reboot(config, reboot))
+        if config.aks.enabled:
+            self._telemetry.record(status)
+        self._tell_cluster(work, status, progress, warnings)
+        return (period + 1) * statusfile.RENEW_SECONDS
+
+    def take_leave(self, config: Config, status: Status) -> None:
+        with suppress(OSError):
+            statusfile.publish(status)
+        with suppress(OSError):
+            metrics.publish(config, status, metrics.Counts())
+        self._reporter.take_leave(status)
+
+    def _write(
+        self, name: str, occasion: object, write: Callable[[], None], severity: Severity = "warning"
+    ) -> None:
+        if self._written.get(name) == occasion:
+            return
+        was_failing = name in self._failing
+        try:
+            write()
+            self._written[name] = occasion
+            self._failing.pop(name, None)
+        except (Failure, OSError) as error:
+            self._written.pop(name, None)
+            failure = Failure.of(error)
+            self._failing[name] = Failure(failure.cause, failure.message, severity=severity)
+            if not was_failing:
+                log_failure(self._failing[name])
+        if was_failing != (name in self._failing):
+            self._wake()  # The status changes with it.
+
+    def _labels(self, work: Work, status: Status, progress: Sequence[Progress]) -> dict[str, str] | None:
+        plan, slicing = work.plan, self._host.time_slicing
+        # A survey from before CUDA works may be of a layout that is about to go.
+        works = any(entry.step.id == "cuda" and entry.state in PASSED for entry in progress)
+        survey = self._host.nvml.last if works else None
+        if (basis := (plan and plan.config, survey, slicing)) != self._labelled[0]:
+            self._labelled = basis, cluster.labels_of(plan, survey, slicing) if plan else None
+        labels, change = self._labelled[1], status["pendingChange"]
+        waits_for_drain = change and change["error"] and change["error"]["code"] == Cause.GPUS_BUSY.code
+        if labels is not None and waits_for_drain and work.config.cluster.labels:
+            return labels | {node.MAINTENANCE_LABEL: "pending"}
+        return labels
+
+    def _tell_cluster(
+        self, work: Work, status: Status, progress: Sequence[Progress], warnings: Mapping[str, Failure]
+    ) -> None:
+        config = work.config
+        if status["state"] == "no-gpu":
+            may_have_told = status["gpus"]["pci"] or self._has_told
+            return self._reporter.tell(config.kubelet, node.NOTHING if may_have_told else None)
+        if not (work.plan or status["error"] or self._has_told):
+            return None  # The size may yet show that there are no GPUs.
+        self._has_told = True
+        news = node.News(
+            config.cluster,
+            self._labels(work, status, progress),
+            *node.condition_of(status),
+            cordon=cordon_wanted(config, self._host.ruling, status),
+            warnings=node.warnings_of(each for step, each in warnings.items() if step != "cluster"),
+        )
+        self._reporter.tell(config.kubelet, news)
+
+
+def _signal_reboot(config: Config, needed: bool) -> None:
+    """The file may also be the package manager's, and then it stays as it is."""
+    path = Path(config.reboot.sentinel)
+    if needed and config.reboot.signal and not path.exists():
+        files.write(path, REBOOT_MARK)
+    elif not (needed and config.reboot.signal) and files.read(path) == REBOOT_MARK:
+        files.remove_file(path)

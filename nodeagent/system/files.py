@@ -1,0 +1,187 @@
+"""Reads that tolerate absence, and writes that survive a power cut, other writers and other users."""
+
+import errno
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+from nodeagent.system import safepath
+
+ROOT = Path("/")
+_READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # Opening a FIFO would otherwise wait for a writer.
+_TEMPORARY = r"\.nodeagent-([0-9]+)-[0-9a-f]+\.new"  # With its writer's pid.
+
+
+@contextmanager
+def _opened(path: Path | str, flags: int, directory: int | None = None) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o600, dir_fd=directory)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _rest(descriptor: int) -> bytes:
+    # In pieces, because /proc/sys refuses a large read. The limit is for a link to /dev/zero.
+    return b"".join(islice(iter(lambda: os.read(descriptor, 32768), b""), 2048))
+
+
+def _not_regular(path: Path | str) -> OSError:
+    return OSError(errno.EINVAL, "Not a regular file", str(path))
+
+
+def read(path: Path | str) -> str | None:
+    """None where the file is missing or cannot be read. Records need `read_exactly`."""
+    try:
+        with _opened(path, _READ) as descriptor:
+            return _rest(descriptor).decode(errors="replace")
+    except OSError:
+        return None
+
+
+def read_exactly(path: Path | str) -> bytes | None:
+    """None only where the file is missing. Any other failure is an OSError."""
+    try:
+        with _opened(path, _READ) as descriptor:
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise _not_regular(path)
+            return _rest(descriptor)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def tail(path: Path, size: int) -> str | None:
+    """The end of a log, or the whole of a small file. None for what another user could have pointed at."""
+    try:
+        with (
+            safepath.parent(path) as (directory, name),
+            _opened(name, _READ | os.O_NOFOLLOW, directory) as descriptor,
+        ):
+            found = os.fstat(descriptor)
+            may_be_planted = found.st_nlink != 1 and safepath.others_can_write(directory)
+            if not stat.S_ISREG(found.st_mode) or may_be_planted:
+                return None
+            if found.st_size <= size:
+                return _rest(descriptor).decode(errors="replace")
+            end = os.pread(descriptor, size, found.st_size - size)
+            return end.decode(errors="replace").partition("\n")[2]
+    except OSError:
+        return None
+
+
+def remove(path: Path | str) -> None:
+    """A file, a link or a whole directory, if it is there."""
+    with suppress(FileNotFoundError), safepath.parent(path, follow=False) as (directory, name):
+        if stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode):
+            shutil.rmtree(name, dir_fd=directory)
+        else:
+            os.unlink(name, dir_fd=directory)
+
+
+def remove_file(path: Path | str) -> None:
+    """Never a directory, which whoever shares the place could have given this name."""
+    with suppress(FileNotFoundError), safepath.parent(path, follow=False) as (directory, name):
+        os.unlink(name, dir_fd=directory)
+
+
+def remove_if_empty(path: Path) -> None:
+    with suppress(OSError), safepath.parent(path, follow=False) as (directory, name):
+        os.rmdir(name, dir_fd=directory)
+
+
+def write(path: Path, content: str | bytes, mode: int = 0o644) -> bool:
+    """Replaces the file atomically, unless it is right already. Returns whether it wrote.
+
+    Root's own link to a managed file stays a link. Another user's link is replaced.
+    """
+    data = content.encode() if isinstance(content, str) else content
+    with safepath.parent(path, create=True) as (directory, name):
+        with suppress(FileNotFoundError):
+            found = os.lstat(name, dir_fd=directory)
+            if stat.S_ISREG(found.st_mode):
+                if found.st_mode & 0o777 == mode and _holds(directory, name, data):
+                    return False
+            elif not _is_planted(found, directory):
+                raise _not_regular(path)  # Such as a link to /dev/null.
+        with _opened(".", os.O_RDONLY, directory) as readable:
+            _remove_litter(readable)
+            _replace(readable, name, data, mode)
+    return True
+
+
+def _is_planted(found: os.stat_result, directory: int) -> bool:
+    """Whether this is another user's link, FIFO or socket, which must not keep a file from being written."""
+    return stat.S_ISLNK(found.st_mode) or (found.st_uid != 0 and safepath.others_can_write(directory))
+
+
+def _holds(directory: int, name: str, data: bytes) -> bool:
+    try:
+        with _opened(name, _READ | os.O_NOFOLLOW, directory) as descriptor:
+            if os.fstat(descriptor).st_size != len(data):
+                return False
+            with open(descriptor, "rb", closefd=False) as file:
+                return file.read(len(data)) == data
+    except OSError:
+        return False
+
+
+def _replace(directory: int, name: str, data: bytes, mode: int) -> None:
+    temporary = f".nodeagent-{os.getpid()}-{os.urandom(8).hex()}.new"
+    try:
+        with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, directory) as descriptor:
+            with open(descriptor, "wb", closefd=False) as file:
+                file.write(data)
+            os.fchmod(descriptor, mode)
+            os.fsync(descriptor)
+        os.replace(temporary, name, src_dir_fd=directory, dst_dir_fd=directory)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(temporary, dir_fd=directory)
+        raise
+    os.fsync(directory)
+
+
+def _remove_litter(directory: int) -> None:
+    """Removes the temporary files of writers that were killed."""
+    for name in os.listdir(directory):
+        if (found := re.fullmatch(_TEMPORARY, name)) and not os.path.exists(f"/proc/{found[1]}"):
+            with suppress(OSError):
+                os.unlink(name, dir_fd=directory)
+
+
+def inside(root: Path, path: str) -> Path:
+    """Where a process with that root finds `path`: an absolute link stays under `root`."""
+    if root == ROOT:
+        return root / path
+    done: list[str] = []
+    left = path.split("/")[::-1]
+    links = 0
+    while left:
+        part = left.pop()
+        if part == "..":
+            done = done[:-1]
+        elif part not in ("", "."):
+            here = root.joinpath(*done, part)
+            if not os.path.islink(here):
+                done.append(part)
+            elif (links := links + 1) > 40:
+                return root / "\u2205 link loop"
+            else:
+                target = os.readlink(here)
+                done = [] if target.startswith("/") else done
+                left += target.split("/")[::-1]
+    return root.joinpath(*done)
+
+
+def listing(directory: Path | str) -> list[str] | None:
+    try:
+        return sorted(os.listdir(directory))
+    except OSError:
+        return None

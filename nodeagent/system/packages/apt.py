@@ -1,0 +1,285 @@
+"""apt and dpkg."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.log import note
+from nodeagent.system import files, locks, programs
+from nodeagent.system.packages.contract import (
+    Manager,
+    Origin,
+    Package,
+    Request,
+    Transaction,
+    cached,
+    quote,
+    upstream,
+)
+from nodeagent.system.packages.repository import Repository, fetch_key
+
+_KEEP_EDITS = ("--force-confdef", "--force-confold")
+# On Debian, libcuda1 and several other parts of the driver have "nvidia" only in their source's name.
+_DRIVER_GLOBS = "*nvidia* src:*nvidia*:any libnvsdm* libxnvctrl*"
+# The host's hooks would stamp the time of an update, and rebuild their databases from a rehearsal's index.
+_NO_HOOKS = "".join(
+    f"#clear APT::Update::{hook};\n" for hook in ("Pre-Invoke", "Post-Invoke", "Post-Invoke-Success")
+)
+_WHOLE = ("installed", "triggers-pending", "triggers-awaited")
+_TORN = frozenset({"half-installed", "reinstreq"})
+
+
+def classify(output: str, otherwise: Cause) -> Failure:
+    """Reads apt's and dpkg's own words for what went wrong."""
+    if why := quote(
+        output, r"^(E|dpkg): .*(Could not get lock|Unable to acquire|lock (was locked|is locked))"
+    ):
+        return Failure(Cause.PACKAGE_LOCK_HELD, why, transient=True)
+    if why := quote(output, "No space left|enough free space"):
+        return Failure(Cause.DISK_FULL, why)
+    if why := quote(output, r"^[EW]: Failed to fetch"):
+        lasting = re.search(r"\s40[0-7]\s|File not found|[Cc]ertificate", why)
+        cause = otherwise if otherwise is Cause.PACKAGE_INDEX_FAILED else Cause.DOWNLOAD_FAILED
+        return Failure(cause, why, transient=not lasting)
+    why = quote(output, r"^Error!|^dpkg: error|subprocess returned|Depends:|Conflicts:") or quote(
+        output, "^[EW]: "
+    )
+    return Failure(otherwise, why or programs.last_lines(output))
+
+
+def without(repository: Repository, name: str, text: str, offline: bool = False) -> str:
+    """A sources file of the host, less the remote entries if offline, and less those for this repository.
+
+    A second entry under another key would be apt's error "Conflicting values set for option Signed-By".
+    """
+    unwanted = re.compile(
+        rf"[:/@]{re.escape(repository.place)}/?(\s|$)" + (r"|https?://|mirror\+" if offline else "")
+    )
+    separator, pattern = ("\n\n", r"\n[ \t\r]*\n") if name.endswith(".sources") else ("\n", "\n")
+    return separator.join(entry for entry in re.split(pattern, text) if not unwanted.search(entry))
+
+
+def parse_exact_requirements(stanza: str) -> dict[str, str]:
+    """The `NAME (= VERSION)` entries of a package's Depends field, other than those with alternatives."""
+    field = re.search(r"^Depends:(.*(?:\n .*)*)", stanza, re.M)
+    entries = field[1].split(",") if field else []
+    matches = (re.fullmatch(r"([^\s:(|]+)(?::\w+)? ?\(= ?([^\s)]+)\)", entry.strip()) for entry in entries)
+    return {match[1]: match[2] for match in matches if match}
+
+
+def _host_sources() -> dict[Path, str]:
+    parts = Path("/etc/apt/sources.list.d")
+    candidates = (Path("/etc/apt/sources.list"), *(parts / name for name in files.listing(parts) or []))
+    return {
+        path: text
+        for path in candidates
+        if path.suffix in (".list", ".sources") and (text := files.read(path))
+    }
+
+
+def _index_failure(errors: str) -> Failure:
+    """apt reads no source at all if two entries for one disagree. It names the address, but not the files."""
+    failure = classify(errors, Cause.PACKAGE_INDEX_FAILED)
+    if conflict := re.search(
+        r"^E: Conflicting values set for option \S+ regarding source (\S+)", errors, re.M
+    ):
+        place = re.sub(r"^\w+://([^/]*@)?", "", conflict[1]).rstrip("/")
+        if names := [str(path) for path, text in _host_sources().items() if place in text]:
+            return Failure(failure.cause, f"{failure.message}; make its entries agree in {', '.join(names)}")
+    return failure
+
+
+@dataclass(frozen=True, kw_only=True)
+class Apt(Manager):
+    name = "apt"
+    holds = True
+    # needrestart would restart kubelet and containerd after a library update.
+    environment = ("DEBIAN_FRONTEND=noninteractive", "NEEDRESTART_SUSPEND=1", "NEEDRESTART_MODE=l")
+
+    def lock_file(self) -> str:
+        return "/var/lib/dpkg/lock-frontend"
+
+    def headers(self, kernel: str) -> str:
+        return f"linux-headers-{kernel}"
+
+    def installed(self) -> dict[str, Package]:
+        fields = "${Package} ${Version} ${source:Package} "
+        fields += "${db:Status-Want} ${db:Status-Status} ${db:Status-Eflag}\n"
+        if not (result := programs.run("dpkg-query", "-Wf", fields)).ok:
+            raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why, transient=True)
+        rows = [row for row in map(str.split, result.output.splitlines()) if len(row) == 6]
+        return {
+            name: Package(
+                version,
+                held=selection == "hold",
+                whole=status in _WHOLE,
+                torn=not _TORN.isdisjoint((status, flag)),
+                source=source,
+            )
+            for name, version, source, selection, status, flag in rows
+            if status not in ("not-installed", "config-files")
+        }
+
+    def owns(self, path: Path) -> bool:
+        return programs.run("dpkg-query", "-S", f"*/{path.name}").ok
+
+    def unheld(self, version: str | None) -> list[str]:
+        return sorted(n for n, p in self.installed().items() if upstream(p.version) == version and not p.held)
+
+    def hold(self, names: Sequence[str]) -> None:
+        self._change(["apt-mark", "hold", *names])
+
+    def finish_interrupted(self) -> None:
+        # The same files exist while another dpkg is at work, and that one holds the lock.
+        journal = files.listing("/var/lib/dpkg/updates") or []
+        if any(map(str.isdigit, journal)) and locks.holder(self.lock_file()) is None:
+            note("finishing an interrupted dpkg run")
+            self._run(["dpkg", "--configure", "-a", *_KEEP_EDITS])  # The install reports what stays broken.
+
+    def is_broken(self) -> bool:
+        check = programs.run("apt-get", "check", "--simulate", *self._options())
+        return "Unmet dependencies" in check.errors or any(each.torn for each in self.installed().values())
+
+    def discard(self, names: Sequence[str], *, force: bool = False) -> None:
+        note(f"removing what is half installed: {', '.join(names)}")
+        forced = "remove-reinstreq,depends,hold" if force else "remove-reinstreq"
+        self._change(["dpkg", "--remove", f"--force-{forced}", *names])
+
+    def update(self) -> Failure | None:
+        repository, sources = self.repository, {}
+        if self.uses_repository:
+            files.write(key := self.home / "key.gpg", fetch_key(repository))
+            words = (f"deb [signed-by={key}]", repository.url, repository.suite, *repository.components)
+            sources["nodeagent.list"] = " ".join(words) + "\n"
+        if self.offline and (directory := self._index_cache()):
+            sources["nodeagent-cache.list"] = f"deb [trusted=yes] file:{directory} ./\n"
+        # The host's own sources have DKMS, the headers and the precompiled modules.
+        for path, text in _host_sources().items():
+            sources[f"{path.parent.name}-{path.name}"] = without(repository, path.name, text, self.offline)
+        self._write_sources(sources)
+        for name in ("lists", "archives"):
+            (self.home / name / "partial").mkdir(parents=True, exist_ok=True)
+        self._pin(Request())
+        command = ["apt-get", "update", "-q", "-oAPT::Update::Error-Mode=any", *self._options()]
+        if self.scratch:
+            files.write(settings := self.home / "apt.conf", _NO_HOOKS)
+            command.append(f"--config-file={settings}")
+        result = self._run_update(command)
+        return None if result.ok else _index_failure(result.errors)
+
+    def _index_cache(self) -> Path | None:
+        """Makes a repository of the cached files, which are trusted as the image that holds them is."""
+        directory, stanzas = self.home / "cache", []
+        directory.mkdir(parents=True, exist_ok=True)
+        for name, target in (("opt", Path("/opt")), ("kept", paths.KEPT)):
+            if not (directory / name).is_symlink():
+                (directory / name).symlink_to(target)
+        for path in cached(".deb"):
+            if (control := programs.run("dpkg-deb", "--field", str(path))).ok:
+                with open(path, "rb") as file:
+                    digest = hashlib.file_digest(file, "sha256").hexdigest()
+                name = str(path).removeprefix(str(paths.KEPT.parent))
+                facts = f"Filename: .{name}\nSize: {path.stat().st_size}\nSHA256: {digest}"
+                stanzas.append(f"{control.output.strip()}\n{facts}\n\n")
+        files.write(directory / "Packages", "".join(stanzas))
+        return directory if stanzas else None
+
+    def offered(self, name: str, origin: Origin = "any") -> list[str]:
+        lines = programs.run("apt-cache", "madison", *self._options(), name).output.splitlines()
+        rows = [[part.strip() for part in line.split("|", 2)] for line in lines if line.endswith("Packages")]
+        unsuitable = {"own": False, "others": True}.get(origin) if not self.offline else None
+        return [
+            row[1]
+            for row in rows
+            if len(row) == 3 and row[0] == name and (self.repository.place in row[2]) is not unsuitable
+        ]
+
+    def precompiled(self, name: str, kernel: str) -> dict[str, str]:
+        # Such a package has the kernel's version. Only its dependency tells the driver's.
+        pattern = r"^Version: (\S+)$(?:\n.+)*?\nDepends: .*nvidia-kernel-common\S* \(>= ([0-9.]+)"
+        stanzas = programs.run("apt-cache", "show", *self._options(), name).output.split("\n\n")
+        ordered = (
+            "\n".join(sorted(s.splitlines(), key=lambda line: not line.startswith("Version")))
+            for s in stanzas
+        )
+        matches = [match for stanza in ordered if (match := re.search(pattern, stanza, re.M))]
+        return {match[2]: match[1] for match in reversed(matches)}
+
+    def exact_requirements(self, name: str, version: str) -> dict[str, str]:
+        stanza = programs.run("apt-cache", "show", *self._options(), f"{name}={version}").output
+        return parse_exact_requirements(stanza)
+
+    def simulate(self, request: Request) -> Transaction:
+        self._pin(request)
+        result = programs.run(*self._install(request), "--simulate", seconds=120)
+        if not result.ok:
+            raise classify(result.output + result.errors, Cause.PACKAGE_INSTALL_FAILED)
+        patterns = (r"^Inst ([^\s:]+)\S* \(", r"^Inst ([^\s:]+)\S* \[", r"^(?:Remv|Purg) ([^\s:]+)")
+        return Transaction(*(frozenset(re.findall(pattern, result.output, re.M)) for pattern in patterns))
+
+    def carry_out(self, request: Request, *, download_only: bool = False) -> None:
+        if download_only:
+            self._change([*self._install(request), "--download-only"])
+        else:
+            self._change(self._install(request), ["apt-get", "clean", *self._options()])
+
+    def keep_new(self, request: Request, transaction: Transaction, directory: Path) -> None:
+        others = (transaction.added | transaction.changed) - request.exact.keys()
+        self._download([*(f"{n}={v}" for n, v in request.exact.items()), *sorted(others)], directory)
+
+    def keep_installed(self, versions: Mapping[str, str], directory: Path) -> None:
+        self._download([f"{name}={version}" for name, version in versions.items()], directory)
+
+    def _download(self, names: list[str], directory: Path) -> None:
+        as_root = "-oAPT::Sandbox::User=root"
+        self._change(
+            ["env", f"--chdir={directory}", "apt-get", "download", "-q", as_root, *self._options(), *names]
+        )
+
+    def _pin(self, request: Request) -> None:
+        """apt would take the newest of each dependency, and two archives have builds of the same version."""
+        exact = [version for version in request.exact.values() if upstream(version) == request.driver]
+        versions = [*exact[:1], f"{request.driver}-*"] if request.driver else []
+        stanzas = [
+            f"Package: {_DRIVER_GLOBS}\nPin: version {version}\nPin-Priority: {1100 - rank}\n\n"
+            for rank, version in enumerate(versions)
+        ]
+        files.write(self.home / "preferences", "".join(stanzas) + (files.read("/etc/apt/preferences") or ""))
+
+    def _options(self) -> list[str]:
+        settings = {
+            "Dir::Etc::SourceList": "/dev/null",
+            "Dir::Etc::SourceParts": self.home / "sources",
+            "Dir::Etc::Preferences": self.home / "preferences",
+            "Dir::State::Lists": self.home / "lists",
+            "Dir::Cache": self.home,
+            "Dir::Cache::Archives": self.home / "archives",
+            "Acquire::Languages": "none",
+            "Acquire::Retries": 0,
+        }
+        if self.scratch:
+            settings["Dir::Log"] = self.home  # Even a simulation logs its plan.
+        return [f"-o{key}={value}" for key, value in settings.items()]
+
+    def _install(self, request: Request) -> list[str]:
+        # apt waits for the lock itself. Waiting first and then starting it would be a race.
+        flags = [f"-oDPkg::Lock::Timeout={self.lock_seconds}", "-oDpkg::Use-Pty=0", "--no-install-recommends"]
+        flags += [f"-oDpkg::Options::={option}" for option in _KEEP_EDITS]
+        flags += ["--allow-change-held-packages", "--allow-downgrades"]
+        if request.driver:
+            flags.append("--ignore-hold")
+        if request.mend:
+            flags.append("--fix-broken")
+        if request.reinstall:
+            flags.append("--reinstall")
+        names = [f"{name}={version}" for name, version in request.exact.items()]
+        names += [*request.newest, *(f"{name}-" for name in request.remove)]
+        return ["apt-get", "install", "-qy", *flags, *self._options(), *names]
+
+    def _change(self, *commands: list[str]) -> None:
+        if not (result := self._run(*commands)).ok:
+            raise classify(result.errors, Cause.PACKAGE_INSTALL_FAILED)

@@ -1,0 +1,62 @@
+"""The status that the daemon publishes, for commands that must answer without it."""
+
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from nodeagent.model import paths
+from nodeagent.model.status import Status, blank, expired, stopped
+from nodeagent.system import files, locks
+
+RENEW_SECONDS, VALID_SECONDS = 10, 30
+
+
+def timestamp(moment: float | None = None) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+
+
+def publish(status: Status, now: float | None = None) -> None:
+    """Raises OSError, and then leaves no older status behind if it can help it."""
+    valid_until = (time.monotonic() if now is None else now) + VALID_SECONDS
+    try:
+        files.write(paths.STATUS, json.dumps(status | {"validUntil": valid_until}))
+    except OSError:
+        with suppress(OSError):
+            paths.STATUS.unlink()
+        raise
+
+
+def last(path: Path | None = None) -> Status | None:
+    path = path or paths.STATUS
+    try:
+        status: Status = json.loads(files.read(path) or "")
+        if status["version"] != 1:
+            return None
+        status = blank("stopped") | status
+        return status if path == paths.STATUS else _checked(status)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+
+
+def _checked(status: Status) -> Status | None:
+    """For a copy, as in a bundle. The daemon's own file is spared the import, which would slow `status`."""
+    import msgspec
+
+    try:
+        return msgspec.convert(status, Status)
+    except msgspec.ValidationError:
+        return None
+
+
+def current(now: float | None = None) -> Status:
+    """The file outlives a daemon that was killed, but the lock does not. A stuck daemon's file expires."""
+    status = last()
+    if status and status["state"] == "stopped":
+        return status
+    if locks.holder(paths.LOCK) is None:
+        return stopped(status, timestamp())
+    # The first release's daemon gives no limit.
+    if status and (time.monotonic() if now is None else now) <= (status["validUntil"] or float("inf")):
+        return status
+    return expired(status, timestamp())

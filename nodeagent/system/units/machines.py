@@ -1,0 +1,81 @@
+"""Where kubelet lives: on the host, or in one of AKS Flex Node's nspawn machines."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.system import files
+from nodeagent.system.units import unit_files
+
+FLEX_NAMES = ("kube1", "kube2")
+UNITS = tuple(f"systemd-nspawn@{name}.service" for name in FLEX_NAMES)
+# Early releases installed the program on PATH.
+_FLEX_PROGRAMS = (
+    "opt/unbounded/agent/bin/aks-flex-node",
+    "usr/local/bin/aks-flex-node",
+    "usr/bin/aks-flex-node",
+)
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str = ""  # Empty for the host itself.
+
+    @property
+    def disk(self) -> Path:
+        return Path("/var/lib/machines", self.name) if self.name else files.ROOT
+
+    @property
+    def leader(self) -> int | None:
+        """Its PID 1, from the record that systemd's own tools read."""
+        found = re.search(r"^LEADER=([0-9]+)$", files.read(f"/run/systemd/machines/{self.name}") or "", re.M)
+        return int(found[1]) if found else None
+
+    @property
+    def view(self) -> Path:
+        """With its own /dev, /run and binds."""
+        return Path(f"/proc/{self.leader or 0}/root") if self.name else files.ROOT
+
+    @property
+    def host_unit(self) -> str:
+        """The host's unit that runs this machine."""
+        return f"systemd-nspawn@{self.name}.service"
+
+    @property
+    def has_start_hooks(self) -> bool:
+        """Whether Flex Node finds the devices and libraries anew each time that this machine starts."""
+        return unit_files.can_start(files.ROOT, f"unbounded-agent-regenerate-config@{self.name}.service")
+
+    def file(self, path: Path | str) -> Path:
+        """Where the host finds a file on its disk."""
+        return files.inside(self.disk, str(path)) if self.name else Path(path)
+
+    def seen(self, path: Path | str) -> Path:
+        return files.inside(self.view, str(path)) if self.name else Path(path)
+
+    def unit(self, name: str) -> str:
+        """The name by which `host.systemd` knows a unit of this machine."""
+        return f"{self.name}/{name}" if self.name else name
+
+
+HOST = Machine()
+
+
+def of_unit(name: str) -> tuple[Machine, str]:
+    machine, _, unit = name.rpartition("/")
+    return Machine(machine), unit
+
+
+def running() -> list[Machine]:
+    return [machine for machine in map(Machine, FLEX_NAMES) if machine.leader]
+
+
+def is_flex_host(root: Path) -> bool:
+    """Whether the host has a machine of Flex Node's, or else its program and no kubelet that could start."""
+
+    def has(*paths: str) -> bool:
+        return any(files.inside(root, path).exists() for path in paths)
+
+    if has(*(f"etc/systemd/nspawn/{name}.nspawn" for name in FLEX_NAMES)):
+        return True
+    return has(*_FLEX_PROGRAMS) and not unit_files.can_start(root, "kubelet.service")

@@ -1,0 +1,60 @@
+"""The command that a unit would run, with its variables filled in. systemd reports it unexpanded."""
+
+import re
+import shlex
+from dataclasses import dataclass
+
+from nodeagent.system import files
+from nodeagent.system.units import systemd
+
+_ASSIGNMENT = re.compile(
+    r"""^[ \t]*([A-Za-z_]\w*)[ \t]*=[ \t]*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|((?:[^\n\\]|\\.)*))""", re.M | re.S
+)
+
+
+@dataclass(frozen=True)
+class Command:
+    written: list[str]  # As in ExecStart=. Empty where the unit has none.
+    environment: dict[str, str]
+
+    @property
+    def words(self) -> list[str]:
+        return expand(self.written, self.environment)
+
+
+def parse_environment_file(text: str) -> dict[str, str]:
+    variables = {}
+    for name, double_quoted, single_quoted, bare in _ASSIGNMENT.findall(text):
+        escaped = (double_quoted or bare.strip()).replace("\\\n", "")
+        variables[name] = single_quoted or re.sub(r"""\\(["\\$`])""", r"\1", escaped)
+    return variables
+
+
+def split(text: str) -> list[str]:
+    """Splits at blanks, outside quotes. A quote that is never closed counts as text."""
+    try:
+        return shlex.split(text)
+    except ValueError:
+        return text.split()
+
+
+def expand(words: list[str], environment: dict[str, str]) -> list[str]:
+    """As systemd does: `$NAME` as a whole word becomes any number of words, and `${NAME}` never splits."""
+    expanded = []
+    for word in words:
+        if re.fullmatch(r"\$\w+", word):
+            expanded += split(environment.get(word[1:], ""))
+        else:
+            expanded.append(
+                re.sub(r"\$\$|\$\{(\w+)\}", lambda m: environment.get(m[1], "") if m[1] else "$", word)
+            )
+    return expanded
+
+
+def of(unit: str) -> Command:
+    commands = systemd.get(unit, "ExecStart", "a(sasbttttuii)", "Service")
+    pairs = (entry.partition("=") for entry in systemd.get(unit, "Environment", "as", "Service"))
+    environment = {name: value for name, _, value in pairs}
+    for path, _optional in systemd.get(unit, "EnvironmentFiles", "a(sb)", "Service"):
+        environment |= parse_environment_file(files.read(path) or "")
+    return Command(list(commands[0][1]) if commands else [], environment)

@@ -1,0 +1,83 @@
+"""Takes files out of a container image."""
+
+import os
+import posixpath
+import shutil
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.system import files
+from nodeagent.system.web import http, oci
+
+ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_MOST_HEADER_BYTES, _LARGEST_PROGRAM = 64 << 20, 512 << 20
+
+
+@contextmanager
+def opened(path: Path, cause: Cause, name: str) -> Iterator[tarfile.TarFile]:
+    """An archive that cannot unpack to more than a download may have, nor fill the memory with headers."""
+    headers = 0
+
+    class Member(tarfile.TarInfo):
+        def _proc_member(self, archive: tarfile.TarFile) -> Any:  # tarfile's hook for subclasses.
+            nonlocal headers
+            headers += tarfile.BLOCKSIZE
+            if self.type in b"xXgLK":  # Extended headers and long names are read whole.
+                headers += abs(self.size)
+            if headers <= _MOST_HEADER_BYTES:
+                member = super()._proc_member(archive)  # type: ignore[misc]
+                if member.size >= 0 and member.offset_data + member.size <= http.LARGEST_FILE:
+                    return member
+            raise tarfile.TarError("it unpacks to more than it may")
+
+    try:
+        with tarfile.open(path, tarinfo=Member) as archive:
+            yield archive
+    except Exception as error:  # tarfile lets through the errors of each decompressor, and more.
+        if isinstance(error, OSError) and error.errno:
+            raise
+        why = str(error).partition("\n")[0][:300]
+        raise Failure(cause, f"the archive of {name} is no use: {why}") from None
+
+
+def _find(archive: tarfile.TarFile, wanted: str) -> bytes | None:
+    steps = PurePosixPath(wanted), *PurePosixPath(wanted).parents[:-1]
+    whiteouts = {str(step.with_name(f".wh.{name}")) for step in steps for name in (step.name, ".wh..opq")}
+    deleted = False
+    for member in archive:
+        path = posixpath.normpath("/" + member.name.lstrip("/"))
+        deleted |= path in whiteouts  # From the lower layers only.
+        if path == wanted and (content := archive.extractfile(member)):
+            if content.seek(0, os.SEEK_END) > _LARGEST_PROGRAM:
+                raise tarfile.TarError(f"{wanted} is larger than it may be")
+            content.seek(0)
+            return content.read()
+    if deleted:
+        raise tarfile.TarError(f"a later layer deletes {wanted}")
+    return None
+
+
+def extract(reference: str, targets: dict[str, Path], access: oci.Access) -> None:
+    """Pulls layers from the top down, until each file is found. No name in the image reaches the disk."""
+    repository, tag = oci.split(reference)
+    client = oci.Client(repository, access, Cause.DOWNLOAD_FAILED)
+    machine = os.uname().machine
+    if (layers := client.layers(tag, ARCHITECTURES.get(machine, machine))) is None:
+        raise Failure(Cause.DOWNLOAD_FAILED, f"the registry has no {reference}")
+    scratch, left = paths.DOWNLOADS / next(iter(targets.values())).name, dict(targets)
+    for layer in reversed(layers):
+        client.pull(layer, scratch / "layer")
+        for wanted in list(left):
+            with opened(scratch / "layer", Cause.DOWNLOAD_FAILED, reference) as archive:
+                content = _find(archive, wanted)
+            if content:
+                files.write(left.pop(wanted), content, 0o755 if "/bin/" in wanted else 0o644)
+        if not left:
+            shutil.rmtree(scratch)
+            return
+    raise Failure(Cause.DOWNLOAD_FAILED, f"{reference} has no {', '.join(left)}")
