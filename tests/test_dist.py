@@ -62,7 +62,7 @@ def test_the_version_has_one_source(tree):
 def test_the_wheel_has_the_units_and_the_tables():
     names = zipfile.ZipFile(built("wheel")).namelist()
 
-    assert {"nodeagent/units/nodeagent.service", "nodeagent/nvidia/data/sizes.toml"} <= set(names)
+    assert {"nodeagent/units/nodeagent.service", "nodeagent/azure/sizes.toml"} <= set(names)
 
 
 def test_pruning_spared_every_module_that_the_agent_imports(tree):

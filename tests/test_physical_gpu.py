@@ -10,9 +10,8 @@ import pytest
 from nodeagent.config.schema import MigRule
 from nodeagent.features.mig import layouts
 from nodeagent.nvidia.driver import driverfiles
-from nodeagent.nvidia.kernel import devices
 from nodeagent.nvidia.nvml.probe import Nvml
-from nodeagent.plan import inventory
+from nodeagent.system import device_nodes, pci_bus
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="this machine has no NVIDIA GPU")
 
@@ -40,9 +39,11 @@ def test_the_survey_agrees_with_nvidia_smi(survey):
 def test_sysfs_and_proc_agree_with_nvml(survey):
     driver = driverfiles.find_driver()
 
-    assert {gpu.address for gpu in inventory.pci()[0]} >= {gpu.address for gpu in survey.gpus}
+    assert {gpu.address for gpu in pci_bus.nvidia_devices()[0]} >= {gpu.address for gpu in survey.gpus}
     assert (driver.loaded.version, driver.library) == (survey.version, survey.version)
-    assert all(devices.numbers(path) in (None, numbers) for path, numbers in devices.expected().items())
+    assert all(
+        device_nodes.numbers(path) in (None, numbers) for path, numbers in device_nodes.expected().items()
+    )
 
 
 def test_wear_agrees_with_nvidia_smi(survey):

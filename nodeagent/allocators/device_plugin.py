@@ -3,52 +3,29 @@
 import json
 import re
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from nodeagent.allocators import exclusive, lookout
+from nodeagent.allocators import exclusive, flex_machine
 from nodeagent.allocators.injection.strategy import Wishes
 from nodeagent.allocators.injection.strategy import in_force as strategy_in_force
 from nodeagent.allocators.serving import Serves
+from nodeagent.allocators.sharing import FILE, Strategy, document, in_force
 from nodeagent.config.schema import DevicePlugin, Mig, TimeSlicing
 from nodeagent.engine.step import Waiting
-from nodeagent.features.flex_node import machine_fit
 from nodeagent.features.mig import layouts
-from nodeagent.features.mig.layouts import Strategy
-from nodeagent.kube import kubelet
+from nodeagent.kube import kubelet, plugins
 from nodeagent.kube.kubelet import Kubelet
 from nodeagent.kube.plugins import ALLOCATORS, DEVICE_PLUGIN, PLUGIN_SPEC
-from nodeagent.model import paths
+from nodeagent.model import events
 from nodeagent.model.errors import Cause
-from nodeagent.model.gpus import Survey
+from nodeagent.model.events import EVIDENCE
 from nodeagent.model.log import log
-from nodeagent.nvidia.host import EVIDENCE, Host
-from nodeagent.nvidia.kernel import devices, xids
-from nodeagent.system import files
+from nodeagent.nvidia.host import Host
+from nodeagent.nvidia.kernel import xids
+from nodeagent.system import device_nodes
 from nodeagent.system.stored import state
 from nodeagent.system.units import systemd
-
-_SHARING = paths.STATE.parent / "device-plugin.json"
-
-
-def sharing(strategy: Strategy, slicing: TimeSlicing, survey: Survey) -> dict[str, Any]:
-    """The plugin's configuration, less its version."""
-    document: dict[str, Any] = {"flags": {"migStrategy": strategy}} if strategy != "none" else {}
-    if slicing.replicas > 1:
-        kinds = {f"mig-{each.label}" for gpu in survey.gpus for each in gpu.slices if strategy == "mixed"}
-        resources = [
-            {"name": f"nvidia.com/{n}", "replicas": slicing.replicas} for n in ("gpu", *sorted(kinds))
-        ]
-        document["sharing"] = {
-            "timeSlicing": {
-                "renameByDefault": slicing.rename_by_default,
-                "failRequestsGreaterThanOne": slicing.fail_requests_greater_than_one,
-                "resources": resources,
-            }
-        }
-    return document
 
 
 def only_adds_xids(in_force: str, wanted: str, configured: set[int]) -> bool:
@@ -59,17 +36,6 @@ def only_adds_xids(in_force: str, wanted: str, configured: set[int]) -> bool:
     old, new = ([set(each.split(",")) for each in re.findall(lists, text)] for text in (in_force, wanted))
     known = {str(number) for number in configured}.union(*old)
     return all(before == after & known for before, after in zip(old, new, strict=True))
-
-
-def _in_force(running: Kubelet) -> tuple[Strategy, TimeSlicing]:
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        document = json.loads(files.read(running.machine.file(_SHARING)) or "{}")
-        slicing = TimeSlicing()
-        if shared := document.get("sharing", {}).get("timeSlicing"):
-            options = shared["renameByDefault"], shared["failRequestsGreaterThanOne"]
-            slicing = TimeSlicing(shared["resources"][0]["replicas"], *options)
-        return document.get("flags", {}).get("migStrategy", "none"), slicing
-    return "none", TimeSlicing()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,10 +52,10 @@ class DevicePluginServes(Serves):
         EVIDENCE,
         kubelet.DEVICE_PLUGINS,
         PLUGIN_SPEC,
-        devices.IMEX_CHANNEL,
+        device_nodes.IMEX_CHANNEL,
         str(systemd.drop_in(DEVICE_PLUGIN.unit)),
-        lookout.PLUGINS_ANSWER,
-        lookout.POD_FILES,
+        events.PLUGINS_ANSWER,
+        events.POD_FILES,
     )
     interval = 300
 
@@ -100,38 +66,38 @@ class DevicePluginServes(Serves):
 
     def _allowed(self, host: Host, running: Kubelet) -> tuple[Strategy, TimeSlicing]:
         """Renamed or replicated, a device that a pod holds would be handed out again."""
-        (strategy, slicing), old = self._wanted(host), _in_force(running)
-        if (strategy, slicing) != old and exclusive.grantees(running, self.plugin):
+        (strategy, slicing), old = self._wanted(host), in_force(running)
+        if (strategy, slicing) != old and plugins.pods_using_gpus(running, self.plugin):
             there = layouts.strategy(Mig(), host.nvml.knowing(set(), self.nvml_seconds))
             strategy, slicing = old[0] if there != "none" and old[0] in ("mixed", there) else strategy, old[1]
         host.time_slicing = slicing
         return strategy, slicing
 
     def _sharing(self, host: Host, running: Kubelet) -> str | None:
-        document = sharing(*self._allowed(host, running), host.nvml.knowing(set(), self.nvml_seconds))
-        return json.dumps({"version": "v1"} | document, indent=2) + "\n" if document else None
+        content = document(*self._allowed(host, running), host.nvml.knowing(set(), self.nvml_seconds))
+        return json.dumps({"version": "v1"} | content, indent=2) + "\n" if content else None
 
     def postponed(self, host: Host, running: Kubelet) -> Waiting | None:
-        behind = _in_force(running) != self._wanted(host)
+        behind = in_force(running) != self._wanted(host)
         return (
             exclusive.refusal(running, self.plugin, "keeps sharing the GPUs as it does") if behind else None
         )
 
     def own_files(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
-        return {running.machine.file(_SHARING): self._sharing(host, running)}
+        return {running.machine.file(FILE): self._sharing(host, running)}
 
     def settings(self, host: Host, running: Kubelet) -> str:
         # Variables, so that a site's own flags stay and win.
         # With device specs, the GPU is in the container's cgroup rules, and survives a daemon-reload.
         words = ["DRIVER_ROOT_CTR_PATH=/", "PASS_DEVICE_SPECS=true"]
         words += [f"DEVICE_LIST_STRATEGY={strategy_in_force(self.wishes).name}"]
-        words += machine_fit.plugin_variables(running.machine, self.variables)
+        words += flex_machine.plugin_variables(running.machine, self.variables)
         # Its own list ignores 109, which needs a reset, and gives a GPU up for an application's 94.
         for variable, actions in (("DISABLE", xids.HARMLESS), ("ENABLE", ("reset", "replace", "lost"))):
             words.append(
                 f"DP_{variable}_HEALTHCHECKS={','.join(map(str, xids.numbers_for(actions, self.health)))}"
             )
-        words += [f"CONFIG_FILE={_SHARING}"] if self._sharing(host, running) else []
+        words += [f"CONFIG_FILE={FILE}"] if self._sharing(host, running) else []
         return f"Environment={' '.join(words)}"
 
     def can_wait(self, running: Kubelet, in_force: str, wanted: str) -> bool:
@@ -141,8 +107,8 @@ class DevicePluginServes(Serves):
     def why_restart(self, running: Kubelet) -> str | None:
         """It looks for the IMEX channel only as it starts."""
         machine = running.machine
-        wants_channel = machine_fit.IMEX_VARIABLE in machine_fit.plugin_variables(machine, self.variables)
-        has_channel = wants_channel and machine.seen(devices.IMEX_CHANNEL).exists()
+        wants_channel = flex_machine.IMEX_VARIABLE in flex_machine.plugin_variables(machine, self.variables)
+        has_channel = wants_channel and machine.seen(device_nodes.IMEX_CHANNEL).exists()
         # The grant tells, because a site's own flags outrank the agent's variables.
         if has_channel and (sample := running.sample_grant()) and not sample[1].has_imex_channel:
             return "the plugin gives pods no IMEX channel"

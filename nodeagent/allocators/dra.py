@@ -2,26 +2,21 @@
 
 import json
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeagent.allocators import exclusive, lookout
-from nodeagent.allocators.offers import TRUST_SECONDS, api_is_down
-from nodeagent.allocators.running_plugin import RunningPlugin
+from nodeagent.allocators.offers import api_is_down
 from nodeagent.allocators.serving import Serves
-from nodeagent.config.schema import ComputeDomains
 from nodeagent.config.schema import Kubelet as KubeletSettings
-from nodeagent.engine.step import Fine, Verdict, held
-from nodeagent.kube import dra_files, kubeapi, kubelet
-from nodeagent.kube.kubeconfig import Kubeconfig, Unreachable
+from nodeagent.engine.step import Fine, Verdict
+from nodeagent.kube import dra_files, kubeapi, kubelet, plugins
+from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import Kubelet
-from nodeagent.kube.plugins import ALLOCATORS, COMPUTE_DOMAINS, DRA_DRIVER, TEMPLATES
-from nodeagent.model import paths
+from nodeagent.kube.plugins import ALLOCATORS, DRA_DRIVER
+from nodeagent.model import events, paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.log import log
 from nodeagent.nvidia.host import Host, HostStep
-from nodeagent.nvidia.kernel import devices
 from nodeagent.system import files, programs
 from nodeagent.system.units import systemd
 
@@ -43,7 +38,7 @@ def predates_boot_ids(text: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _DraPlugin(Serves):
+class DraPluginServes(Serves):
     interval = 60
 
     def command(self, running: Kubelet, kubeconfig: str, *flags: str) -> str:
@@ -91,7 +86,7 @@ class _DraPlugin(Serves):
         booted = systemd.get(running.machine.unit("sysinit.target"), "ActiveEnterTimestamp", "t") / 1e6
         if not predates_boot_ids(files.read(path) or "") or path.stat().st_mtime >= booted:
             return
-        if running.has_prepared_claims() and (pods := exclusive.grantees(running, self.plugin)):
+        if running.has_prepared_claims() and (pods := plugins.pods_using_gpus(running, self.plugin)):
             log.warning(f"{path} is from before this boot, and stays because of {', '.join(pods[:8])}")
             return
         systemd.stop(self.unit(running), self.cause)
@@ -100,7 +95,7 @@ class _DraPlugin(Serves):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DraDriverServes(_DraPlugin):
+class DraDriverServes(DraPluginServes):
     plugin = DRA_DRIVER
     cause = Cause.DRA_DRIVER_FAILED
     watches = (
@@ -108,63 +103,11 @@ class DraDriverServes(_DraPlugin):
         *kubelet.UNITS,
         kubelet.REGISTRY,
         str(systemd.drop_in(DRA_DRIVER.unit)),
-        lookout.PLUGINS_ANSWER,
+        events.PLUGINS_ANSWER,
     )
 
     def settings(self, host: Host, running: Kubelet) -> str:
         return self.command(running, running.kubeconfig(self.kubelet).path, "--image-name=")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ComputeDomainsServe(_DraPlugin):
-    options: ComputeDomains
-    plugin = COMPUTE_DOMAINS
-    cause = Cause.COMPUTE_DOMAINS_FAILED
-    watches = (
-        COMPUTE_DOMAINS.unit,
-        *kubelet.UNITS,
-        kubelet.REGISTRY,
-        str(systemd.drop_in(COMPUTE_DOMAINS.unit)),
-        lookout.PLUGINS_ANSWER,
-    )
-
-    def settings(self, host: Host, running: Kubelet) -> str:
-        command = self.command(running, self.options.kubeconfig, f"--namespace={self.options.namespace}")
-        # So that a renewed credential restarts the plugin, which reads the file once.
-        stamp = f"# The kubeconfig is from {os.stat(self.options.kubeconfig).st_mtime:.0f}."
-        return f"{stamp}\n{command}\nBindReadOnlyPaths=-{TEMPLATES}:/templates"
-
-    def check(self, host: Host) -> Verdict:
-        if not devices.major_of(devices.IMEX_CHANNELS):
-            why = f"/proc/devices has no {devices.IMEX_CHANNELS}, so the compute-domain plugin is not started"
-            raise Failure(Cause.NO_IMEX_CHANNELS, why, severity="warning")
-        if not os.path.isfile(path := self.options.kubeconfig):
-            why = f"there is no {path}, and kubelet's credential may not read ComputeDomains"
-            return held(Failure(Cause.DRA_CREDENTIAL_FAILED, why))
-        if running := kubelet.find():
-            exclusive.refuse_foreign([running.dra_sockets(str(self.plugin.driver))[0]])
-        try:
-            self._try_credential(host)
-        except Unreachable as error:
-            return api_is_down(error)
-        except Failure as failure:
-            return held(failure, poll=30)
-        return super().check(host)
-
-    def _try_credential(self, host: Host) -> None:
-        """Without the right or the kind, the plugin would wait in silence. A token also expires."""
-        occasion, now = os.stat(self.options.kubeconfig).st_mtime_ns, time.monotonic()
-        tried_on, until = host.credential or (None, 0)
-        if tried_on != occasion or now > until:
-            path = "/apis/resource.nvidia.com/v1beta1/computedomains"
-            if kubeapi.request(Kubeconfig(self.options.kubeconfig), "GET", path, limit="1") is None:
-                raise Failure(
-                    self.cause, "the cluster has no ComputeDomain kind; install NVIDIA's controller"
-                )
-            host.credential = occasion, now + TRUST_SECONDS
-
-    def judge(self, own: RunningPlugin, listed: set[str]) -> Verdict:
-        return Fine(f"it publishes {', '.join(sorted(listed)[:4])}")
 
 
 @dataclass(frozen=True, kw_only=True)

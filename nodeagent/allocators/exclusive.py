@@ -10,7 +10,7 @@ from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.kube import grpc, kubeapi, kubelet
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import DEVICE_PLUGINS, REGISTRY, Kubelet
-from nodeagent.kube.plugins import ALLOCATORS, PLUGINS, Plugin
+from nodeagent.kube.plugins import ALLOCATORS, PLUGINS, Plugin, is_ours, is_up, pods_using_gpus
 from nodeagent.model.errors import Cause, Failure, Severity
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import processes
@@ -18,33 +18,10 @@ from nodeagent.system.stored import state
 from nodeagent.system.units import systemd
 
 
-def is_ours(running: Kubelet, plugin: Plugin) -> bool:
-    """The agent's drop-in is the sign that it, and not the site, runs the unit."""
-    return systemd.drop_in(running.machine.unit(plugin.unit)).exists()
-
-
-def is_up(running: Kubelet, plugin: Plugin) -> bool:
-    unit = systemd.unit(running.machine.unit(plugin.unit))
-    return unit.running or unit.crashed
-
-
-def serving() -> tuple[Kubelet, Plugin] | None:
-    """The agent's own allocator that is up."""
-    if running := kubelet.find():
-        for plugin in ALLOCATORS:
-            if is_ours(running, plugin) and is_up(running, plugin):
-                return running, plugin
-    return None
-
-
-def grantees(running: Kubelet, plugin: Plugin) -> list[str]:
-    return running.pods_with_gpus(devices=not plugin.driver, claims=plugin.driver)
-
-
 def refusal(
     running: Kubelet, plugin: Plugin, fate: str = "stays", severity: Severity = "pending"
 ) -> Waiting | None:
-    if not (pods := grantees(running, plugin)):
+    if not (pods := pods_using_gpus(running, plugin)):
         return None
     why = f"the {plugin.title} {fate}, because it has granted devices to {', '.join(pods[:8])}"
     return held(Failure(Cause.GPUS_BUSY, why, severity=severity))
@@ -112,7 +89,7 @@ class OneAllocator(HostStep):
         if not (running := kubelet.find()):
             return Waiting("waiting for kubelet")
         unwanted = self._unwanted(running)
-        if idle := [plugin for plugin in unwanted if not grantees(running, plugin)]:
+        if idle := [plugin for plugin in unwanted if not pods_using_gpus(running, plugin)]:
             return Drifted(f"{idle[0].unit} must stop")
         if self.keep and (why := _foreigner(s for each in ALLOCATORS for s in _sockets(running, each))):
             return held(Failure(self.cause, why))
@@ -127,7 +104,7 @@ class OneAllocator(HostStep):
     def apply(self, host: Host) -> None:
         running = kubelet.require()
         for plugin in self._unwanted(running):
-            if not grantees(running, plugin):
+            if not pods_using_gpus(running, plugin):
                 withdraw(running, plugin, self.kubelet)
         for unit in self._enabled(running):
             systemd.set_enabled(unit, False)

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from nodeagent.allocators import lookout
 from nodeagent.engine.step import Fine, Verdict, Waiting, held
-from nodeagent.features.flex_node import machine_fit
 from nodeagent.kube import kubelet
+from nodeagent.kube.distributions import flex
+from nodeagent.model import events
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import processes
-from nodeagent.system.units import machines, systemd
+from nodeagent.system.units import systemd
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,9 +20,9 @@ class KubeletListens(HostStep):
     cause = Cause.KUBELET_DOWN
     watches = (
         *kubelet.UNITS,
-        *machines.UNITS,
+        *flex.UNITS,
         f"{kubelet.DEVICE_PLUGINS}/kubelet.sock",
-        lookout.KUBELET_ANSWERS,
+        events.KUBELET_ANSWERS,
     )
 
     def check(self, host: Host) -> Verdict:
@@ -31,10 +32,10 @@ class KubeletListens(HostStep):
                 return held(Failure(Cause.KUBELET_HUNG, why))
             where = f" in {running.machine.name}" if running.machine.name else ""
             return Fine(f"kubelet (pid {running.pid}{where}) accepts connections")
-        units = map(systemd.unit, machines.UNITS if self.in_machine else [kubelet.unit_name()])
+        units = map(systemd.unit, flex.UNITS if self.in_machine else [kubelet.unit_name()])
         unit = max(units, key=lambda unit: (unit.running, unit.state == "failed"))
         if unit.state == "failed" or (self.in_machine and unit.crashed):
-            return held(machine_fit.start_failure(unit.name), poll=5)
+            return held(flex.start_failure(unit.name), poll=5)
         if not unit.running:
             # For as long as it takes: it may be installed later.
             return Waiting("waiting for kubelet", poll=2, seen={"advertised": 0})

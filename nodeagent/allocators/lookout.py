@@ -9,18 +9,18 @@ from nodeagent.kube.kubelet import Kubelet
 from nodeagent.kube.plugins import PLUGINS, Plugin
 from nodeagent.model import paths
 from nodeagent.model.errors import Failure
+from nodeagent.model.events import (
+    KUBELET_ANSWERS,
+    PLUGINS_ANSWER,
+    POD_FILES,
+    RUNTIME_ANSWERS,
+    STATE,
+    TOOLKIT_PROGRAMS,
+)
 from nodeagent.model.log import log
 from nodeagent.nvidia.container import podfiles
 from nodeagent.system import processes
 from nodeagent.system.units.machines import HOST
-
-# The events. Each of the first three is told when a program stops answering, and when it answers again.
-KUBELET_ANSWERS = "kubelet-answers"
-RUNTIME_ANSWERS = "runtime-answers"
-PLUGINS_ANSWER = "plugins-answer"
-POD_FILES = "pod-files"
-TOOLKIT_PROGRAMS = "toolkit-programs"  # One has gone, or has come back.
-STATE = "state"  # The record that says whether the driver has worked, on which all watching depends.
 
 SILENT = "silent"
 _PERIOD_SECONDS = 10
@@ -87,7 +87,7 @@ def glance() -> dict[str, object]:
     return seen | {POD_FILES: (in_machine, podfiles.identities(HOST) if machine.name else None)}
 
 
-def events(before: dict[str, object], now: dict[str, object]) -> list[str]:
+def events_between(before: dict[str, object], now: dict[str, object]) -> list[str]:
     """Silence is told each time, because a step may have had an answer between two glances."""
     return [name for name, value in now.items() if value == SILENT or (name, value) not in before.items()]
 
@@ -105,6 +105,6 @@ def follow(tell: Callable[..., None]) -> None:
                 log.warning(f"a look at what pods depend on has failed, and is tried again: {error}")
             failed = True
             continue
-        if news := events(known, seen):
+        if news := events_between(known, seen):
             tell(*news)
         known, failed = known | seen, False

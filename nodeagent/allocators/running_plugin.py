@@ -197,7 +197,7 @@ class RunningPlugin:
             if kubelet.find() != self.running:
                 raise Failure(Cause.KUBELET_DOWN, "kubelet has stopped or restarted", transient=True)
             if not self.is_active():
-                raise Failure(self.plugin.cause, systemd.obituary(self.unit))
+                raise Failure(self.plugin.cause, systemd.exit_summary(self.unit))
             try:
                 if self.listed() is not None:
                     return True

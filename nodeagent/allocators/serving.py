@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
-from nodeagent.allocators import exclusive, switch, withhold
+from nodeagent.allocators import exclusive, flex_machine, switch, withhold
 from nodeagent.allocators.offers import api_is_down
 from nodeagent.allocators.running_plugin import RunningPlugin
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
-from nodeagent.features.flex_node import machine_fit
-from nodeagent.kube import kubelet
+from nodeagent.kube import kubelet, plugins
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import Kubelet
 from nodeagent.kube.plugins import ALLOCATORS, Plugin
@@ -103,7 +102,7 @@ class Serves(HostStep):
 
     def _rival(self, running: Kubelet) -> Plugin | None:
         others = [plugin for plugin in ALLOCATORS if plugin is not self.plugin and self.plugin in ALLOCATORS]
-        return next((plugin for plugin in others if exclusive.is_up(running, plugin)), None)
+        return next((plugin for plugin in others if plugins.is_up(running, plugin)), None)
 
     def _differing(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
         unit = self.unit(running)
@@ -175,7 +174,7 @@ class Serves(HostStep):
         if (
             self._outdated(host, running)
             or state.owes(own.unit)
-            or machine_fit.stale(running.machine, self.plugin)
+            or flex_machine.stale(running.machine, self.plugin)
         ):
             return Drifted(f"{own.unit} needs its settings")
         if isinstance(listed := own.look(), Drifted):
@@ -208,9 +207,9 @@ class Serves(HostStep):
 
     def _write_files(self, host: Host, running: Kubelet) -> None:
         outdated = self._outdated(host, running)
-        if (copies := machine_fit.stale(running.machine, self.plugin)) or outdated:
+        if (copies := flex_machine.stale(running.machine, self.plugin)) or outdated:
             state.owe(self.unit(running))
-            machine_fit.copy(copies)
+            flex_machine.copy(copies)
             for path, text in outdated.items():
                 if text:
                     files.write(path, text)

@@ -11,14 +11,16 @@ from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.health import faults, knowledge, ledger, paused
 from nodeagent.health.ruling import Known, Ruling, rule
-from nodeagent.kube import kubelet
+from nodeagent.kube import kubelet, plugins
+from nodeagent.kube.distributions import flex
 from nodeagent.kube.plugins import ALLOCATORS, DEVICE_PLUGIN
 from nodeagent.model.errors import Cause, Failure, Severity
+from nodeagent.model.events import EVIDENCE, HARDWARE
 from nodeagent.nvidia import cuda
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
-from nodeagent.nvidia.host import EVIDENCE, HARDWARE, Host, HostStep
-from nodeagent.nvidia.kernel import follower, xids
-from nodeagent.plan import inventory
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.nvidia.kernel import xids
+from nodeagent.system import identity, pci_bus
 from nodeagent.system.stored import records, state
 from nodeagent.system.units import machines, systemd
 
@@ -65,7 +67,7 @@ def _restart_if_short(host: Host) -> None:
 
 def clear(host: Host) -> None:
     """The operator has reset the GPUs."""
-    if any(each.spoils_gpu for each in records.ledger().faults if each.boot_id == inventory.boot_id()):
+    if any(each.spoils_gpu for each in ledger.load().faults if each.boot_id == identity.boot_id()):
         with suppress(Failure):  # A kubelet that comes back has the same effect.
             _restart_if_short(host)
     ledger.clear(host)
@@ -79,13 +81,13 @@ def _is_paused() -> bool:
 
 
 def _flags() -> list[Path]:
-    return [machine.view / WITHHELD[1:] for machine in (machines.HOST, *machines.running())]
+    return [machine.view / WITHHELD[1:] for machine in (machines.HOST, *flex.running())]
 
 
 def _exposes(host: Host, ruling: Ruling) -> bool:
     """Whether a pod could still be given a barred GPU. Only the device plugin can leave one out."""
     try:
-        if not (serving := exclusive.serving()):
+        if not (serving := plugins.serving()):
             return False
         if serving[1] is not DEVICE_PLUGIN or ruling.gpus is None:
             return True
@@ -105,7 +107,7 @@ class Healthy(HostStep):
     watches = (
         EVIDENCE,
         HARDWARE,
-        inventory.PCI,
+        pci_bus.DEVICES,
         FABRIC_MANAGER,
         *(each.unit for each in ALLOCATORS),
         kubelet.DEVICE_PLUGINS,
@@ -131,7 +133,7 @@ class Healthy(HostStep):
             if withholds and ruling.bar and _exposes(host, ruling):
                 return Drifted(f"{ruling.bar.message}; withholding the plugin")
         if bar := ruling.bar:
-            failure = _withheld(bar) if withholds and not _is_paused() and not exclusive.serving() else bar
+            failure = _withheld(bar) if withholds and not _is_paused() and not plugins.serving() else bar
             # For an outage, the step that has met it says more, and its error is the one to show.
             is_fault = bar not in known.outages
             severity: Severity = failure.severity if is_fault else "degraded"
@@ -181,28 +183,5 @@ class Healthy(HostStep):
             if ruling.gpus and _exposes(host, ruling):
                 latest = max((each.at for each in host.kernel_log.seen().values()), default=0)
                 time.sleep(max(0, min(_PLUGIN_SECONDS, latest + _PLUGIN_SECONDS - time.monotonic())))
-            if _exposes(host, ruling) and (serving := exclusive.serving()):
+            if _exposes(host, ruling) and (serving := plugins.serving()):
                 exclusive.withdraw(*serving, self.cluster)
-
-
-@dataclass(frozen=True, kw_only=True)
-class NvmlEventsHeard(HostStep):
-    settings: Health
-    cause = Cause.HEALTH_UNKNOWN
-    interval = 60
-    repairs = False
-
-    def check(self, host: Host) -> Verdict:
-        host.kernel_log.seen()
-        wanted = bool(
-            host.kernel_log.blind if self.settings.nvml_events == "auto" else self.settings.nvml_events
-        )
-        if wanted != host.kernel_log.hears_nvml:
-            return Drifted(f"{'starting' if wanted else 'ending'} the listener for NVML's events")
-        return Fine("NVML's events and the kernel's log" if wanted else "the kernel's log")
-
-    def apply(self, host: Host) -> None:
-        if host.kernel_log.hears_nvml:
-            follower.stop_listening()
-        else:
-            host.kernel_log.listen_to_nvml()

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeagent.config.schema import Config
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model.errors import Cause
+from nodeagent.model.facts import SKIP_TAG, Facts
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import files
 
@@ -26,3 +28,14 @@ class AksMarker(HostStep):
             files.write(_MARKER, "")
         else:
             _MARKER.unlink(missing_ok=True)
+
+
+def hands_off(config: Config, facts: Facts) -> str | None:
+    """Why the agent is to leave this machine's GPUs alone."""
+    if SKIP_TAG in facts.switched_on:
+        return f"the tag {SKIP_TAG} is true"
+    return None if config.aks.gpu_node else "GPU_NODE is false"
+
+
+def is_managed_by_aks(config: Config) -> bool:
+    return config.aks.enabled and bool(config.device_plugin.enabled or config.dra_driver.gpus.enabled)

@@ -9,7 +9,7 @@ from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.kube.runtimes import cached_images
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Module, satisfies, version_key
-from nodeagent.nvidia.driver import baked, driverfiles, replacement, runfile
+from nodeagent.nvidia.driver import baked, driverfiles, runfile, users
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import disk, files, kernel, programs
 from nodeagent.system.packages.contract import Manager, quote
@@ -87,7 +87,7 @@ class AksDriverInstalled(HostStep):
         if not (unpacked / "nvidia-installer").exists():
             raise Failure(Cause.CACHED_PACKAGE_MISSING, f"the aks-gpu image has no {source}/nvidia-installer")
         if kernel.has_loaded("nvidia"):
-            replacement.unload()
+            users.unload()
         baked.remove()
 
         state.owe(_INSTALL)

@@ -5,14 +5,14 @@ from dataclasses import replace
 import msgspec
 
 from nodeagent.cli import render
-from nodeagent.cli.privileges import require_root
 from nodeagent.engine.attempt import converge
-from nodeagent.model import paths
+from nodeagent.model import paths, terminal
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.status import blank
 from nodeagent.nvidia.driver import driverfiles
 from nodeagent.nvidia.host import Host
 from nodeagent.operations import install
+from nodeagent.operations.privileges import require_root
 from nodeagent.plan import inventory, planner
 from nodeagent.system import configfiles, files, locks
 from nodeagent.system.stored import statusfile
@@ -34,7 +34,7 @@ def run(options: Namespace) -> int:
     statusfile.publish(blank("stopped"))  # A held lock with no status would read as a daemon that is stuck.
 
     proxy.adopt_environment_file()
-    render.say("\n".join([*plan.story(), *(f"warning: {warning}" for warning in plan.warnings)]))
+    terminal.say("\n".join([*plan.story(), *(f"warning: {warning}" for warning in plan.warnings)]))
     steps = []
     for step in planner.bake_steps(plan):
         result = converge(step, Host())

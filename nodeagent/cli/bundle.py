@@ -1,67 +1,23 @@
-import io
 import json
 import os
-import tarfile
 import time
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 
-import msgspec
-
-from nodeagent.cli import doctor, render
-from nodeagent.model import paths
+from nodeagent.cli import render
+from nodeagent.model import terminal
 from nodeagent.model.errors import Failure
+from nodeagent.operations import inputs
+from nodeagent.operations.bundle.archive import _SECONDS, _diagnosis, archive
 from nodeagent.operations.bundle.collectors import Entries, collectors
-from nodeagent.operations.doctor import observing, probes
-from nodeagent.operations.doctor.diagnosis import diagnose
+from nodeagent.operations.doctor import probes
 from nodeagent.system import files
-from nodeagent.system.stored import records
-
-_SECONDS = 10
-_FREE_TEXT = ("message", "evidence", "consequences", "warnings", "story", "down", "failure")
-
-
-def _cleaned(value: object, clean: Callable[[str], str], free: bool = False) -> object:
-    """Only free text, so that no secret that happens to equal a version or a name spoils the rest."""
-    if isinstance(value, dict):
-        return {key: _cleaned(item, clean, free or key in _FREE_TEXT) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_cleaned(item, clean, free) for item in value]
-    return clean(value) if free and isinstance(value, str) else value
-
-
-def _diagnosis(clean: Callable[[str], str]) -> Entries:
-    seen = observing.observe(files.ROOT, None, _SECONDS / 2)
-    documents = {
-        observing.PROBES: seen.probes,
-        "reports/doctor.json": doctor.document(seen, diagnose(seen)),
-        str(paths.STATUS)[1:]: seen.status,
-        str(paths.FAULTS)[1:]: records.ledger(),
-        str(paths.UPGRADE)[1:]: records.upgrade(),
-    }
-    plain = {name: json.loads(msgspec.json.encode(each)) for name, each in documents.items() if each}
-    return {name: json.dumps(_cleaned(document, clean), indent=2) for name, document in plain.items()}
-
-
-def _archive(entries: Entries) -> bytes:
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
-        for name, content in sorted(entries.items()):
-            member = tarfile.TarInfo(name)
-            member.mtime, member.mode = int(time.time()), 0o644
-            if isinstance(content, Path):
-                member.type, member.linkname = tarfile.SYMTYPE, str(content)
-                archive.addfile(member)
-            else:
-                member.size = len(data := content.encode(errors="replace"))
-                archive.addfile(member, io.BytesIO(data))
-    return buffer.getvalue()
 
 
 def run(options: Namespace) -> int:
     if os.geteuid():
-        render.say("warning: without root, the configuration and the logs may be left out")
-    jobs, clean = collectors(observing.configuration(files.ROOT)[0], _SECONDS - 1)
+        terminal.say("warning: without root, the configuration and the logs may be left out")
+    jobs, clean = collectors(inputs.configuration_in_force(files.ROOT)[0], _SECONDS - 1)
     jobs["doctor"] = lambda: _diagnosis(clean)
     results = probes.together(jobs, _SECONDS)
     entries: Entries = {}
@@ -75,7 +31,7 @@ def run(options: Namespace) -> int:
     path = options.file or Path(
         time.strftime(f"nodeagent-{os.uname().nodename}-%Y%m%dT%H%M%SZ.tar.gz", time.gmtime())
     )
-    files.write(path, _archive(entries), 0o600)
+    files.write(path, archive(entries), 0o600)
     lines = [f"warning: {name} is left out: {why}" for name, why in missing.items()]
     render.report(options.output, {"file": str(path), "missing": missing}, [*lines, f"wrote {path}"])
     return 0

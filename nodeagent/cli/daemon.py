@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from importlib.util import find_spec, module_from_spec
 
-from nodeagent.cli.privileges import require_root
+from nodeagent.operations.privileges import require_root
 
 # Their __init__ modules only gather every part of the library, lxml and SQLite among them: 12 MB in all.
 _IMPORTED_BY_PART = ("pystemd", "pystemd.systemd1", "pyroute2")

@@ -1,44 +1,16 @@
 import os
 from argparse import Namespace
-from typing import Any
 
 from nodeagent.cli import render
+from nodeagent.health.findings import Finding
+from nodeagent.model import terminal
 from nodeagent.model.errors import Cause, Failure, printable
 from nodeagent.operations.doctor import diagnosis
-from nodeagent.operations.doctor.diagnosis import Finding, Observations
+from nodeagent.operations.doctor.diagnosis import document
 from nodeagent.operations.doctor.observing import observe
 from nodeagent.system import files
 
 _SHOWN = 20
-
-
-def _unknown(seen: Observations) -> list[str]:
-    parts = {"the kernel's log": seen.boots is not None}
-    if seen.facts:
-        parts = {"the PCI bus": seen.facts.gpus is not None} | (parts if seen.expectation else {})
-        parts |= {"NVML": seen.probes.survey is not None} if seen.expectation else {}
-        parts |= {"the units": not seen.probes.units_unknown}
-    return [name for name, known in parts.items() if not known]
-
-
-def document(seen: Observations, findings: list[Finding]) -> dict[str, Any]:
-    driver = seen.facts.driver if seen.facts else None
-    # A copy of a host's files never has NVML. A live host on which it is silent is not known to be well.
-    nothing = seen.boots is None and not (seen.facts and seen.facts.gpus is not None)
-    blind = seen.probes.nvml_error or seen.probes.units_unknown or nothing
-    if seen.is_live and seen.expectation and seen.probes.survey is None:
-        blind = True
-    return {
-        "healthy": not (blind or any(each.severity == "error" for each in findings)),
-        "findings": [each.document() for each in findings],
-        "versions": {
-            "loaded": driver.loaded.version if driver and driver.loaded else None,
-            "onDisk": driver.on_disk.version if driver and driver.on_disk else None,
-            "library": driver.library if driver else None,
-            "fabricManager": seen.probes.fabric_manager,
-        },
-        "unknown": _unknown(seen),
-    }
 
 
 def _lines(finding: Finding) -> list[str]:
@@ -57,7 +29,7 @@ def run(options: Namespace) -> int:
         raise Failure(Cause.USAGE, f"--root {options.root} is not a directory")
     root = options.root.resolve() if options.root else None if options.kernel_log else files.ROOT
     if root == files.ROOT and os.geteuid():
-        render.say("warning: without root, kubelet is not asked which GPUs it has")
+        terminal.say("warning: without root, kubelet is not asked which GPUs it has")
     seen = observe(root, options.kernel_log, max(options.timeout, 0.1), try_cuda=True)
     findings = diagnosis.diagnose(seen)
     report = document(seen, findings)

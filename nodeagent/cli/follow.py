@@ -5,7 +5,7 @@ import sys
 import time
 
 from nodeagent.cli import render
-from nodeagent.model import paths
+from nodeagent.model import paths, terminal
 from nodeagent.model.errors import Cause, ErrorDocument, Failure
 from nodeagent.model.status import Milestone, Status, has_expired, outcome, steps_of
 from nodeagent.system.stored import statusfile
@@ -25,9 +25,9 @@ class Story:
     def tell(self, status: Status, milestone: Milestone) -> None:
         self.clear()
         if status["story"] and self._is_new(status["story"][0]):
-            render.say("\n".join(status["story"]))
+            terminal.say("\n".join(status["story"]))
         for warning in filter(self._is_new, status["warnings"]):
-            render.say(f"warning: {warning}")
+            terminal.say(f"warning: {warning}")
         busy = []
         for step in steps_of(status, milestone):
             state = step["state"]

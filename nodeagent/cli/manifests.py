@@ -11,6 +11,7 @@ from nodeagent.config.schema import Config
 from nodeagent.kube import kubeapi, kubelet
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.plugins import COMPUTE_DOMAINS, DRA_DRIVER, Plugin
+from nodeagent.model import terminal
 from nodeagent.model.errors import Failure
 from nodeagent.operations import inputs
 from nodeagent.system import files
@@ -79,7 +80,7 @@ def run(options: Namespace) -> int:
     if domains.enabled or options.compute_domains:
         objects += _account(domains.namespace)
     else:
-        render.say("compute domains are off, so their account is left out; --compute-domains adds it")
+        terminal.say("compute domains are off, so their account is left out; --compute-domains adds it")
     text = yaml.safe_dump_all(objects, explicit_start=True, sort_keys=False, width=1000)
     render.report(options.output, {"apiVersion": "v1", "kind": "List", "items": objects}, [text.rstrip()])
     return 0

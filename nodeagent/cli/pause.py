@@ -2,11 +2,11 @@ import time
 from argparse import Namespace
 
 from nodeagent.cli import render
-from nodeagent.cli.privileges import require_root
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.operations.control import nudge
-from nodeagent.system.stored import records, statusfile
+from nodeagent.operations.privileges import require_root
+from nodeagent.system.stored import records, statusfile, store
 
 _QUIET_SECONDS = 60
 
@@ -14,7 +14,7 @@ _QUIET_SECONDS = 60
 def run(options: Namespace) -> int:
     require_root("pause")
     until = time.time() + options.seconds if options.seconds is not None else None
-    records.save(paths.PAUSE, records.Pause(until=until))
+    store.save(paths.PAUSE, records.Pause(until=until))
     nudge()
     deadline = time.monotonic() + _QUIET_SECONDS
     # Once this returns, the operator counts on the agent to change nothing.

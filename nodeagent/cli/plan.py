@@ -3,30 +3,32 @@ from dataclasses import replace
 
 import msgspec
 
+from nodeagent.azure import size_lookup
 from nodeagent.cli import render
 from nodeagent.config.schema import Config
+from nodeagent.model import terminal
 from nodeagent.model.errors import Cause, Failure, printable
 from nodeagent.model.facts import Facts, System
-from nodeagent.nvidia import gpu_table
+from nodeagent.nvidia.driver import systems
 from nodeagent.operations import inputs
 from nodeagent.plan import inventory, planner
 from nodeagent.system import files
 
 
 def _system(name: str) -> System:
-    if not (rule := gpu_table.DATA.systems.get(name.lower())):
-        raise Failure(Cause.USAGE, f"--os must be one of {', '.join(gpu_table.DATA.systems)}")
+    if not (rule := systems.DATA.systems.get(name.lower())):
+        raise Failure(Cause.USAGE, f"--os must be one of {', '.join(systems.DATA.systems)}")
     return System(name.lower(), rule.title)
 
 
 def _this_machine(config: Config) -> Facts:
     facts = inventory.gather()
     try:
-        return inputs.with_size(config, facts)
+        return size_lookup.with_size(config, facts)
     except Failure as failure:
-        if planner.needs_size(config, facts):
+        if size_lookup.needs_size(config, facts):
             raise
-        render.say(f"warning: E{failure.cause.code} {failure.message}; the choice does not depend on it")
+        terminal.say(f"warning: E{failure.cause.code} {failure.message}; the choice does not depend on it")
         return facts
 
 

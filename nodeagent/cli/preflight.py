@@ -4,6 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from nodeagent.cli import render
+from nodeagent.model import terminal
 from nodeagent.model.errors import Cause, Failure, printable
 from nodeagent.operations import inputs
 from nodeagent.operations.preflight import checks
@@ -20,7 +21,7 @@ def run(options: Namespace) -> int:
         raise Failure(Cause.USAGE, f"there is no check {min(unknown)!r}; they are {', '.join(checks.NAMES)}")
     config = inputs.configuration(options.config, files.ROOT, options.from_cse_env)
     if os.geteuid():
-        render.say(
+        terminal.say(
             "warning: without root, some of containerd's files and the remembered size may be out of sight"
         )
 

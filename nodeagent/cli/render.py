@@ -7,8 +7,9 @@ import sys
 from collections.abc import Iterable
 from typing import TextIO
 
-from nodeagent.model.errors import Cause, ErrorDocument, printable
+from nodeagent.model.errors import Cause, ErrorDocument
 from nodeagent.model.status import StepStatus
+from nodeagent.model.terminal import say
 
 _MARKS = {
     "done": ("✓", 32),
@@ -44,10 +45,6 @@ def step_line(step: StepStatus, stream: TextIO) -> str:
 
 def report(output: str, document: object, lines: Iterable[str]) -> None:
     print(json.dumps(document, indent=2) if output == "json" else "\n".join(lines))
-
-
-def say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
 
 
 def error_lines(error: ErrorDocument) -> list[str]:

@@ -1,17 +1,17 @@
 from argparse import Namespace
 
 from nodeagent.cli import render
-from nodeagent.cli.privileges import require_root
 from nodeagent.kube import kubelet
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.nvidia import gpu_table
-from nodeagent.nvidia.driver.software import manager_for
-from nodeagent.operations.doctor import observing
+from nodeagent.nvidia.driver import systems
+from nodeagent.nvidia.driver.packages.managers import manager_for
+from nodeagent.operations import inputs
+from nodeagent.operations.privileges import require_root
 from nodeagent.operations.reset import removal
 from nodeagent.outputs import metrics, node
-from nodeagent.outputs.publisher import REBOOT_MARK
+from nodeagent.outputs.reboot_sentinel import REBOOT_MARK
 from nodeagent.plan import inventory
 from nodeagent.system import files
 from nodeagent.system.units import systemd
@@ -19,8 +19,8 @@ from nodeagent.system.units import systemd
 
 def run(options: Namespace) -> int:
     require_root("reset")
-    config, facts = observing.configuration(files.ROOT)[0], inventory.gather()
-    manager = manager_for(config, facts, "nvidia") if gpu_table.system(facts).family else None
+    config, facts = inputs.configuration_in_force(files.ROOT)[0], inventory.gather()
+    manager = manager_for(config, facts, "nvidia") if systems.system(facts).family else None
     removal.refuse_if_busy(options.keep_driver)
     systemd.stop(paths.SERVICE, Cause.UNIT_START_FAILED)
     left = removal.remove(manager, config.kubelet, options.keep_driver)

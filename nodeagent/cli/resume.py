@@ -2,10 +2,10 @@ import time
 from argparse import Namespace
 
 from nodeagent.cli import render
-from nodeagent.cli.privileges import require_root
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.operations.control import nudge
+from nodeagent.operations.privileges import require_root
 from nodeagent.system.stored import statusfile
 
 _ANSWER_SECONDS = 30

@@ -1,157 +1,11 @@
 """Stages a driver and records the wish for it. The daemon swaps it in, and goes on after a crash."""
 
-import time
 from argparse import Namespace
-from contextlib import suppress
-from dataclasses import dataclass, replace
 
 from nodeagent.cli import render
-from nodeagent.cli.follow import Story
-from nodeagent.cli.privileges import require_root
-from nodeagent.config.schema import Config
-from nodeagent.engine.retry import retried
-from nodeagent.model import paths
-from nodeagent.model.errors import Cause, Failure
-from nodeagent.model.facts import Facts, Release, Upgrade, satisfies
-from nodeagent.model.status import Status
-from nodeagent.nvidia.driver import replacement
-from nodeagent.nvidia.driver.change import swap
-from nodeagent.operations.control import nudge, refuse_if_paused, require_daemon
-from nodeagent.plan import changes, inputs, inventory, planner
-from nodeagent.system import configfiles, locks
-from nodeagent.system.stored import records, statusfile
+from nodeagent.model.facts import satisfies
+from nodeagent.operations.upgrade.request import carry_out, prepare_upgrade, stage
 from nodeagent.system.web import proxy
-
-_POLL_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class UpgradeContext:
-    config: Config
-    facts: Facts
-    current: Release  # The driver in use, or the one from before a swap that has not ended.
-    record: Upgrade
-
-
-def _require_agent(what: str) -> None:
-    """Only a daemon that runs and is not paused gets anywhere, so a command does not wait for another."""
-    if records.pause():
-        raise Failure(Cause.PAUSED, f"{what} cannot go on meanwhile")
-    require_daemon(f"{paths.SERVICE} is stopped, and {what} cannot go on without it")
-
-
-def prepare_upgrade(command: str) -> UpgradeContext:
-    """Take the upgrade lock and find the driver release in use.
-
-    Raises Failure if the agent is paused or stopped, no driver is installed, or another upgrade is running.
-    """
-    require_root(command)
-    refuse_if_paused()
-    require_daemon(f"the daemon carries out the {command}")
-    is_locked = locks.take(paths.UPGRADE_LOCK) is not None
-    stored = records.upgrade()
-    is_swapping = stored and stored.is_under_way and not (stored.stuck or statusfile.current()["error"])
-    if is_swapping or not is_locked:
-        raise Failure(Cause.UPGRADE_REFUSED, "another upgrade is under way")
-    config, facts = configfiles.load().config, inventory.gather()
-    if not (module := facts.driver.loaded or facts.driver.usable):
-        raise Failure(
-            Cause.UPGRADE_REFUSED, "no driver is installed; set driver.version and run `nodeagent start`"
-        )
-    stored = inputs.upgrade_in_force(config, facts)
-    facts = replace(facts, upgrade=stored)
-    if stored and stored.phase == "swapping" and stored.previous:
-        current = stored.previous
-    else:
-        kind = (facts.driver.usable or module).kind
-        current = Release(module.version, stored.now.tag if stored else None, kind)
-    record = changes.record_of_present(config.driver.version, facts, current)
-    return UpgradeContext(config, facts, current, replace(record, configured=config.driver.version))
-
-
-def _wake_daemon() -> float:
-    """Returns a moment after which the daemon has checked everything, and read the record."""
-    began = time.monotonic()
-    with suppress(Failure):  # A daemon that has just ended does all that when it is started again.
-        nudge()
-    return began
-
-
-def _status_before(deadline: float) -> Status:
-    """How the node does with the old driver, checked afresh so that no older fault stays unknown."""
-    began = _wake_daemon()
-    while (status := statusfile.current())["checkedSince"] < began or not swap.is_settled(status):
-        _require_agent("the change of driver")
-        if time.monotonic() > deadline:
-            raise Failure(Cause.WAIT_TIMED_OUT, "the agent is still at work, so the driver was not changed")
-        time.sleep(_POLL_SECONDS)
-    return status
-
-
-def _await_end(target: Release, deadline: float) -> Upgrade:
-    """Follows the swap, and returns the record that it leaves."""
-    began, story, what = _wake_daemon(), Story(), f"the change to driver {target.driver}"
-    try:
-        while (record := records.upgrade()) and record.is_under_way and not record.put_off:
-            _require_agent(what)
-            if record.stuck:
-                parts = (record.failure, record.stuck, "there is no way back")
-                raise Failure(Cause.UPGRADE_FAILED, "; ".join(filter(None, parts)))
-            if (status := statusfile.current())["checkedSince"] >= began:
-                story.tell(status, "ready")
-                if status["state"] == "reboot-required" and status["error"]:
-                    reasons = (record.failure, status["error"]["message"])
-                    raise Failure(Cause.REBOOT_REQUIRED, "; ".join(filter(None, reasons)))
-            if time.monotonic() > deadline:
-                raise Failure(Cause.WAIT_TIMED_OUT, f"the change to {record.now.driver} goes on")
-            time.sleep(_POLL_SECONDS)
-    finally:
-        story.clear()
-    if not record:
-        _require_agent(what)
-        raise Failure(Cause.UPGRADE_FAILED, f"{paths.UPGRADE} was removed during {what}")
-    return record
-
-
-def carry_out(
-    context: UpgradeContext,
-    target: Release,
-    way_back: Release | None,
-    options: Namespace,
-    must_be_tried: bool,
-) -> int:
-    """Has the daemon swap a staged driver in. `must_be_tried` refuses where no driver could prove itself."""
-    deadline = time.monotonic() + options.timeout
-    replacement.refuse_if_busy(upgrading=True)
-    if context.record.is_under_way:
-        status = statusfile.current()
-    else:
-        status = _status_before(deadline)
-        if must_be_tried:
-            swap.refuse_if_untestable(status)
-    _require_agent("the change of driver")
-    swap.begin(context.record, target, way_back, status, by_command=True)
-
-    record = _await_end(target, deadline)
-    if record.put_off:
-        raise Failure(Cause.GPUS_BUSY, record.put_off)
-    if record.failure or record.now != target:
-        why = record.failure or f"driver {target.driver} failed"
-        raise Failure(Cause.UPGRADE_FAILED, f"{why}; driver {record.now.driver} is back")
-    previous = record.previous.driver if record.previous else None
-    document = {"driver": record.now.driver, "previous": previous, "changed": True}
-    render.report(options.output, document, [f"driver {record.now.driver} is in use"])
-    return 0
-
-
-def _stage(context: UpgradeContext, wanted: str, keep_old: bool) -> Release:
-    module = context.current.module
-    wish = replace(context.record, now=Release(wanted, wanted), module=module, overrides=True, failure=None)
-    plan = planner.plan(context.config, replace(context.facts, upgrade=wish))
-    record = replace(context.record, now=context.current)
-    download = changes.download(plan.config, plan.facts, plan.hardware, record, wanted)
-    staged = retried(lambda: download.fetch(keep_old), context.config.timeouts.download_seconds)
-    return replace(staged, module=module)
 
 
 def run(options: Namespace) -> int:
@@ -164,7 +18,7 @@ def run(options: Namespace) -> int:
         document = {"driver": current.driver, "previous": None, "changed": False}
         render.report(options.output, document, [f"driver {current.driver} is in use already"])
         return 0
-    target = _stage(context, options.to, keep_old=not options.without_rollback)
+    target = stage(context, options.to, keep_old=not options.without_rollback)
     if options.stage_only:
         document = {"driver": current.driver, "staged": target.driver, "changed": False}
         render.report(options.output, document, [f"driver {target.driver} is staged"])

@@ -11,12 +11,13 @@ from typing import Any
 
 from nodeagent.allocators import lookout
 from nodeagent.daemon.loop import RELOAD, STOP
+from nodeagent.kube.distributions import flex
 from nodeagent.model.errors import Failure
+from nodeagent.model.events import HARDWARE
 from nodeagent.model.log import log
-from nodeagent.nvidia.host import HARDWARE
 from nodeagent.system.filewatch import FileWatch
 from nodeagent.system.netlink import Uevents
-from nodeagent.system.units import machines, systemd
+from nodeagent.system.units import systemd
 from nodeagent.system.units.bus import Bus
 from nodeagent.system.units.machines import HOST, Machine
 
@@ -52,10 +53,10 @@ class Events:
         """Sleeps until something happens. Returns signals, and what has changed among `watched`."""
         seconds = min(seconds, self._longest_wait or seconds)
         units = {name for name in watched if name.endswith((".service", ".path"))}
-        places = ["", *(str(machine.disk) for machine in machines.running())]
+        places = ["", *(str(machine.disk) for machine in flex.running())]
         self._files.watch({place + name: name for name in watched if name[0] == "/" for place in places})
         if not (events := self._unit_events(units)):
-            if len(self._buses) <= len(machines.running()):
+            if len(self._buses) <= len(flex.running()):
                 seconds = min(seconds, _RECONNECT_SECONDS)
             select.select(
                 [self._reader, *(bus.fileno() for bus, _ in self._buses.values())], [], [], max(seconds, 0)
@@ -70,7 +71,7 @@ class Events:
     def _unit_events(self, units: set[str]) -> set[str]:
         """A unit in Flex Node's machine counts under its bare name."""
         events: set[str] = set()
-        for machine in {HOST, *machines.running(), *self._buses}:
+        for machine in {HOST, *flex.running(), *self._buses}:
             try:
                 events |= self._heard(machine, units)
             except Failure:

@@ -11,16 +11,17 @@ from nodeagent.daemon.story import Story
 from nodeagent.engine.graph import Engine, Spawn, in_thread
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.events import HARDWARE
 from nodeagent.model.log import log, log_failure
 from nodeagent.model.status import Status, blank, stopped
 from nodeagent.nvidia import cards
-from nodeagent.nvidia.host import HARDWARE, Host
+from nodeagent.nvidia.host import Host
 from nodeagent.nvidia.kernel import follower
 from nodeagent.operations.upgrade import judging
 from nodeagent.outputs.publisher import Outputs
 from nodeagent.outputs.status_document import report
-from nodeagent.plan import inventory
-from nodeagent.system.stored import records, state, statusfile
+from nodeagent.system import pci_bus
+from nodeagent.system.stored import records, statusfile, store
 from nodeagent.system.units import jobs, systemd
 
 RELOAD, STOP = "reload", "stop"
@@ -72,7 +73,7 @@ class Daemon:
             return False
         if RELOAD in events:
             self._reload()
-        if events & {HARDWARE, inventory.PCI}:
+        if events & {HARDWARE, pci_bus.DEVICES}:
             self._facts_due = 0
         for event in events:
             self._engine.doubt(event)
@@ -102,7 +103,7 @@ class Daemon:
         if before and before.config != work.config:
             log.info("the configuration has changed")
             self._start_over()
-        self._notices = state.warnings()
+        self._notices = store.warnings()
         self._guarded("pause", self._follow_pause)
         self._guarded("clear-faults", self._clear_faults)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from nodeagent.azure import aks, size_lookup
 from nodeagent.config.schema import Config
 from nodeagent.daemon import refusal
 from nodeagent.model.errors import Cause, Failure
@@ -80,7 +81,7 @@ class Planning:
     def _try(self, config: Config, facts: Facts) -> Work | Failure:
         try:
             planner.refuse_unworkable(config)
-            if planner.needs_size(config, facts):
+            if size_lookup.needs_size(config, facts):
                 steps = (*_watch_steps(config, facts), *planner.size_steps(config, facts))
                 return Work(config, steps, facts=facts)
             plan = self._plan(config, facts)
@@ -125,7 +126,7 @@ class Planning:
 def _watch_steps(config: Config, facts: Facts | None) -> tuple[HostStep, ...]:
     if facts is None:
         return planner.watch_steps(config, _USUAL_GPUS)
-    has_gpus_to_watch = facts.gpus and not inputs.hands_off(config, facts)
+    has_gpus_to_watch = facts.gpus and not aks.hands_off(config, facts)
     return planner.watch_steps(config, len(facts.gpus or ())) if has_gpus_to_watch else ()
 
 

@@ -12,9 +12,10 @@ from nodeagent.daemon.loop import Daemon
 from nodeagent.daemon.planning import Planning
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.events import EVIDENCE, XID
 from nodeagent.model.log import log
 from nodeagent.model.status import blank
-from nodeagent.nvidia.host import EVIDENCE, XID, Host
+from nodeagent.nvidia.host import Host
 from nodeagent.nvidia.kernel.follower import Follower
 from nodeagent.nvidia.nvml.probe import Nvml
 from nodeagent.outputs.cluster import Reporter

@@ -7,6 +7,7 @@ from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.features.imex import host_daemon
 from nodeagent.kube import kubelet
+from nodeagent.kube.distributions import flex
 from nodeagent.kube.plugins import COMPUTE_DOMAINS
 from nodeagent.model.errors import Cause
 from nodeagent.nvidia.host import Host, HostStep
@@ -22,7 +23,7 @@ class Withdrawn(HostStep):
 
     def _ours(self) -> list[str]:
         """The agent's drop-in is the sign that it, and not the site, runs the unit."""
-        units = (machine.unit(self.unit) for machine in (machines.HOST, *machines.running()))
+        units = (machine.unit(self.unit) for machine in (machines.HOST, *flex.running()))
         return [unit for unit in units if systemd.drop_in(unit).exists()]
 
     def check(self, host: Host) -> Verdict:

@@ -2,7 +2,9 @@
 
 import time
 from contextlib import suppress
+from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from nodeagent.config.schema import Health
@@ -12,10 +14,24 @@ from nodeagent.model import paths
 from nodeagent.model.errors import Failure
 from nodeagent.nvidia import fabric
 from nodeagent.nvidia.host import Host
-from nodeagent.plan import inventory
-from nodeagent.system import kernel
-from nodeagent.system.stored import records, state
-from nodeagent.system.stored.records import Ledger
+from nodeagent.system import files, identity, kernel, pci_bus
+from nodeagent.system.stored import state, store
+
+
+class Ledger(msgspec.Struct, frozen=True, rename="camel"):
+    version: int = 1
+    machine: str = ""
+    faults: tuple[Fault, ...] = ()
+    # An operator has dealt with what that boot's kernel log says up to that record.
+    cleared_boot: str = ""
+    cleared_at: int = -1
+    # The GPUs that have been on the PCI bus in that boot.
+    bus_boot: str = ""
+    bus: tuple[str, ...] = ()
+
+    def cleared_in(self, boot_id: str) -> int:
+        return self.cleared_at if self.cleared_boot == boot_id else -1
+
 
 _MEMORY_SECONDS = 30 * 86400
 _MOST_FAULTS = 500
@@ -40,7 +56,7 @@ def _observed(host: Host, settings: Health, after: int, also: list[Fault]) -> li
 
 
 def _updated(host: Host, stored: Ledger, observed: list[Fault]) -> Ledger:
-    boot, machine, now = inventory.boot_id(), inventory.machine(), time.time()
+    boot, machine, now = identity.boot_id(), identity.machine(), time.time()
     kept = []
     for fault in stored.faults if stored.machine == machine else ():
         if fault.boot_id == boot:
@@ -60,13 +76,13 @@ def _updated(host: Host, stored: Ledger, observed: list[Fault]) -> Ledger:
 def verdicts(host: Host, settings: Health, also: list[Fault]) -> list[tuple[Fault, Failure]]:
     """The faults that stand, the worst first. Raises where the ledger cannot be read."""
     with host.noting:
-        stored = records.ledger()
-        observed = _observed(host, settings, stored.cleared_in(inventory.boot_id()), also)
+        stored = load()
+        observed = _observed(host, settings, stored.cleared_in(identity.boot_id()), also)
         ledger = _updated(host, stored, observed)
         if ledger is not stored:
             with suppress(Failure, OSError):  # A full disk must not hide a fault.
-                records.save(paths.FAULTS, ledger)
-    boot = inventory.boot_id()
+                store.save(paths.FAULTS, ledger)
+    boot = identity.boot_id()
     standing = [each for each in ledger.faults if each.boot_id == boot and each.pci not in host.nvml.ignored]
     if not faults.has_multicast(host.nvml.last):  # An earlier release noted the restart on any GPU.
         standing = [each for each in standing if each.kind != "fabric"]
@@ -81,27 +97,31 @@ def without_ledger(host: Host, settings: Health, also: list[Fault]) -> list[tupl
 
 def gone_from_bus(host: Host, expected: int | None, driver_has_worked: bool) -> list[str]:
     """The addresses of the GPUs that a plugin may have offered in this boot, and that are there no longer."""
-    boot, present = inventory.boot_id(), {gpu.address for gpu in inventory.pci_gpus()}
+    boot, present = identity.boot_id(), {gpu.address for gpu in pci_bus.gpus()}
     with host.noting:
-        stored = records.ledger()
+        stored = load()
         accepts_count = expected is not None and len(present) >= expected
         remembers = stored.bus_boot == boot and driver_has_worked and not accepts_count
         addresses = tuple(sorted(present.union(stored.bus) if remembers else present))
         if (boot, addresses) != (stored.bus_boot, stored.bus):
             with suppress(Failure, OSError):
-                records.save(paths.FAULTS, replace(stored, bus_boot=boot, bus=addresses))
+                store.save(paths.FAULTS, replace(stored, bus_boot=boot, bus=addresses))
     return [each for each in addresses if each not in present and each not in host.nvml.ignored]
 
 
 def clear(host: Host) -> None:
     """Forgets this boot's faults. What NVML still reports comes back at once."""
-    boot = inventory.boot_id()
+    boot = identity.boot_id()
     host.kernel_log.seen()
     with host.noting:
-        stored = records.ledger()
+        stored = load()
         state.update(fabric_run=fabric.fabric_run() if kernel.has_loaded("nvidia") else None)
         kept = tuple(each for each in stored.faults if each.boot_id != boot)
         cleared = replace(stored, faults=kept, cleared_boot=boot, cleared_at=host.kernel_log.position, bus=())
-        records.save(paths.FAULTS, cleared)
+        store.save(paths.FAULTS, cleared)
         host.nvml.last = None
         host.kernel_log.forget()
+
+
+def load(root: Path = files.ROOT) -> Ledger:
+    return store.read(paths.FAULTS, Ledger, root) or Ledger()

@@ -11,13 +11,12 @@ from typing import Any
 
 from nodeagent.config.schema import Kubelet as Settings
 from nodeagent.kube import cri, grants, grpc, kubelet_startup
-from nodeagent.kube.distributions import standard
+from nodeagent.kube.distributions import flex, standard
 from nodeagent.kube.grants import Grant
 from nodeagent.kube.kubeconfig import Kubeconfig
 from nodeagent.kube.kubelet_startup import Startup
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.system import files
-from nodeagent.system.units import machines
 from nodeagent.system.units.machines import HOST, Machine
 
 UNIT = "kubelet.service"
@@ -212,7 +211,7 @@ class Kubelet:
 
 def find() -> Kubelet | None:
     """kubelet tells systemd that it is ready before this socket exists."""
-    for machine in (*machines.running(), HOST):
+    for machine in (*flex.running(), HOST):
         if (pid := grpc.listener(machine.file(f"{DEVICE_PLUGINS}/kubelet.sock"))) is not None:
             return Kubelet(pid, machine)
     return None

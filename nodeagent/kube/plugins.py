@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeagent.kube import kubelet
+from nodeagent.kube.kubelet import Kubelet
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause
+from nodeagent.system.units import systemd
 
 TEMPLATES = paths.PROGRAMS.parent / "templates"
 # The device plugin writes this as it starts, if it is to use CDI.
@@ -51,6 +54,32 @@ DEVICE_PLUGIN = Plugin(
 DRA_DRIVER = Plugin(
     "DRA driver", "dra-driver-nvidia-gpu", "gpu-kubelet-plugin", Cause.DRA_DRIVER_FAILED, "gpu.nvidia.com"
 )
+ALLOCATORS = (DEVICE_PLUGIN, DRA_DRIVER)
+
+
+def is_ours(running: Kubelet, plugin: Plugin) -> bool:
+    """The agent's drop-in is the sign that it, and not the site, runs the unit."""
+    return systemd.drop_in(running.machine.unit(plugin.unit)).exists()
+
+
+def is_up(running: Kubelet, plugin: Plugin) -> bool:
+    unit = systemd.unit(running.machine.unit(plugin.unit))
+    return unit.running or unit.crashed
+
+
+def serving() -> tuple[Kubelet, Plugin] | None:
+    """The agent's own allocator that is up."""
+    if running := kubelet.find():
+        for plugin in ALLOCATORS:
+            if is_ours(running, plugin) and is_up(running, plugin):
+                return running, plugin
+    return None
+
+
+def pods_using_gpus(running: Kubelet, plugin: Plugin) -> list[str]:
+    return running.pods_with_gpus(devices=not plugin.driver, claims=plugin.driver)
+
+
 COMPUTE_DOMAINS = Plugin(
     "compute-domain plugin",
     "dra-driver-nvidia-compute-domain",
@@ -59,5 +88,4 @@ COMPUTE_DOMAINS = Plugin(
     "compute-domain.nvidia.com",
     ("compute-domain-daemon-config.tmpl.cfg",),
 )
-ALLOCATORS = (DEVICE_PLUGIN, DRA_DRIVER)
 PLUGINS = (*ALLOCATORS, COMPUTE_DOMAINS)

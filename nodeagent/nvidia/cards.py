@@ -1,9 +1,11 @@
 """Which of the NVIDIA cards on the bus the agent leaves alone, each with its reason."""
 
+from nodeagent.azure import sizes
 from nodeagent.config.schema import Config
 from nodeagent.model.facts import Facts, Module, PciDevice, branch_of, pci_address
 from nodeagent.nvidia import gpu_table
 from nodeagent.nvidia.driver import choice
+from nodeagent.nvidia.hardware import UNANNOUNCED, Hardware
 
 _BY_OPERATOR = "ignoreGpus names it"
 
@@ -65,3 +67,37 @@ def warnings(config: Config, facts: Facts, reasons: dict[str, str]) -> list[str]
         absent = [text for text in config.ignore_gpus if pci_address(text) not in on_bus]
         found += [f"ignoreGpus names {text}, and there is no NVIDIA GPU at that address" for text in absent]
     return found
+
+
+def survey(config: Config, facts: Facts) -> Hardware:
+    sku = config.sku or facts.size
+    family, expected = sizes.size(config, sku) if sku else (None, None)
+    promised_by = sku or ""
+    if config.expected_gpus is not None:
+        expected, promised_by = config.expected_gpus, "expectedGpus"
+    elif not expected and facts.remembered_gpus and not (facts.azure and sku):
+        expected, promised_by = facts.remembered_gpus, "an earlier boot"
+
+    left_alone = ignored(config, facts)
+    present = [device for device in facts.gpus or () if device.address not in left_alone]
+    usable = [device for device in present if not device.reserved]
+    promised = bool(expected) or (config.expected_gpus is None and bool(family and family.device))
+    if present:
+        kinds = tuple(dict.fromkeys(gpu_table.gpu(config, d.device, d.subsystem) for d in usable or present))
+    elif left_alone:
+        kinds = ()
+    elif promised or (facts.gpus is None and family and expected != 0):
+        kinds = (gpu_table.gpu(config, int(family.device, 16) if family and family.device else UNANNOUNCED),)
+    else:
+        kinds = ()
+    return Hardware(
+        sku=sku,
+        family=family,
+        kinds=kinds,
+        expected=expected if expected or not kinds else None,
+        promised_by=promised_by,
+        count=len(present) or (expected if kinds or facts.gpus is None else 0),
+        usable=len(usable),
+        ignored=frozenset(left_alone),
+        warnings=tuple(warnings(config, facts, left_alone)),
+    )

@@ -3,11 +3,12 @@
 import time
 from dataclasses import dataclass
 
-from nodeagent.allocators import lookout
 from nodeagent.engine.step import Drifted, Fine, Verdict, held
+from nodeagent.model import events
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.events import HARDWARE
 from nodeagent.nvidia.fabric import FABRIC_MANAGER, fabric_run, is_of_this_load
-from nodeagent.nvidia.host import HARDWARE, Host, HostStep
+from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.nvidia.nvml.probe import LOOKS_APART, ProbeBroken
 from nodeagent.system import kernel
 from nodeagent.system.stored import records, state
@@ -31,7 +32,7 @@ class CudaStarts(HostStep):
     has_fabric: bool
     nvml_seconds: float
     cause = Cause.CUDA_INIT_FAILED
-    watches = (HARDWARE, FABRIC_MANAGER, lookout.STATE)
+    watches = (HARDWARE, FABRIC_MANAGER, events.STATE)
     repairs = False
 
     def _occasion(self) -> str:

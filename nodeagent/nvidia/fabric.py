@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.nvidia.host import EVIDENCE, NVML_INTERVAL, Host, HostStep
+from nodeagent.model.events import EVIDENCE
+from nodeagent.nvidia.host import NVML_INTERVAL, Host, HostStep
 from nodeagent.system import kernel, processes
 from nodeagent.system.stored import state
 from nodeagent.system.units import systemd

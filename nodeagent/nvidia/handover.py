@@ -12,7 +12,7 @@ from nodeagent.model.errors import Cause
 from nodeagent.model.status import Milestone
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
 from nodeagent.nvidia.host import Host, HostStep
-from nodeagent.nvidia.kernel.modules import GRIDD
+from nodeagent.nvidia.licence import GRIDD
 from nodeagent.nvidia.persistence import PERSISTENCED
 from nodeagent.system import files, programs
 from nodeagent.system.units import systemd

@@ -14,10 +14,6 @@ from nodeagent.model.errors import Failure
 from nodeagent.nvidia.kernel.follower import Follower
 from nodeagent.nvidia.nvml.probe import Nvml
 
-# Every other event is the name of a unit, or the path of a file.
-HARDWARE = "hardware"  # A PCI device or a module came or went.
-XID = "xid"
-EVIDENCE = "evidence"  # An Xid, or a survey with news of the GPUs' health.
 NVML_INTERVAL = 300  # What NVML knows can change with no event, so its steps look more often than the rest.
 
 

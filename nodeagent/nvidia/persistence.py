@@ -4,13 +4,14 @@ import os
 import pwd
 from dataclasses import dataclass
 
-from nodeagent.allocators import exclusive
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
+from nodeagent.kube import plugins
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.events import EVIDENCE, HARDWARE, XID
 from nodeagent.model.gpus import Survey
 from nodeagent.nvidia.driver import driverfiles
-from nodeagent.nvidia.host import EVIDENCE, HARDWARE, NVML_INTERVAL, XID, Host, HostStep
+from nodeagent.nvidia.host import NVML_INTERVAL, Host, HostStep
 from nodeagent.nvidia.kernel import first_cause
 from nodeagent.nvidia.nvml import gpu_reset
 from nodeagent.system import files, programs
@@ -128,7 +129,7 @@ class PersistenceOn(HostStep):
     def _not_started(self, host: Host, failure: Failure) -> Failure:
         """Pods do not need the daemon, so a node that serves goes on, if its GPUs answer."""
         cause = first_cause.behind(failure, host.nvml.wanted())
-        if cause.cause is Cause.UNIT_START_FAILED and exclusive.serving():
+        if cause.cause is Cause.UNIT_START_FAILED and plugins.serving():
             survey = self._survey(host, persist=True)
             if len(survey.gpus) >= len(host.nvml.wanted()):
                 cause.severity = "warning"

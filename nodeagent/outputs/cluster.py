@@ -19,7 +19,7 @@ from nodeagent.model.status import Status
 from nodeagent.outputs import node
 from nodeagent.outputs.labels import Board, labels
 from nodeagent.plan.planner import Plan
-from nodeagent.system import pci
+from nodeagent.system import pci_bus
 
 _LOOK_SECONDS = 5  # For a kubelet that has come or restarted, which costs the cluster nothing.
 _QUIET_SECONDS = 60  # The same, once all is told.
@@ -39,9 +39,9 @@ def labels_of(plan: Plan, survey: Survey | None, slicing: TimeSlicing | None) ->
         return None
     addresses = [gpu.address for gpu in plan.facts.gpus or () if not gpu.reserved]
     board = Board(
-        pci.product_name(),
-        frozenset(map(pci.pci_class, addresses)),
-        next(filter(None, map(pci.vgpu_host, addresses[:1])), None),
+        pci_bus.product_name(),
+        frozenset(map(pci_bus.pci_class, addresses)),
+        next(filter(None, map(pci_bus.vgpu_host, addresses[:1])), None),
     )
     strategy = layouts.strategy(config.mig, survey)
     return found | labels(survey, board, strategy, slicing or TimeSlicing())

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from nodeagent.allocators.sharing import Strategy
 from nodeagent.config.schema import TimeSlicing
-from nodeagent.features.mig.layouts import Strategy
 from nodeagent.model.gpus import Gpu, Survey
 
 _MODES = {"0x030200": "compute", "0x030000": "graphics"}

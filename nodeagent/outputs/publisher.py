@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from nodeagent.config.schema import Config
 from nodeagent.daemon.planning import Work
@@ -13,11 +12,10 @@ from nodeagent.model.log import log_failure
 from nodeagent.model.status import PASSED, Status
 from nodeagent.nvidia.host import Host
 from nodeagent.outputs import cluster, metrics, node
+from nodeagent.outputs.reboot_sentinel import reboot_wanted, signal
 from nodeagent.outputs.telemetry import Telemetry
-from nodeagent.system import files
 from nodeagent.system.stored import statusfile
 
-REBOOT_MARK = "*** nodeagent: the GPUs need a reboot ***\n"
 _METRICS_SECONDS = 60
 
 
@@ -26,16 +24,6 @@ def cordon_wanted(config: Config, ruling: Ruling, status: Status) -> bool | None
     if ruling.bar and config.health.cordon:
         return True
     return False if status["state"] == "ready" else None
-
-
-def reboot_wanted(ruling: Ruling, progress: Sequence[Progress]) -> bool | None:
-    """None leaves the sentinel as it is, since one from before a restart of the agent may still be right."""
-    change_needs_one = any(entry.error and entry.error.cause is Cause.REBOOT_REQUIRED for entry in progress)
-    if ruling.reboot or change_needs_one:
-        return True
-    states = [entry.state for entry in progress if entry.step.milestone == "driver"]
-    steps_have_answered = "failed" in states or all(state in PASSED for state in states)
-    return False if steps_have_answered and (ruling.bar or ruling.is_clear) else None
 
 
 class Outputs:
@@ -79,7 +67,7 @@ class Outputs:
         # On a host with no GPUs to watch there is no ruling, and no reason for a reboot.
         reboot = False if status["state"] == "no-gpu" else reboot_wanted(self._host.ruling, progress)
         if reboot is not None:
-            self._write("reboot", (reboot, config.reboot), lambda: _signal_reboot(config, reboot))
+            self._write("reboot", (reboot, config.reboot), lambda: signal(config, reboot))
         if config.aks.enabled:
             self._telemetry.record(status)
         self._tell_cluster(work, status, progress, warnings)
@@ -142,12 +130,3 @@ class Outputs:
             warnings=node.warnings_of(each for step, each in warnings.items() if step != "cluster"),
         )
         self._reporter.tell(config.kubelet, news)
-
-
-def _signal_reboot(config: Config, needed: bool) -> None:
-    """The file may also be the package manager's, and then it stays as it is."""
-    path = Path(config.reboot.sentinel)
-    if needed and config.reboot.signal and not path.exists():
-        files.write(path, REBOOT_MARK)
-    elif not (needed and config.reboot.signal) and files.read(path) == REBOOT_MARK:
-        files.remove_file(path)

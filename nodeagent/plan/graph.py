@@ -5,8 +5,9 @@ from typing import Any
 
 from nodeagent.allocators import switch
 from nodeagent.allocators.device_plugin import DevicePluginServes
-from nodeagent.allocators.dra import ComputeDomainsServe, DraDriverServes, DraServed
+from nodeagent.allocators.dra import DraDriverServes, DraServed
 from nodeagent.allocators.exclusive import OneAllocator
+from nodeagent.allocators.flex_machine import IMEX_VARIABLE, MachineFits
 from nodeagent.allocators.foreign import GpusListed
 from nodeagent.allocators.injection.canary import CanarySeesGpu
 from nodeagent.allocators.injection.fit import InjectionFits
@@ -14,11 +15,13 @@ from nodeagent.allocators.injection.isolation import GpusIsolated
 from nodeagent.allocators.injection.runtime import ContainerdRuntime
 from nodeagent.allocators.injection.strategy import Wishes
 from nodeagent.allocators.kubelet_ready import KubeletListens
+from nodeagent.azure.size_lookup import SizeKnown, settled_without_imds
 from nodeagent.config.schema import Config, Mig
 from nodeagent.features.dcgm.services import DCGM, EXPORTER
-from nodeagent.features.flex_node.machine_fit import IMEX_VARIABLE, MachineFits
 from nodeagent.features.gpudirect.drivers import GDRCOPY, GDS, RDMA, ExtraDrivers
-from nodeagent.features.imex.host_daemon import IMEX, ChannelMade, HostImexMasked, HostImexRuns
+from nodeagent.features.imex.channel import ChannelMade
+from nodeagent.features.imex.compute_domains import ComputeDomainsServe
+from nodeagent.features.imex.host_daemon import IMEX, HostImexMasked, HostImexRuns
 from nodeagent.features.mig.partition import MigLayout
 from nodeagent.features.withdrawal import Withdrawn
 from nodeagent.kube.plugins import COMPUTE_DOMAINS, DEVICE_PLUGIN, DRA_DRIVER, Plugin
@@ -26,15 +29,17 @@ from nodeagent.model.facts import Facts
 from nodeagent.nvidia.container.cdi import CdiSpec
 from nodeagent.nvidia.cuda import CudaStarts
 from nodeagent.nvidia.driver.choice import DriverChoice
-from nodeagent.nvidia.driver.runfile import Licensed
 from nodeagent.nvidia.driver.software import Software
 from nodeagent.nvidia.fabric import FabricManagerOff, FabricTrained
-from nodeagent.nvidia.hardware import Hardware, settled_without_imds
+from nodeagent.nvidia.hardware import Hardware
 from nodeagent.nvidia.host import HostStep
-from nodeagent.nvidia.kernel.devices import IMEX_CHANNEL
-from nodeagent.nvidia.kernel.modules import DeviceNodes, ModuleOptions, ModulesLoaded, NouveauOut
+from nodeagent.nvidia.kernel.devices import DeviceNodes
+from nodeagent.nvidia.kernel.modules import ModuleOptions, ModulesLoaded
+from nodeagent.nvidia.kernel.nouveau import NouveauOut
+from nodeagent.nvidia.licence import Licensed
 from nodeagent.nvidia.persistence import PersistenceOn
-from nodeagent.nvidia.presence import GpusPresent, SizeKnown
+from nodeagent.nvidia.presence import GpusPresent
+from nodeagent.system.device_nodes import IMEX_CHANNEL
 
 Steps = tuple[HostStep, ...]
 _SETTLED_IMDS_SECONDS = 3

@@ -4,17 +4,10 @@ from msgspec.structs import replace
 
 from nodeagent.config.schema import Config, Toolkit
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.model.facts import MANAGED_TAG, SKIP_TAG, Facts, Module, Upgrade
+from nodeagent.model.facts import MANAGED_TAG, Facts, Module, Upgrade
 from nodeagent.nvidia.driver import sources
 
 GKE_INSTALLS = "this is a GKE node, where GKE installs the driver and runs the device plugin"
-
-
-def hands_off(config: Config, facts: Facts) -> str | None:
-    """Why the agent is to leave this machine's GPUs alone."""
-    if SKIP_TAG in facts.switched_on:
-        return f"the tag {SKIP_TAG} is true"
-    return None if config.aks.gpu_node else "GPU_NODE is false"
 
 
 def refuse_gke(facts: Facts) -> None:
@@ -77,7 +70,3 @@ def effective(config: Config, facts: Facts) -> Config:
         # The machine has its own toolkit and containerd, and the host's is not kubelet's.
         config = replace(config, toolkit=Toolkit(False), kubelet=replace(config.kubelet, flex_node=True))
     return config
-
-
-def is_managed_by_aks(config: Config) -> bool:
-    return config.aks.enabled and bool(config.device_plugin.enabled or config.dra_driver.gpus.enabled)

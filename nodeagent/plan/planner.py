@@ -4,17 +4,21 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from nodeagent.allocators.injection.strategy import Wishes
-from nodeagent.allocators.withhold import Healthy, NvmlEventsHeard
+from nodeagent.allocators.withhold import Healthy
+from nodeagent.azure import aks
 from nodeagent.azure.aks import AksMarker
+from nodeagent.azure.size_lookup import asks_imds
 from nodeagent.config.schema import Config, Mig
 from nodeagent.features.dcgm.services import Monitors
 from nodeagent.features.mig import layouts, rules
 from nodeagent.features.mig.agentbaker import AgentBakerMigOff
 from nodeagent.health.nvml_watch import NvmlWatched
+from nodeagent.health.xid_sources import NvmlEventsHeard
 from nodeagent.kube.plugins import DEVICE_PLUGIN, DRA_DRIVER
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts
 from nodeagent.nvidia import gpu_table
+from nodeagent.nvidia.cards import survey
 from nodeagent.nvidia.driver.choice import DriverChoice, FabricChoice, choose_driver, choose_fabric
 from nodeagent.nvidia.driver.os_installer import OsInstallerDone
 from nodeagent.nvidia.driver.runfile import RunfileInstalled
@@ -22,7 +26,7 @@ from nodeagent.nvidia.driver.software import Software
 from nodeagent.nvidia.driver.sources import with_source
 from nodeagent.nvidia.driver.sysexts import SysextsMerged
 from nodeagent.nvidia.handover import DaemonsOutlastAgent
-from nodeagent.nvidia.hardware import Hardware, asks_imds, settled_without_imds, survey
+from nodeagent.nvidia.hardware import Hardware
 from nodeagent.nvidia.host import HostStep
 from nodeagent.plan import changes, graph, inputs
 
@@ -44,7 +48,7 @@ class Plan:
 
     @property
     def managed_by_aks(self) -> bool:
-        return inputs.is_managed_by_aks(self.config)
+        return aks.is_managed_by_aks(self.config)
 
     @property
     def wishes(self) -> Wishes:
@@ -171,11 +175,6 @@ def _handover_steps(
     return tuple(steps)
 
 
-def needs_size(config: Config, facts: Facts) -> bool:
-    """Whether nothing can be decided until IMDS answers. Until then the work is `size_steps` alone."""
-    return asks_imds(config, facts) and not facts.size_is_current and not settled_without_imds(config, facts)
-
-
 def bake_steps(plan: Plan) -> list[HostStep]:
     """Those that need no GPU. A sysext or a runfile is only cached, because it goes by the running kernel."""
     ids = ("nouveau", "baked-", "driver-", "allocator-", "imex-", "extra-packages", "compute-domains-")
@@ -195,7 +194,7 @@ def plan(config: Config, facts: Facts) -> Plan:
     configured_version = config.driver.version
     hardware = survey(config, facts)
     doubtful_mig: list[str] = []
-    if why := inputs.hands_off(config, facts):
+    if why := aks.hands_off(config, facts):
         hardware, driver = replace(hardware, kinds=()), DriverChoice(flavor="none", reason=why)
     else:
         if hardware.kinds:
@@ -217,7 +216,7 @@ def plan(config: Config, facts: Facts) -> Plan:
     fabric = choose_fabric(config, facts, hardware)
     allocator, allocator_reason = _allocator(config)
     if not hardware.kinds:
-        allocator, allocator_reason = "none", inputs.hands_off(config, facts) or "there is no NVIDIA GPU"
+        allocator, allocator_reason = "none", aks.hands_off(config, facts) or "there is no NVIDIA GPU"
 
     reserved = [f"{gpu.address} is bound to {gpu.driver}" for gpu in facts.gpus or () if gpu.reserved]
     if reserved and hardware.kinds and not hardware.usable:
@@ -249,7 +248,7 @@ def plan(config: Config, facts: Facts) -> Plan:
         steps += graph.extra_steps(config, software, installs[-1].id)
         steps += graph.imex_steps(config, software, installs[-1].id)
         if config.aks.enabled:
-            managed = inputs.is_managed_by_aks(config)
+            managed = aks.is_managed_by_aks(config)
             steps += (AksMarker(id="aks-marker", summary="AKS's marker", after=("gpus",), managed=managed),)
         steps += graph.kubernetes_steps(config, facts, hardware, plugin, steps, software)
         # After the plugin's package, so that they do not take the package manager from it.

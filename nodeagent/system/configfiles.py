@@ -11,7 +11,7 @@ from nodeagent.config import jsonc, layers
 from nodeagent.config.schema import Config
 from nodeagent.model import paths
 from nodeagent.system import files
-from nodeagent.system.stored import state
+from nodeagent.system.stored import store
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,10 @@ def load(main: Path | None = None, root: Path | None = files.ROOT, from_cse: boo
 
 def keep_as_last_good(loaded: Loaded) -> None:
     """Only root may read it, because an address in it may have a password."""
-    state.save(paths.LAST_GOOD_CONFIG, _LastGood(files=loaded.texts), 0o600)
+    store.save(paths.LAST_GOOD_CONFIG, _LastGood(files=loaded.texts), 0o600)
 
 
 def last_good() -> Loaded | None:
     """The last configuration that the daemon could plan."""
-    record = state.read(paths.LAST_GOOD_CONFIG, _LastGood)
+    record = store.read(paths.LAST_GOOD_CONFIG, _LastGood)
     return Loaded(layers.load(record.files), None, [], None, record.files) if record else None

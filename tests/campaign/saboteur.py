@@ -51,7 +51,7 @@ def audit(event, arguments):
     elif event == "http.client.send" and (sent := re.match(rb"(PATCH|POST|DELETE) [^ ?]+", arguments[1])):
         reached(sent[0].decode())
     elif event == "subprocess.Popen":
-        command = " ".join(arguments[1]).rpartition("nodeagent.nvidia.nvml.")[2]
+        command = re.sub(r"^\S+ -I -m nodeagent[\w.]*\.", "", " ".join(arguments[1]))
         if not READS.match(command) and reached(f"run {command.partition(' {')[0][:40]}", lasts=True):
             threading.Timer(0.3 if "partition" in command else 0.02, die).start()
 

@@ -8,7 +8,7 @@ import pytest
 
 from nodeagent import __version__
 from nodeagent.cli import arguments, main
-from nodeagent.nvidia import gpu_table
+from nodeagent.nvidia.driver import systems
 from tests.machines import write_tree
 
 H100 = ["--sku", "Standard_ND96isr_H100_v5"]
@@ -31,7 +31,7 @@ def test_plan_describes_another_machine(run):
     assert plan["steps"][-1].keys() >= {"id", "after", "summary"}
 
 
-@pytest.mark.parametrize("system", gpu_table.DATA.systems)
+@pytest.mark.parametrize("system", systems.DATA.systems)
 def test_plan_takes_every_system(run, system):
     assert run("plan", *H100, "--os", system)[1]["fabricManager"]["enabled"]
 

@@ -9,7 +9,7 @@ from nodeagent.config.schema import Cluster, TimeSlicing
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.outputs import node
 from nodeagent.outputs.labels import Board, labels
-from nodeagent.system.pci import parse_vgpu_host
+from nodeagent.system.pci_bus import parse_vgpu_host
 from tests.gpus import h200s
 
 BOARD = Board("Virtual Machine", frozenset({"0x030200"}), None)

@@ -4,7 +4,7 @@ import pytest
 
 from nodeagent.daemon.loop import RELOAD
 from nodeagent.model import paths
-from nodeagent.system.stored import records
+from nodeagent.system.stored import records, store
 from tests.daemon.test_rules import TYPO, good
 from tests.daemon.world import World
 
@@ -83,7 +83,7 @@ def test_a_ledger_that_cannot_be_read_hides_no_fault(world):
 
 
 def test_a_pause_that_cannot_be_read_goes_on(world):
-    records.save(paths.PAUSE, records.Pause())
+    store.save(paths.PAUSE, records.Pause())
     world.tell(RELOAD)
     world.run(5)
     paths.PAUSE.unlink()
@@ -97,7 +97,7 @@ def test_a_pause_that_cannot_be_read_goes_on(world):
 
 
 def test_what_the_operator_stops_during_a_pause_asks_for_no_cordon_and_no_reboot(world):
-    records.save(paths.PAUSE, records.Pause())
+    store.save(paths.PAUSE, records.Pause())
     world.tell(RELOAD)
 
     world.fabric_is_dead = world.nvml_hangs = True
@@ -107,7 +107,7 @@ def test_what_the_operator_stops_during_a_pause_asks_for_no_cordon_and_no_reboot
 
 
 def test_a_hang_that_ended_during_a_pause_costs_nothing_at_its_end(world):
-    records.save(paths.PAUSE, records.Pause())
+    store.save(paths.PAUSE, records.Pause())
     world.tell(RELOAD)
     world.nvml_hangs = True
     world.run(60)
@@ -121,7 +121,7 @@ def test_a_hang_that_ended_during_a_pause_costs_nothing_at_its_end(world):
 
 
 def test_a_hang_that_outlasts_a_pause_bars_pods(world):
-    records.save(paths.PAUSE, records.Pause())
+    store.save(paths.PAUSE, records.Pause())
     world.tell(RELOAD)
     world.nvml_hangs = True
     world.run(60)

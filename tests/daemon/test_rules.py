@@ -21,7 +21,7 @@ from nodeagent.model.facts import Release, Upgrade
 from nodeagent.nvidia.nvml.probe import Nvml
 from nodeagent.outputs import publisher
 from nodeagent.system import configfiles
-from nodeagent.system.stored import records, statusfile
+from nodeagent.system.stored import records, statusfile, store
 from tests.daemon.world import BAD_DRIVER, GOOD_DRIVERS, World
 
 SEEDS, MOVES = range(8), 30
@@ -76,7 +76,7 @@ class Run:
 
     def pause(self):
         self.is_paused = True
-        records.save(paths.PAUSE, records.Pause())
+        store.save(paths.PAUSE, records.Pause())
         self.world.tell(RELOAD)
 
     def fatal_xid(self):
@@ -123,7 +123,7 @@ class Run:
         if not self.is_well() or world.has_pods or records.is_upgrading():
             return
         target = version or next(each for each in GOOD_DRIVERS if each != world.driver)
-        records.save(paths.UPGRADE, Upgrade(now=Release(target), previous=Release(world.driver)))
+        store.save(paths.UPGRADE, Upgrade(now=Release(target), previous=Release(world.driver)))
         world.tell(RELOAD)
 
     def upgrade_to_a_bad_driver(self):

@@ -19,17 +19,19 @@ from nodeagent.daemon.planning import Planning
 from nodeagent.engine import attempt
 from nodeagent.engine.step import Drifted, Fine, held
 from nodeagent.health import paused
+from nodeagent.kube import plugins
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.events import EVIDENCE
 from nodeagent.model.facts import Driver, KernelModule
 from nodeagent.model.gpus import Wear
 from nodeagent.nvidia import cuda, fabric
-from nodeagent.nvidia.host import EVIDENCE, Host, HostStep
+from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.nvidia.kernel.xids import Event, Tally
 from nodeagent.nvidia.nvml.probe import Nvml
-from nodeagent.outputs import metrics, node, publisher
+from nodeagent.outputs import metrics, node, publisher, reboot_sentinel
 from nodeagent.plan import inventory, planner
-from nodeagent.system import files, locks
+from nodeagent.system import files, identity, locks, pci_bus
 from nodeagent.system.stored import records, statusfile
 from nodeagent.system.units import bus
 from tests.gpus import h200s
@@ -176,18 +178,18 @@ class World:
             (files, "write", write_unless_full),
             (locks, "holder", lambda _: 1 if self.daemon else None),
             (inventory, "gather", self.facts),
-            (inventory, "pci_gpus", lambda: self.facts().gpus),
-            (inventory, "boot_id", lambda: str(self.boots)),
-            (inventory, "machine", lambda: "this one"),
+            (pci_bus, "gpus", lambda: self.facts().gpus),
+            (identity, "boot_id", lambda: str(self.boots)),
+            (identity, "machine", lambda: "this one"),
             (cuda, "has_worked", lambda: self.cuda_passed),
             (fabric, "outage", self._fabric_outage),
             (withhold, "_flags", lambda: [self._flag]),
-            (exclusive, "serving", self._serving),
+            (plugins, "serving", self._serving),
             (paused, "may_open_gpus", lambda: True),
             (exclusive, "withdraw", self._withdraw),
             (loop, "systemd", SimpleNamespace(stop=lambda *_: None)),
             (metrics, "_COLLECTORS", ()),
-            (publisher, "_signal_reboot", self._signal_reboot),
+            (reboot_sentinel, "signal", self._signal_reboot),
             (publisher.cluster, "labels_of", lambda *_: {}),
             (crash, "_tell_node", lambda _, status: self.take_leave(status)),
         ):

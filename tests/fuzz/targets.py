@@ -16,6 +16,7 @@ from nodeagent.cli import status as status_command
 from nodeagent.config import jsonc, layers
 from nodeagent.config.schema import Health
 from nodeagent.features.mig import layouts
+from nodeagent.health import ledger
 from nodeagent.kube import cri, grpc, kubeconfig, kubelet
 from nodeagent.kube.runtimes.containerd_config import Configuration
 from nodeagent.model import status
@@ -25,9 +26,8 @@ from nodeagent.nvidia.container import cdi
 from nodeagent.nvidia.driver import driverfiles, sysext_images
 from nodeagent.nvidia.kernel import follower, logs
 from nodeagent.operations.bundle import secrets
-from nodeagent.operations.doctor import diagnosis, observing
-from nodeagent.plan import inventory
-from nodeagent.system import pci, programs
+from nodeagent.operations.doctor import diagnosis, log_files, observations
+from nodeagent.system import identity, kernel_log, pci_bus, programs
 from nodeagent.system.packages import apt, dnf, history, openpgp
 from nodeagent.system.packages.repository import Repository
 from nodeagent.system.stored import records, state, statusfile
@@ -84,7 +84,7 @@ def cse_variables(data, _):
 
 
 def os_release(data, _):
-    system = inventory.parse_os_release(text(data))
+    system = identity.parse_os_release(text(data))
     assert system.name
     assert 0 < len(system.title) < 500
 
@@ -95,13 +95,13 @@ def driver_version(data, _):
 
 
 def ticket(_, path):
-    seen = diagnosis.Observations(settings=Health(), boots=observing._ticket(path))
+    seen = observations.Observations(settings=Health(), boots=log_files._ticket(path))
     json.dumps([each.document() for each in diagnosis.diagnose(seen)], ensure_ascii=False).encode()
 
 
 def kmsg(_, path):
     with patch.object(follower, "_PATH", path):
-        logs.read(follower.records())
+        logs.read(kernel_log.records())
 
 
 def apt_output(data, _):
@@ -211,7 +211,7 @@ def cdi_spec(data, _):
 def record(_, path):
     with patch.object(state.files, "inside", lambda *_: path):
         state.load()
-        records.ledger()
+        ledger.load()
         records.upgrade()
         records.pause()
 
@@ -370,7 +370,7 @@ TARGETS = {
         [b'{"v2": {"nodeBootID": "", "preparedClaims": {"a": {"checkpointState": "PrepareCompleted"}}}}'],
     ),
     "pci": Target(
-        lambda data, _: pci.parse_vgpu_host(data[:256]),
+        lambda data, _: pci_bus.parse_vgpu_host(data[:256]),
         [(bytes(6) + b"\x10").ljust(0x34, b"\0") + b"\x35\x09\0\x1bVF\0\x16580.1\0\0\0\0\0r580_00\0\0\0"],
     ),
     "records": Target(

@@ -10,7 +10,7 @@ from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.gpus import Survey
 from nodeagent.nvidia.container.cdi import staleness
-from nodeagent.nvidia.kernel import devices
+from nodeagent.system import device_nodes
 from nodeagent.system.stored import state, statusfile
 from tests.fuzz.targets import STATUS, TARGETS, field
 from tests.machines import write_tree
@@ -107,4 +107,4 @@ def test_an_odd_line_does_not_stop_the_reading(tmp_path, target, data):
     ids=short,
 )
 def test_an_odd_cdi_specification_is_stale(data):
-    assert staleness(data.decode(), Survey("580.1", ()), devices.numbers)
+    assert staleness(data.decode(), Survey("580.1", ()), device_nodes.numbers)

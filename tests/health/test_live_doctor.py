@@ -11,7 +11,8 @@ from nodeagent.model.facts import Driver, KernelModule, PciDevice
 from nodeagent.model.status import blank
 from nodeagent.nvidia.nvml import probe
 from nodeagent.operations.doctor import probes
-from nodeagent.operations.doctor.diagnosis import Expectation, Observations, Probes, diagnose
+from nodeagent.operations.doctor.diagnosis import diagnose
+from nodeagent.operations.doctor.observations import Expectation, Observations, Probes
 from tests.machines import H100, machine
 
 GPU = PciDevice("0001:00:00.0", H100, driver="nvidia")

@@ -9,7 +9,7 @@ from nodeagent.model.errors import Failure
 from nodeagent.model.facts import KernelModule, PciDevice
 from nodeagent.nvidia.driver import driverfiles
 from nodeagent.plan import inventory
-from nodeagent.system import files
+from nodeagent.system import files, identity
 from nodeagent.system.stored import state
 from tests.machines import write_tree
 
@@ -36,7 +36,7 @@ def device(address, vendor, number, kind):
     ],
 )
 def test_os_release_names_the_system(text, name):
-    assert inventory.parse_os_release(text).name == name
+    assert identity.parse_os_release(text).name == name
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_the_version_file_tells_version_and_module(line, module):
 
 @given(st.text())
 def test_no_text_breaks_the_parsers(text):
-    assert inventory.parse_os_release(text).name
+    assert identity.parse_os_release(text).name
     assert driverfiles.parse_version_file(text) is None
 
 
@@ -114,7 +114,7 @@ def test_links_never_lead_out_of_the_root(tmp_path):
 
 def test_the_size_that_an_image_carries_is_not_used(tmp_path):
     write_tree(tmp_path, {"etc/machine-id": "builder", "proc/sys/kernel/random/boot_id": "later"})
-    size = {"name": "Standard_NC6", "bootId": "earlier", "machine": inventory.machine(tmp_path)}
+    size = {"name": "Standard_NC6", "bootId": "earlier", "machine": identity.machine(tmp_path)}
     write_tree(tmp_path, {"var/lib/nodeagent/state.json": json.dumps({"version": 1, "size": size})})
     assert inventory.gather(tmp_path).size == "Standard_NC6"
 

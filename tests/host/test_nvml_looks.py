@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.nvidia.driver.runfile import Licensed
+from nodeagent.model.events import EVIDENCE
 from nodeagent.nvidia.fabric import FabricTrained
-from nodeagent.nvidia.host import EVIDENCE
+from nodeagent.nvidia.licence import Licensed
 from nodeagent.nvidia.nvml import sessions
 from nodeagent.nvidia.nvml.probe import Nvml, ProbeBroken
 from nodeagent.nvidia.persistence import PersistenceOn

@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nodeagent.azure import size_lookup
 from nodeagent.model.errors import Failure
 from nodeagent.model.facts import Driver, KernelModule, PciDevice, System
-from nodeagent.nvidia import gpu_table
+from nodeagent.nvidia.driver import systems
+from nodeagent.nvidia.driver.packages import managers
 from nodeagent.nvidia.driver.preinstalled import ProgramsPresent
-from nodeagent.plan import planner
 from tests.machines import A10, A100, B200, GB200, H100, K80, T4, V100, configured, machine, planned
 
 SIZES = list(csv.DictReader((Path(__file__).parent / "azure-sizes.csv").read_text().splitlines()))
@@ -217,7 +218,7 @@ def test_the_configuration_extends_the_tables():
 
 
 def test_addresses_follow_the_system_and_the_architecture():
-    repository = gpu_table.repository(configured(), machine(os="debian-13", arch="aarch64"), "nvidia")
+    repository = managers.repository(configured(), machine(os="debian-13", arch="aarch64"), "nvidia")
 
     assert repository.key_url.endswith("/repos/debian13/sbsa/8793F200.pub")
     assert repository.fingerprints[0].endswith("8793F200")
@@ -236,7 +237,7 @@ def test_addresses_follow_the_system_and_the_architecture():
     ],
 )
 def test_imds_holds_up_the_plan_only_where_its_answer_could_change_the_choice(facts, settings, needed):
-    assert planner.needs_size(configured(settings), facts) == needed
+    assert size_lookup.needs_size(configured(settings), facts) == needed
 
 
 SETTINGS = st.fixed_dictionaries(
@@ -260,7 +261,7 @@ MACHINES = st.builds(
     st.lists(st.integers(1, 0xFFFF) | st.sampled_from([V100, T4, H100, B200]), max_size=2),
     switches=st.integers(0, 1),
     azure=st.booleans(),
-    os=st.sampled_from(list(gpu_table.DATA.systems)),
+    os=st.sampled_from(list(systems.DATA.systems)),
     driver=st.sampled_from([Driver(), installed("595.91.07", "open"), installed("535.98", "proprietary")]),
 )
 

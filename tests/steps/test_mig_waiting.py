@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from nodeagent.features.mig import partition
 from nodeagent.health.ruling import Ruling
+from nodeagent.kube.distributions import flex
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.nvidia import cuda
-from nodeagent.plan import inventory
+from nodeagent.system import identity
 from nodeagent.system.stored import state
-from nodeagent.system.units import machines
 from tests.gpus import h200s
 from tests.machines import configured
 
@@ -28,8 +28,8 @@ def verdict(monkeypatch):
         monkeypatch.setattr(partition, "_users", lambda gpus: list(users))
         monkeypatch.setattr(partition, "_allocator_units", lambda: ["plugin"] if own_plugin else [])
         monkeypatch.setattr(cuda, "has_worked", lambda: has_worked)
-        monkeypatch.setattr(machines, "running", list)
-        monkeypatch.setattr(state, "load", lambda: state.State(mig_reboots=(inventory.boot_id(),)))
+        monkeypatch.setattr(flex, "running", list)
+        monkeypatch.setattr(state, "load", lambda: state.State(mig_reboots=(identity.boot_id(),)))
         step = partition.MigLayout(
             id="mig", summary="", mig=config.mig, reboot=config.reboot, kubelet=config.kubelet, nvml_seconds=1
         )

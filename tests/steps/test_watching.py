@@ -47,7 +47,11 @@ def test_silence_counts_only_at_the_second_look(silences, expected):
 def test_a_glance_tells_changes_once_and_silence_each_time():
     before = {"same": [1], "changed": 1, "frozen": lookout.SILENT}
 
-    assert lookout.events(before, before | {"changed": 2, "new": None}) == ["changed", "frozen", "new"]
+    assert lookout.events_between(before, before | {"changed": 2, "new": None}) == [
+        "changed",
+        "frozen",
+        "new",
+    ]
 
 
 def document(mounts=(), hook="/bin/sh", kind="nvidia.com/gpu"):

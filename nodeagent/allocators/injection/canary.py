@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from nodeagent.allocators import exclusive
 from nodeagent.allocators.injection import fit, trials
 from nodeagent.allocators.injection.strategy import Wishes
 from nodeagent.engine.step import Fine, Verdict, Waiting, held
 from nodeagent.health import paused
-from nodeagent.kube import canary, cri, grants, kubelet
+from nodeagent.kube import canary, cri, grants, kubelet, plugins
 from nodeagent.kube.canary import Sight
 from nodeagent.kube.grants import Grant
 from nodeagent.kube.kubelet import Kubelet
@@ -67,9 +66,9 @@ class CanarySeesGpu(HostStep):
 
     def _device_plugin_serves(self, running: Kubelet) -> bool:
         """While a change of allocator is pending, pods go through the old one."""
-        if exclusive.is_ours(running, DEVICE_PLUGIN) and exclusive.is_up(running, DEVICE_PLUGIN):
+        if plugins.is_ours(running, DEVICE_PLUGIN) and plugins.is_up(running, DEVICE_PLUGIN):
             return True
-        return self.wishes.plugin is DEVICE_PLUGIN and not exclusive.is_up(running, DRA_DRIVER)
+        return self.wishes.plugin is DEVICE_PLUGIN and not plugins.is_up(running, DRA_DRIVER)
 
     def _grant(self, running: Kubelet, runtime: cri.Runtime, survey: Survey) -> tuple[str, Grant]:
         """A GPU or MIG device, and what gives it to a container. Raises `CannotRun`."""

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, replace
 
-from nodeagent.allocators import lookout
 from nodeagent.allocators.injection import strategy
 from nodeagent.allocators.injection.strategy import KEY, Strategy, Wishes
 from nodeagent.engine.step import Fine, Verdict, Waiting, held
@@ -13,6 +12,7 @@ from nodeagent.kube.plugins import DEVICE_PLUGIN
 from nodeagent.kube.runtimes import containerd
 from nodeagent.kube.runtimes.containerd_change import CRI_SECONDS
 from nodeagent.kube.runtimes.containerd_config import Configuration, Runtimes
+from nodeagent.model import events
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.nvidia.container import podfiles, toolkit
 from nodeagent.nvidia.host import Host, HostStep
@@ -110,7 +110,7 @@ def describe(chosen: Strategy, runtime: cri.Runtime) -> str:
 class InjectionFits(HostStep):
     wishes: Wishes
     cause = Cause.RUNTIME_MISMATCH
-    watches = (*RUNTIME_UNITS, *podfiles.RUNTIME_FILES, lookout.RUNTIME_ANSWERS, lookout.POD_FILES)
+    watches = (*RUNTIME_UNITS, *podfiles.RUNTIME_FILES, events.RUNTIME_ANSWERS, events.POD_FILES)
 
     def check(self, host: Host) -> Verdict:
         if not (running := kubelet.find()):

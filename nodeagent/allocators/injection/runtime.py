@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeagent.allocators import lookout
 from nodeagent.allocators.injection import fit, strategy
 from nodeagent.allocators.injection.strategy import Wishes
 from nodeagent.engine.step import Drifted, Fine, Verdict, held
@@ -12,6 +11,7 @@ from nodeagent.kube import canary, cri, kubelet
 from nodeagent.kube.runtimes import containerd, containerd_change, containerd_edits
 from nodeagent.kube.runtimes.containerd import UNIT
 from nodeagent.kube.runtimes.containerd_config import Configuration, File, Runtimes
+from nodeagent.model import events
 from nodeagent.model.errors import Cause, Failure, Severity
 from nodeagent.nvidia.container import toolkit
 from nodeagent.nvidia.host import Host, HostStep
@@ -99,7 +99,7 @@ def _refuse_unfit_default(runtimes: Runtimes, installed: str | None) -> None:
 class ContainerdRuntime(HostStep):
     wishes: Wishes
     cause = Cause.CONTAINERD_FAILED
-    watches = (UNIT, *kubelet.UNITS, f"{kubelet.DEVICE_PLUGINS}/kubelet.sock", lookout.RUNTIME_ANSWERS)
+    watches = (UNIT, *kubelet.UNITS, f"{kubelet.DEVICE_PLUGINS}/kubelet.sock", events.RUNTIME_ANSWERS)
     backoff = 30  # Each try restarts containerd twice.
 
     def _attempt(self, configuration: Configuration, needs: Needs) -> object:

@@ -1,9 +1,9 @@
 """What the outcome of starting a container depends on."""
 
-from nodeagent.allocators import lookout
 from nodeagent.allocators.injection.fit import RUNTIME_UNITS
 from nodeagent.kube import cri, kubelet
 from nodeagent.kube.kubelet import Kubelet
+from nodeagent.model import events
 from nodeagent.nvidia.container import podfiles
 from nodeagent.system import kernel
 
@@ -12,8 +12,8 @@ WATCHES = (
     *podfiles.RUNTIME_FILES,
     *podfiles.CDI_DIRECTORIES,
     kubelet.DEVICE_PLUGINS,
-    lookout.RUNTIME_ANSWERS,
-    lookout.POD_FILES,
+    events.RUNTIME_ANSWERS,
+    events.POD_FILES,
 )
 
 

@@ -90,7 +90,7 @@ class Monitors(HostStep):
         state.settle(unit)
         while not self._answers():
             if not systemd.unit(unit).active:
-                raise Failure(self.service.cause, systemd.obituary(unit))
+                raise Failure(self.service.cause, systemd.exit_summary(unit))
             if time.monotonic() > deadline:
                 raise Failure(self.service.cause, f"{unit} runs, but does not answer on port {self.port}")
             time.sleep(0.25)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.nvidia.host import HARDWARE, Host, HostStep
-from nodeagent.nvidia.kernel import devices
-from nodeagent.system import files, kernel, netlink
+from nodeagent.model.events import HARDWARE
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.nvidia.kernel import modprobe
+from nodeagent.system import device_nodes, files, kernel, kernel_log, netlink
 
 FLAGS_FILE = Path("/run/nvidia/driver/.additional-drivers-flags")
 
@@ -54,18 +55,18 @@ class ExtraDrivers(HostStep):
         if (
             GDRCOPY in self.enabled
             and not os.path.exists("/dev/gdrdrv")
-            and (major := devices.major_of("gdrdrv"))
+            and (major := device_nodes.major_of("gdrdrv"))
         ):
-            devices.make_node("/dev/gdrdrv", major, 0)
-        devices.make_links()
+            device_nodes.make_node("/dev/gdrdrv", major, 0)
+        device_nodes.make_links()
         if problems:
             raise Failure(self.cause, "; ".join(problems))
 
     def _load(self, extra: Extra) -> str | None:
         for module in () if kernel.has_loaded(extra.module) else (*extra.first, extra.module):
-            if not kernel.has_loaded(module) and not (result := kernel.load(module)).ok:
+            if not kernel.has_loaded(module) and not (result := modprobe.load(module)).ok:
                 why = [f"{extra.title} lacks {extra.module}: {result.why}"]
-                why += [f"the kernel says: {line}" for line in kernel.messages(f"{module}:")[-2:]]
+                why += [f"the kernel says: {line}" for line in kernel_log.messages(f"{module}:")[-2:]]
                 if extra is RDMA:
                     why.append(netlink.infiniband_links())
                 return "; ".join(why)

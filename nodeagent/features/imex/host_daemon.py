@@ -1,6 +1,5 @@
 """IMEX. The driver has one session for it, so it is the host's or compute domains', and never both."""
 
-import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +7,9 @@ from pathlib import Path
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.kube import kubelet
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.nvidia.host import HARDWARE, Host, HostStep
-from nodeagent.nvidia.kernel import devices
-from nodeagent.system import files
+from nodeagent.model.events import HARDWARE
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.system import device_nodes, files
 from nodeagent.system.stored import state
 from nodeagent.system.units import systemd
 
@@ -51,25 +50,6 @@ class HostImexMasked(HostStep):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChannelMade(HostStep):
-    """Before the device plugin, which looks for the channel only as it starts, and does not wait for IMEX."""
-
-    cause = Cause.IMEX_FAILED
-    watches = (HARDWARE, devices.IMEX_CHANNEL)
-
-    def check(self, host: Host) -> Verdict:
-        if not devices.major_of(devices.IMEX_CHANNELS):
-            return Fine("this driver has none to make")
-        if not os.path.exists(devices.IMEX_CHANNEL):
-            return Drifted(f"{devices.IMEX_CHANNEL} is missing")
-        return Fine("channel 0 exists")
-
-    def apply(self, host: Host) -> None:
-        devices.make_imex_channel()
-        devices.make_links()
-
-
-@dataclass(frozen=True, kw_only=True)
 class HostImexRuns(HostStep):
     nodes: tuple[str, ...]
     cause = Cause.IMEX_FAILED
@@ -79,8 +59,8 @@ class HostImexRuns(HostStep):
         return bool(self.nodes) and (files.read(_NODES) or "").split() != list(self.nodes)
 
     def check(self, host: Host) -> Verdict:
-        if not devices.major_of(devices.IMEX_CHANNELS):
-            raise Failure(Cause.NO_IMEX_CHANNELS, f"/proc/devices has no {devices.IMEX_CHANNELS}")
+        if not device_nodes.major_of(device_nodes.IMEX_CHANNELS):
+            raise Failure(Cause.NO_IMEX_CHANNELS, f"/proc/devices has no {device_nodes.IMEX_CHANNELS}")
         if not (self.nodes or (files.read(_NODES) or "").strip()):
             return held(Failure(self.cause, f"neither imex.nodes nor {_NODES} names the domain's nodes"))
         if self._peers_differ() or state.owes(IMEX):
@@ -100,4 +80,4 @@ class HostImexRuns(HostStep):
         state.settle(IMEX)
         time.sleep(_STEADY_SECONDS)  # It reads its files only after it has started.
         if not systemd.unit(IMEX).active:
-            raise Failure(self.cause, systemd.obituary(IMEX))
+            raise Failure(self.cause, systemd.exit_summary(IMEX))

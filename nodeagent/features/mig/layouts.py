@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal
 
+from nodeagent.allocators.sharing import Strategy
 from nodeagent.config.schema import Mig, MigRule
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.gpus import Profile, Survey
 
-Strategy = Literal["none", "single", "mixed"]
 Placed = tuple[Profile, tuple[int, int]]
 
 

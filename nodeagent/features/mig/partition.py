@@ -8,22 +8,23 @@ from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.config.schema import Mig, Reboot
 from nodeagent.engine.step import Drifted, Fine, Verdict, held
 from nodeagent.features.dcgm.services import DCGM, EXPORTER
-from nodeagent.features.flex_node import machine_fit
 from nodeagent.features.mig import layouts
 from nodeagent.kube import kubelet
+from nodeagent.kube.distributions import flex
 from nodeagent.kube.plugins import ALLOCATORS, DRA_DRIVER
 from nodeagent.model.errors import Cause, Failure, Severity
+from nodeagent.model.events import HARDWARE
 from nodeagent.model.gpus import Gpu, Survey
 from nodeagent.model.log import note
 from nodeagent.nvidia import cuda
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
-from nodeagent.nvidia.host import HARDWARE, NVML_INTERVAL, Host, HostStep
+from nodeagent.nvidia.host import NVML_INTERVAL, Host, HostStep
 from nodeagent.nvidia.kernel import devices
 from nodeagent.nvidia.nvml import gpu_reset, sessions
 from nodeagent.plan import inventory
-from nodeagent.system import processes
+from nodeagent.system import device_nodes, identity, processes
 from nodeagent.system.stored import state
-from nodeagent.system.units import jobs, machines, systemd
+from nodeagent.system.units import jobs, systemd
 
 # AgentBaker enables kubelet after its GPU steps, so a node that reboots before this exists may never join.
 _PROVISIONED = "/opt/azure/containers/provision.complete"
@@ -97,7 +98,7 @@ class MigLayout(HostStep):
     on_aks: bool = False
     cause = Cause.MIG_FAILED
     interval = NVML_INTERVAL
-    watches = (HARDWARE, *machines.UNITS)
+    watches = (HARDWARE, *flex.UNITS)
     backoff = 15
 
     def _wrong(self, host: Host) -> list[tuple[Gpu, Layout]]:
@@ -118,7 +119,7 @@ class MigLayout(HostStep):
 
     def _obstacle(self, host: Host, wrong: list[tuple[Gpu, Layout]]) -> Failure | None:
         """Why the layout cannot be changed now, while the node goes on with the one that it has."""
-        has_asked_for_reboot = inventory.boot_id() in state.load().mig_reboots
+        has_asked_for_reboot = identity.boot_id() in state.load().mig_reboots
         if has_asked_for_reboot and all(_is_pending(*pair) for pair in wrong):
             busy = self._all_users(host)
             if self._serves_until_reboot(host, busy):
@@ -131,9 +132,9 @@ class MigLayout(HostStep):
         if users := _users([gpu for gpu, _ in wrong]):
             why = f"the MIG layout stays, because the GPUs are used by {', '.join(users[:8])}"
             return Failure(Cause.GPUS_BUSY, why, severity=self._severity_of_waiting(host))
-        if machine := next(iter(machines.running()), None):
+        if machine := next(iter(flex.running()), None):
             why = f"the MIG layout stays while {machine.name} runs, which has the device nodes of this one"
-            return machine_fit.misfit(machine, why, self._severity_of_waiting(host))
+            return flex.misfit(machine, why, self._severity_of_waiting(host))
         return None
 
     def check(self, host: Host) -> Verdict:
@@ -148,7 +149,7 @@ class MigLayout(HostStep):
             return held(obstacle, poll=10)
         if wrong:
             return Drifted(f"{len(wrong)} GPUs do not have their layout, {wrong[0][0].address} among them")
-        if missing := [*devices.missing_nodes(), *devices.missing_links()]:
+        if missing := [*devices.missing_nodes(), *device_nodes.missing_links()]:
             return Drifted(f"{missing[0]} is missing")
         slices = [each.profile for gpu in host.nvml.survey(self.nvml_seconds).gpus for each in gpu.slices]
         stored = state.load()
@@ -198,7 +199,7 @@ class MigLayout(HostStep):
             raise reboot
         if devices.missing_nodes():
             devices.make_nodes()
-        devices.make_links()
+        device_nodes.make_links()
         if not self._wrong(host):
             sliced = any(gpu.mig for gpu in host.nvml.survey(self.nvml_seconds).gpus)
             state.update(mig=sliced, mig_reboots=())
@@ -234,7 +235,7 @@ class MigLayout(HostStep):
         return f"; there is no automatic reboot while GPUs are used by {', '.join(busy[:8])}"
 
     def _ask_for_reboot(self, addresses: list[str], busy: list[str]) -> Failure:
-        why, boot = _mode_is_pending(addresses), inventory.boot_id()
+        why, boot = _mode_is_pending(addresses), identity.boot_id()
         earlier = tuple(each for each in state.load().mig_reboots if each != boot)
         if len(earlier) >= self.reboot.limit:
             return Failure(self.cause, f"{why}, also after {len(earlier)} reboots; no more are asked for")

@@ -62,7 +62,7 @@ def restart(socket: str) -> cri.Runtime:
     deadline = time.monotonic() + CRI_SECONDS
     while not (runtime := cri.ask(socket)):
         if not systemd.unit(UNIT).active:
-            raise Failure(Cause.CONTAINERD_FAILED, systemd.obituary(UNIT))
+            raise Failure(Cause.CONTAINERD_FAILED, systemd.exit_summary(UNIT))
         if why := cri.load_error(socket):
             raise Failure(Cause.CONTAINERD_FAILED, f"containerd could not load its CRI plugin: {why}")
         if time.monotonic() > deadline:

@@ -14,7 +14,7 @@ from nodeagent.kube.runtimes.containerd_config import File
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.system import files
-from nodeagent.system.stored import state
+from nodeagent.system.stored import state, store
 from nodeagent.system.units import systemd
 
 _COPIES = (Path("/etc/containerd/config.toml"), Path("/etc/containerd/config-nodeagent.toml"))
@@ -35,15 +35,15 @@ class _Edit(msgspec.Struct):
 
 
 def _save(record: Path, edit: _Edit) -> None:
-    state.save(record, edit, 0o600)  # The file may hold registry passwords.
+    store.save(record, edit, 0o600)  # The file may hold registry passwords.
 
 
 def _standing(record: Path) -> _Edit | None:
     """The recorded edit, unless somebody has changed the file since."""
-    edit = state.read(record, _Edit)
+    edit = store.read(record, _Edit)
     if not edit:
         return None
-    return edit if state.content(edit.path) == edit.after.encode() else None
+    return edit if store.content(edit.path) == edit.after.encode() else None
 
 
 def is_open() -> bool:
@@ -93,11 +93,11 @@ def _record_and_write(path: Path, text: str, model: Path) -> None:
 def close() -> None:
     """Keeps an edit that has stayed, with the file from before the first of them."""
     if edit := _standing(paths.CONTAINERD_BACKUP):
-        first = state.read(paths.CONTAINERD_ORIGINAL, _Edit)
+        first = store.read(paths.CONTAINERD_ORIGINAL, _Edit)
         # The second case is this same edit, closed by an agent that was then killed.
         before = first.before if first and first.after in (edit.before, edit.after) else edit.before
         _save(paths.CONTAINERD_ORIGINAL, _Edit(edit.path, before, edit.after))
-    state.remove(paths.CONTAINERD_BACKUP, _Edit)
+    store.remove(paths.CONTAINERD_BACKUP, _Edit)
 
 
 def undo(record: Path = paths.CONTAINERD_BACKUP) -> bool:
@@ -124,7 +124,7 @@ def stray_file() -> str | None:
 def remove_stray_file() -> None:
     if stray_file():
         undo(paths.CONTAINERD_ORIGINAL)
-        state.remove(paths.CONTAINERD_ORIGINAL, _Edit)
+        store.remove(paths.CONTAINERD_ORIGINAL, _Edit)
 
 
 def _default_in(text: str | None) -> str:
@@ -137,7 +137,7 @@ def replaced_default(current: str) -> str | None:
     if noted := state.load().replaced_default:
         return noted
     # Release 0.1.0 noted only the file's text.
-    edit = state.read(paths.CONTAINERD_ORIGINAL, _Edit)
+    edit = store.read(paths.CONTAINERD_ORIGINAL, _Edit)
     if edit and os.path.isabs(edit.path) and _default_in(edit.after) == current != _default_in(edit.before):
         return _default_in(edit.before)
     return None

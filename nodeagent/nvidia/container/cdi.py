@@ -4,15 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeagent.allocators import exclusive, lookout
 from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.kube import plugins
 from nodeagent.kube.plugins import DRA_DRIVER
+from nodeagent.model import events
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.events import HARDWARE
 from nodeagent.model.gpus import Survey
 from nodeagent.nvidia.container import podfiles
-from nodeagent.nvidia.host import HARDWARE, Host, HostStep
-from nodeagent.nvidia.kernel import devices
-from nodeagent.system import files, programs
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.system import device_nodes, files, programs
 from nodeagent.system.stored import state
 from nodeagent.system.units import systemd
 
@@ -21,7 +22,7 @@ SPEC = Path("/var/run/cdi/nvidia.yaml")
 _REFRESH = ("nvidia-cdi-refresh.service", "nvidia-cdi-refresh.path")
 
 
-def staleness(text: str, survey: Survey, numbers: Callable[[str], devices.Numbers | None]) -> str | None:
+def staleness(text: str, survey: Survey, numbers: Callable[[str], device_nodes.Numbers | None]) -> str | None:
     """How the specification differs from the machine."""
     import yaml
 
@@ -57,12 +58,12 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], devices.Number
 class CdiSpec(HostStep):
     nvml_seconds: float
     cause = Cause.CDI_FAILED
-    watches = (HARDWARE, *_REFRESH, str(SPEC), lookout.POD_FILES)
+    watches = (HARDWARE, *_REFRESH, str(SPEC), events.POD_FILES)
 
     def _staleness(self, host: Host) -> str | None:
         if (text := files.read(SPEC)) is None:
             return "is missing"
-        return staleness(text, host.nvml.survey(self.nvml_seconds), devices.numbers)
+        return staleness(text, host.nvml.survey(self.nvml_seconds), device_nodes.numbers)
 
     def check(self, host: Host) -> Verdict:
         if why := self._staleness(host):
@@ -83,6 +84,6 @@ class CdiSpec(HostStep):
             )
             if not result.ok:
                 # The plugins write specifications of their own, and the test container tells if pods work.
-                raise Failure(self.cause, result.why, severity="warning" if exclusive.serving() else "error")
+                raise Failure(self.cause, result.why, severity="warning" if plugins.serving() else "error")
         for name in _REFRESH:
             systemd.reset_failed(name)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.nvidia.driver import aks_bake, driverfiles, replacement
+from nodeagent.nvidia.driver import aks_bake, driverfiles, users
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import files, programs
 
@@ -32,7 +32,7 @@ def is_in_the_way() -> bool:
 def remove() -> None:
     for version in _versions():
         if (loaded := driverfiles.find_driver().loaded) and loaded.version == version:
-            replacement.unload()
+            users.unload()
         for release in files.listing("/lib/modules") or []:
             if (module := driverfiles.on_disk(files.ROOT, release)) and module.version == version:
                 for path in Path(f"/lib/modules/{release}/updates/dkms").glob("nvidia*.ko*"):

@@ -7,6 +7,7 @@ from nodeagent.config.schema import Config
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts, Module, branch_of
 from nodeagent.nvidia import gpu_table
+from nodeagent.nvidia.driver import systems
 from nodeagent.nvidia.gpu_table import Gpu
 
 if TYPE_CHECKING:  # Which cards count depends on the choice of driver, so that module imports this one.
@@ -98,7 +99,7 @@ def _version(config: Config, facts: Facts, kinds: tuple[Gpu, ...], grid: bool) -
         return config.driver.version, "driver.version says so"
     if grid:
         return str(kinds[0].grid_branch), f"it is the GRID branch for {_title(kinds[0])}"
-    system = gpu_table.system(facts)
+    system = systems.system(facts)
     branch, reason = system.branch, f"it is the default on {system.title}"
     if (library := facts.driver.library) and not (facts.driver.on_disk or facts.driver.loaded):
         # As after a kernel update, which leaves the libraries with no module.

@@ -46,5 +46,5 @@ class OsInstallerDone(HostStep):
             return held(Failure(self.cause, why, severity=severity), poll=30)
         if failed := [unit.name for unit in units if unit.crashed]:
             severity = "warning" if self.planned_for else "error"
-            return held(Failure(self.cause, systemd.obituary(failed[0]), severity=severity), poll=30)
+            return held(Failure(self.cause, systemd.exit_summary(failed[0]), severity=severity), poll=30)
         return Fine(f"{', '.join(self.units)} has no more to do")

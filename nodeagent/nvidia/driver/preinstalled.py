@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from nodeagent.engine.step import Fine, Verdict
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.events import HARDWARE
 from nodeagent.model.facts import Module, satisfies
 from nodeagent.nvidia.driver.driverfiles import find_driver
-from nodeagent.nvidia.host import HARDWARE, Host, HostStep
+from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import programs
 
 

@@ -7,21 +7,20 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from nodeagent.config.schema import Runfile
-from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
+from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Module, satisfies
 from nodeagent.model.log import note
-from nodeagent.nvidia.driver import baked, driverfiles, replacement
+from nodeagent.nvidia.driver import baked, driverfiles, replacement, users
 from nodeagent.nvidia.driver.packages import toolchain
 from nodeagent.nvidia.driver.packages.recipes import driver_packages
 from nodeagent.nvidia.driver.packages.transactions import build_tools, install, vetted
-from nodeagent.nvidia.host import EVIDENCE, NVML_INTERVAL, Host, HostStep
-from nodeagent.nvidia.kernel.modules import GRIDD
+from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import disk, files, kernel, programs
 from nodeagent.system.packages.contract import Manager, Request, quote
 from nodeagent.system.stored import state
-from nodeagent.system.units import jobs, systemd
+from nodeagent.system.units import jobs
 from nodeagent.system.web import http
 
 _JOB = "nodeagent-runfile.service"
@@ -96,7 +95,7 @@ class RunfileInstalled(HostStep):
         self._require_source()
         disk.require({str(work_directory()): disk.RUNFILE_MIB})
         if kernel.has_loaded("nvidia") and os.geteuid() == 0:  # Only root can see who has the GPUs open.
-            replacement.refuse_if_busy()
+            users.refuse_if_busy()
 
     def _require_source(self) -> None:
         if not self.file.exists() and (not self.reachable or self.runfile.url.startswith("file:")):
@@ -122,7 +121,7 @@ class RunfileInstalled(HostStep):
     def _make_way(self) -> None:
         """The installer replaces another runfile's driver by itself, but not a package's."""
         if kernel.has_loaded("nvidia"):
-            replacement.unload()
+            users.unload()
         baked.remove()
         if (library := driverfiles.library()) and self.manager.owns(library):
             with self.manager.session():
@@ -146,31 +145,3 @@ class RunfileInstalled(HostStep):
         if not result.ok:
             raise Failure(self.cause, quote(result.errors, "ERROR") or result.why)
         state.settle(_JOB)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Licensed(HostStep):
-    """An unlicensed vGPU passes every other check, and slows to nothing later."""
-
-    patience: float
-    nvml_seconds: float
-    cause = Cause.UNLICENSED
-    interval = NVML_INTERVAL
-    watches = (GRIDD, EVIDENCE)
-
-    def check(self, host: Host) -> Verdict:
-        # With no nvidia-gridd, another driver is serving for now, and only NVML's answer counts.
-        if programs.find("nvidia-gridd") and not systemd.unit(GRIDD).active:
-            return Drifted(f"{GRIDD} is not running")
-        gpus = host.nvml.survey(self.nvml_seconds).gpus
-        if unlicensed := [gpu.address for gpu in gpus if not gpu.licensed]:
-            if state.owes(GRIDD):
-                return Drifted(f"{GRIDD} was started before the device nodes existed")
-            then = Failure(self.cause, f"{', '.join(unlicensed)} has no licence")
-            return Waiting("waiting for the licence", patience=self.patience, then=then, poll=1)
-        return Fine("every GPU is licensed")
-
-    def apply(self, host: Host) -> None:
-        systemd.start(GRIDD, self.cause, restart=True)
-        state.settle(GRIDD)
-        host.nvml.forget()

@@ -7,6 +7,7 @@ from typing import Any
 from nodeagent.allocators.plugin_sources import PluginImage
 from nodeagent.azure.aks_cache import AksImageUnpacked
 from nodeagent.azure.aks_driver import AksDriverInstalled
+from nodeagent.config import rules as config_rules
 from nodeagent.config.schema import Config
 from nodeagent.features.dcgm.packages import DcgmPackages, ExporterPackage, SwitchLibrary
 from nodeagent.features.dcgm.services import DCGM, EXPORTER, Monitors
@@ -15,12 +16,12 @@ from nodeagent.features.imex.host_daemon import IMEX
 from nodeagent.kube.plugins import DEVICE_PLUGIN, Plugin
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts, branch_of
-from nodeagent.nvidia import gpu_table
-from nodeagent.nvidia.driver import sources
+from nodeagent.nvidia.driver import sources, systems
 from nodeagent.nvidia.driver.baked import BakedDriverGone, BakedDriverLinked
 from nodeagent.nvidia.driver.choice import DriverChoice
 from nodeagent.nvidia.driver.packages.companions import Installed
 from nodeagent.nvidia.driver.packages.install import DriverPackages
+from nodeagent.nvidia.driver.packages.managers import manager_for
 from nodeagent.nvidia.driver.packages.next_kernel import NextKernelReady
 from nodeagent.nvidia.driver.packages.recipes import Recipe, Versions
 from nodeagent.nvidia.driver.packages.transactions import Want, headers
@@ -29,25 +30,14 @@ from nodeagent.nvidia.driver.replacement import OldModuleOut
 from nodeagent.nvidia.driver.runfile import RunfileInstalled
 from nodeagent.nvidia.driver.sysext_images import Source
 from nodeagent.nvidia.driver.sysexts import SysextsMerged
-from nodeagent.nvidia.gpu_table import Publisher
+from nodeagent.nvidia.driver.systems import Publisher
 from nodeagent.nvidia.hardware import Hardware
 from nodeagent.nvidia.host import HostStep
-from nodeagent.system.packages.apt import Apt
 from nodeagent.system.packages.contract import Manager
 from nodeagent.system.packages.dnf import Dnf
 from nodeagent.system.web import oci
 
 _HOST_ENGINE_PORT = 5555
-
-
-def manager_for(config: Config, facts: Facts, name: Publisher) -> Manager:
-    return (Apt if gpu_table.system(facts).manager == "apt" else Dnf)(
-        repository=gpu_table.repository(config, facts, name),
-        offline=config.sources.offline,
-        lock_seconds=config.timeouts.package_lock_seconds,
-        job_seconds=config.timeouts.install_seconds,
-        prefers_cache=config.aks.enabled,
-    )
 
 
 class Software:
@@ -62,7 +52,7 @@ class Software:
     ) -> None:
         self._config, self._facts, self._kinds = config, facts, hardware.kinds
         self._driver, self._fabric, self._plugin = driver, fabric, plugin
-        self._system = gpu_table.system(facts)
+        self._system = systems.system(facts)
         self._has_packages = bool(self._system.family) and driver.source != "sysext"
         self._swapping = bool(facts.upgrade and facts.upgrade.is_under_way)
         self._kernel = facts.kernel or "{kernel}"
@@ -126,7 +116,7 @@ class Software:
             milestone="ready",
             retry_seconds=self._retry,
             plugin=plugin,
-            image=named or getattr(gpu_table.DATA.images, key),
+            image=named or getattr(systems.DATA.images, key),
             named=bool(named),
             offline=self._config.sources.offline,
             access=self._access,
@@ -165,8 +155,8 @@ class Software:
         wants = [
             Want(names.get(family, extra.module), (f"{kernel}/{extra.module}.ko",))
             for extra, names, feature in (
-                (GDRCOPY, gpu_table.DATA.extras.gdrcopy, config.gdrcopy),
-                (GDS, gpu_table.DATA.extras.gds, config.gds),
+                (GDRCOPY, systems.DATA.extras.gdrcopy, config.gdrcopy),
+                (GDS, systems.DATA.extras.gds, config.gds),
             )
             if feature.enabled
         ]
@@ -208,7 +198,7 @@ class Software:
 
     def _dcgm_packages(self) -> tuple[Installed, Installed]:
         """DCGM's and the exporter's."""
-        names, publisher = gpu_table.DATA.extras, self._system.publisher_of_plugins
+        names, publisher = systems.DATA.extras, self._system.publisher_of_plugins
         wants = [Want(name, (DCGM.program,)) for name in names.dcgm]
         dcgm = self._companion("dcgm-package", "DCGM", "", wants, units=(DCGM.unit,))
         if self._system.family == "azurelinux" and isinstance(dcgm.manager, Dnf):
@@ -224,7 +214,7 @@ class Software:
         """AKS caches neither of them, so a node that lives from a cache goes without."""
         if not (self._fabric and self._has_packages) or self._config.aks.enabled:
             return []
-        manager, names = self._manager("nvidia"), gpu_table.DATA.extras
+        manager, names = self._manager("nvidia"), systems.DATA.extras
         if not manager.uses_repository:
             return []
         libraries = {"nscq": names.nscq}
@@ -272,7 +262,7 @@ class Software:
     def _recipes(self) -> tuple[Recipe, ...]:
         driver, build = self._driver, self._config.driver.build
         branch = branch_of(driver.version or "")
-        rules = gpu_table.packages(self._config, self._facts, branch)
+        rules = systems.packages(self._config, self._facts, branch)
         if driver.source == "packages":
             if build != "auto" or (self._facts.secure_boot and not driver.found):
                 rules = [rule for rule in rules if rule.precompiled == (build != "dkms")]
@@ -305,7 +295,7 @@ class Software:
         config, driver, kernel, manager = self._config, self._driver, self._kernel, self._manager("nvidia")
         wants: list[Want] = []
         if config.toolkit.enabled:
-            wants.append(Want(gpu_table.DATA.toolkit, ("nvidia-ctk", "nvidia-container-runtime")))
+            wants.append(Want(systems.DATA.toolkit, ("nvidia-ctk", "nvidia-container-runtime")))
         if driver.source == "runfile":
             wants += [Want("dkms", ("dkms",)), headers(manager, kernel)]
         if self._fabric and any(gpu.fabric_manager for gpu in self._kinds):
@@ -401,7 +391,7 @@ class Software:
 
     def _sysexts(self, after: tuple[str]) -> HostStep:
         config, driver = self._config, self._driver
-        names = gpu_table.first_set([config.sources.sysext, gpu_table.DATA.sysext])
+        names = config_rules.first_set([config.sources.sysext, systems.DATA.sysext])
         # It becomes a tag and a file name.
         version = re.sub(r"[^\w.-]", "_", self._facts.system.release or "")
         repository = sources.sysext_repository(config, self._facts) or ""

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from nodeagent.config import rules as config_rules
 from nodeagent.config.schema import Config, Runfile
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts, KernelModule, branch_of, satisfies
-from nodeagent.nvidia import gpu_table
+from nodeagent.nvidia.driver import systems
 from nodeagent.nvidia.driver.choice import DriverChoice, Source, objection
+from nodeagent.nvidia.driver.packages import managers
 from nodeagent.nvidia.gpu_table import Gpu
 
 _OLDEST_GRID_BRANCH = 580
@@ -15,25 +17,25 @@ _SET_BY_OS = "each release of the OS has its own"
 
 def runfile(config: Config, version: str) -> Runfile | None:
     return next(
-        (r for r in config.sources.runfiles + gpu_table.DATA.runfiles if satisfies(r.version, version)), None
+        (r for r in config.sources.runfiles + systems.DATA.runfiles if satisfies(r.version, version)), None
     )
 
 
 def sysext_repository(config: Config, facts: Facts) -> str | None:
-    system, named = gpu_table.system(facts), config.sources.sysext.repository
+    system, named = systems.system(facts), config.sources.sysext.repository
     if not (system.sysexts or config.driver.source == "sysext"):
         return None
     return named or system.sysext_repository
 
 
 def driver_sysexts(config: Config) -> dict[str, str]:
-    names = gpu_table.first_set([config.sources.sysext, gpu_table.DATA.sysext])
+    names = config_rules.first_set([config.sources.sysext, systems.DATA.sysext])
     return {flavor: getattr(names, flavor) for flavor in ("open", "proprietary", "grid")}
 
 
 def _possible(config: Config, facts: Facts, choice: DriverChoice) -> list[Source]:
     """The preferred one first."""
-    system, grid, version = gpu_table.system(facts), choice.flavor == "grid", choice.version or ""
+    system, grid, version = systems.system(facts), choice.flavor == "grid", choice.version or ""
     built = not grid or branch_of(version) <= system.grid_branch
     possible: dict[Source, object] = {
         "packages": system.family and built,
@@ -83,15 +85,15 @@ def _baked(facts: Facts) -> KernelModule | None:
 
 def _as_packaged(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: DriverChoice) -> DriverChoice:
     """Fits the choice to what the repositories are known to have, or refuses it."""
-    system, branch = gpu_table.system(facts), branch_of(choice.version or "")
-    built_in = not (config.sources.offline or gpu_table.repository(config, facts, "nvidia").named)
+    system, branch = systems.system(facts), branch_of(choice.version or "")
+    built_in = not (config.sources.offline or managers.repository(config, facts, "nvidia").named)
     if built_in and branch < system.oldest_branch:
         raise Failure(
             Cause.NO_DRIVER_FOR_OS,
             f"the driver must be of branch {branch}, because {choice.version_reason}, "
             f"but NVIDIA's repository for {system.title} begins with branch {system.oldest_branch}",
         )
-    if choice.flavor != "proprietary" or branch < gpu_table.DATA.open_only_from_branch:
+    if choice.flavor != "proprietary" or branch < systems.DATA.open_only_from_branch:
         return choice
     why = f"branch {branch} has no proprietary module"
     if "proprietary" in (config.driver.flavor, config.driver.kernel_module_type):
@@ -115,7 +117,7 @@ def with_source(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: Dr
 
 
 def _with_source(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: DriverChoice) -> DriverChoice:
-    asked, system = config.driver.source, gpu_table.system(facts)
+    asked, system = config.driver.source, systems.system(facts)
     found = facts.driver.usable or _baked(facts)
     possible = [source for source in _possible(config, facts, choice) if asked in ("auto", source)]
     unwanted = _unwanted(config, facts, kinds, choice, found) if found else None
@@ -159,7 +161,7 @@ def _with_source(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: D
         if not config.driver.version:
             choice = replace(choice, version=None, version_reason=_SET_BY_OS)
     elif facts.secure_boot and config.driver.build != "dkms":
-        rules = gpu_table.packages(config, facts, branch_of(choice.version or ""))
+        rules = systems.packages(config, facts, branch_of(choice.version or ""))
         if choice.source == "runfile" or not any(rule.precompiled for rule in rules):
             raise Failure(
                 Cause.UNSIGNED_MODULE,

@@ -10,8 +10,7 @@ from pathlib import Path
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import version_key
-from nodeagent.plan import inventory
-from nodeagent.system import files
+from nodeagent.system import files, identity
 from nodeagent.system.units import jobs
 from nodeagent.system.web import images, oci
 from nodeagent.system.web.images import ARCHITECTURES
@@ -89,7 +88,7 @@ class Source:
         # It mounts the image in a namespace of its own, which the agent's unit may not make.
         command = ["systemd-dissect", "--copy-from", str(image), inner, str(copy)]
         jobs.run("nodeagent-dissect.service", [command], 60)
-        release = inventory.release_fields(files.read(copy) or "")
+        release = identity.release_fields(files.read(copy) or "")
         architectures = ("_any", _SYSTEMD_NAMES.get(self.arch))
         return (
             release.get("VERSION_ID") == self.version and release.get("ARCHITECTURE", "_any") in architectures

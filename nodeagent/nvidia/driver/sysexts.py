@@ -7,12 +7,11 @@ from pathlib import Path
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.log import note
-from nodeagent.nvidia.driver import driverfiles, replacement
+from nodeagent.nvidia.driver import driverfiles, replacement, users
 from nodeagent.nvidia.driver.packages.recipes import Versions
 from nodeagent.nvidia.driver.sysext_images import Source
 from nodeagent.nvidia.host import Host, HostStep
-from nodeagent.nvidia.kernel import devices
-from nodeagent.system import disk, kernel, programs, sysext
+from nodeagent.system import device_nodes, disk, kernel, programs, sysext
 from nodeagent.system.stored import state
 from nodeagent.system.units import jobs, systemd
 
@@ -126,8 +125,8 @@ class SysextsMerged(HostStep):
         interrupted = state.load().sysexts_before
         if interrupted or before != wanted or not sysext.merged().issuperset(names):
             if self.driver and kernel.has_loaded("nvidia") and before[self.driver] != wanted[self.driver]:
-                replacement.unload()
-            devices.make_links()
+                users.unload()
+            device_nodes.make_links()
             back = {name: str(image) if image else None for name, image in before.items()}
             back |= interrupted
             untried = {name: "" for name in names if before[name] != wanted[name]}

@@ -1,72 +1,22 @@
 """NVIDIA's device nodes, and their links under /dev/char."""
 
 import os
-import re
-import stat
-from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
 
+from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.model import events
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.plan import inventory
-from nodeagent.system import files, kernel, programs
-from nodeagent.system.units.machines import HOST, Machine
-
-Numbers = tuple[int, int]
-IMEX_CHANNELS = "nvidia-caps-imex-channels"
-IMEX_CHANNEL = f"/dev/{IMEX_CHANNELS}/channel0"
-_CAPABILITIES = Path("/proc/driver/nvidia/capabilities")
-
-
-def major_of(name: str) -> int | None:
-    characters = (files.read("/proc/devices") or "").partition("Block devices")[0]
-    return int(found[1]) if (found := re.search(rf"^ *([0-9]+) {name}$", characters, re.M)) else None
-
-
-def _capabilities() -> dict[int, Path]:
-    """Those of the MIG instances, by minor number. Making an instance makes no node for it."""
-    texts = {path: files.read(path) or "" for path in _CAPABILITIES.glob("gpu*/mig/gi*/**/access")}
-    return {int(m[1]): path for path, text in texts.items() if (m := re.search(r"Minor: ([0-9]+)", text))}
-
-
-def expected() -> dict[str, Numbers]:
-    """The nodes of the modules that are loaded. The driver numbers its GPUs from 0."""
-    nodes = {}
-    if major := major_of("nvidia") or major_of("nvidia-frontend"):
-        count = sum(not gpu.reserved for gpu in inventory.pci_gpus())
-        nodes = {f"/dev/nvidia{minor}": (major, minor) for minor in range(count)}
-        nodes["/dev/nvidiactl"] = (major, 255)
-        if kernel.has_loaded("nvidia_modeset"):
-            nodes["/dev/nvidia-modeset"] = (major, 254)
-    if major := major_of("nvidia-uvm"):
-        nodes |= {"/dev/nvidia-uvm": (major, 0), "/dev/nvidia-uvm-tools": (major, 1)}
-    if major := major_of("nvidia-caps"):
-        nodes |= {f"/dev/nvidia-caps/nvidia-cap{minor}": (major, minor) for minor in _capabilities()}
-    return nodes
-
-
-def numbers(path: str) -> Numbers | None:
-    """Those of the file that is there: 0:0 if it is not a device, and None if there is none."""
-    try:
-        number = os.stat(path).st_rdev
-    except (OSError, ValueError):
-        return None
-    return os.major(number), os.minor(number)
+from nodeagent.model.events import HARDWARE
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.nvidia.licence import GRIDD
+from nodeagent.system import device_nodes, programs
+from nodeagent.system.device_nodes import capabilities, expected, make_node, missing_links
+from nodeagent.system.stored import state
+from nodeagent.system.units import systemd
 
 
 def missing_nodes() -> list[str]:
     return [path for path in expected() if not os.path.exists(path)]
-
-
-def make_node(path: str, major: int, minor: int) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
-    os.chmod(path, 0o444 if "nvidia-caps/" in path else 0o666)
-
-
-def make_imex_channel() -> None:
-    programs.run("nvidia-modprobe", "-i", "0:1")
-    if not os.path.exists(IMEX_CHANNEL) and (major := major_of(IMEX_CHANNELS)):
-        make_node(IMEX_CHANNEL, major, 0)
 
 
 def make_nodes() -> None:
@@ -77,23 +27,11 @@ def make_nodes() -> None:
         return
     # NVIDIA's tool honours the module's options for mode and owner. With -u, one -c makes both nodes.
     minors = [word for path, (_, minor) in nodes.items() if "-" not in path for word in ("-c", str(minor))]
-    caps = [word for path in _capabilities().values() for word in ("-f", str(path))]
+    caps = [word for path in capabilities().values() for word in ("-f", str(path))]
     modeset = ["-m"] if "/dev/nvidia-modeset" in nodes else []
     for arguments in (minors, ["-u", "-c", "0"], modeset, caps):
         if arguments and not (result := programs.run("nvidia-modprobe", *arguments)).ok:
             raise Failure(Cause.DEVICE_NODES_FAILED, result.why)
-
-
-def missing_links(machine: Machine = HOST) -> dict[str, str]:
-    nodes = expected()
-    # MIG's and NVSwitch's nodes come and go, so they are linked as they are found.
-    for directory in ("/dev", "/dev/nvidia-caps", f"/dev/{IMEX_CHANNELS}"):
-        for name in files.listing(directory) or []:
-            ours = name.startswith(("nvidia", "channel", "gdrdrv"))
-            if ours and (found := numbers(f"{directory}/{name}")) and found[0]:
-                nodes.setdefault(f"{directory}/{name}", found)
-    links = {str(machine.view / f"dev/char/{major}:{minor}"): path for path, (major, minor) in nodes.items()}
-    return {link: path for link, path in links.items() if not os.path.islink(link)}
 
 
 def only_migs_are_missing() -> bool:
@@ -102,9 +40,25 @@ def only_migs_are_missing() -> bool:
     return all(node.startswith("/dev/nvidia-caps/") for node in nodes)
 
 
-def make_links(machine: Machine = HOST) -> None:
-    """systemd knows a container's devices by these links. A reload without them takes its GPUs away."""
-    for link, path in missing_links(machine).items():
-        os.makedirs(os.path.dirname(link), exist_ok=True)
-        with suppress(FileExistsError):
-            os.symlink(os.path.relpath(path, "/dev/char"), link)
+@dataclass(frozen=True, kw_only=True)
+class DeviceNodes(HostStep):
+    cause = Cause.DEVICE_NODES_FAILED
+    watches = (HARDWARE, "/dev/nvidiactl", "/dev/nvidia0", "/dev/nvidia-uvm", "/dev/char", events.POD_FILES)
+
+    def check(self, host: Host) -> Verdict:
+        if "/dev/nvidiactl" not in (expected := device_nodes.expected()):
+            raise Failure(self.cause, "/proc/devices does not list the driver")
+        if missing := [*missing_nodes(), *device_nodes.missing_links()]:
+            why = f"{len(missing)} nodes and links are missing, {missing[0]} among them"
+            return Drifted(why, repair=not only_migs_are_missing())
+        return Fine(f"{len(expected)} nodes, each with its /dev/char link")
+
+    def apply(self, host: Host) -> None:
+        try:
+            if missing_nodes():
+                if systemd.unit(GRIDD).running:
+                    state.owe(GRIDD)  # It looks for the nodes only as it starts.
+                make_nodes()
+            device_nodes.make_links()
+        except OSError as error:
+            raise Failure(self.cause, str(error)) from error

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from nodeagent.model.errors import Cause, Failure, Severity
 from nodeagent.model.facts import PciDevice
-from nodeagent.nvidia.kernel import follower, modprobe_rules, rules
+from nodeagent.nvidia.kernel import modprobe_rules, rules
 from nodeagent.nvidia.kernel.complaints import Complaints, may_concern_nvidia
 from nodeagent.nvidia.kernel.obstacles import of_bar
 from nodeagent.nvidia.kernel.rules import Obstacle
+from nodeagent.system import kernel_log
 
 _GPUS_NAMED = 8
 
@@ -20,7 +21,7 @@ def _lines(after: int) -> list[str]:
     with suppress(OSError):
         return [
             text
-            for position, text in follower.records()
+            for position, text in kernel_log.records()
             if position > after and may_concern_nvidia(text) and "Xid" not in text
         ]
     return []

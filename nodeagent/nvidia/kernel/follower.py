@@ -4,43 +4,16 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from nodeagent.model.log import log
 from nodeagent.nvidia.kernel.xids import Event, Sighting, Tally
 from nodeagent.nvidia.nvml import sessions
+from nodeagent.system.kernel_log import PATH, read_available
 
-_PATH = "/dev/kmsg"
 _REPEAT_SECONDS = 5
-
-
-def _read(descriptor: int, rest: bytearray) -> Iterator[tuple[int, str]]:
-    """(sequence number, text) of what is there now."""
-    while True:
-        try:
-            if not (data := os.read(descriptor, 65536)):
-                return
-        except BlockingIOError:
-            return
-        except BrokenPipeError:  # The ring buffer overtook this reader.
-            continue
-        *lines, rest[:] = (bytes(rest) + data).split(b"\n")
-        del rest[65536:]
-        for line in lines:
-            head, _, text = line.decode(errors="replace").partition(";")
-            if (number := head.partition(",")[2].partition(",")[0]).isdecimal():
-                yield int(number[:20]), text.replace("\\x0a", " ")
-
-
-def records() -> Iterator[tuple[int, str]]:
-    """Raises OSError where the log may not be read."""
-    descriptor = os.open(_PATH, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        yield from _read(descriptor, bytearray())
-    finally:
-        os.close(descriptor)
 
 
 class Follower:
@@ -72,15 +45,15 @@ class Follower:
                 if self.blind:
                     return
                 if self._descriptor is None:
-                    self._descriptor = os.open(_PATH, os.O_RDONLY | os.O_NONBLOCK)
+                    self._descriptor = os.open(PATH, os.O_RDONLY | os.O_NONBLOCK)
                     follow = partial(self._follow, self._descriptor)
                     threading.Thread(target=follow, name="kernel-log", daemon=True).start()
-                for position, text in _read(self._descriptor, self._rest):
+                for position, text in read_available(self._descriptor, self._rest):
                     self.position = position
                     if ("NVRM" in text or "Xid" in text) and (event := self._tally.parse(text)):
                         self._count(event, text, position)
             except OSError as error:
-                self.blind = f"{_PATH}: {error.strerror}"
+                self.blind = f"{PATH}: {error.strerror}"
 
     def _follow(self, descriptor: int) -> None:
         while not self.blind:

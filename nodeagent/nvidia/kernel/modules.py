@@ -1,89 +1,22 @@
 """The kernel's side of the driver: nouveau, the modules and the device nodes."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeagent.allocators import lookout
 from nodeagent.engine.step import Drifted, Fine, Verdict, held
+from nodeagent.model import events
 from nodeagent.model.errors import Cause, Failure, Severity
+from nodeagent.model.events import HARDWARE
 from nodeagent.nvidia.container import podfiles
-from nodeagent.nvidia.host import HARDWARE, Host, HostStep
-from nodeagent.nvidia.kernel import devices, first_cause, modprobe_rules
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.nvidia.kernel import first_cause, modprobe, modprobe_rules
 from nodeagent.nvidia.nvml import gpu_reset
-from nodeagent.plan import inventory
-from nodeagent.system import disk, files, kernel, programs
+from nodeagent.system import files, identity, kernel
 from nodeagent.system.stored import records, state
-from nodeagent.system.units import jobs, systemd
 
 GPU_RESET = "gpu-reset"
-GRIDD = "nvidia-gridd.service"
 _OPTIONS_FILE = Path("/etc/modprobe.d/nodeagent.conf")
-_BLOCK_FILE = Path("/etc/modprobe.d/nodeagent-nouveau.conf")
 _BOOT_FILE = Path("/etc/modules-load.d/nodeagent.conf")
-_BLOCK_OF_NOUVEAU = "# Written by nodeagent.\nblacklist nouveau\noptions nouveau modeset=0\n"
-_BLOCK = _BLOCK_OF_NOUVEAU + "blacklist nova\nblacklist nova_core\n"
-_REBUILDERS = (("update-initramfs", "-u", "-k", "all"), ("dracut", "--force"))
-# Each driver's modules, in the order in which they unload.
-_RIVAL_MODULES = {"nouveau": ("nouveau",), "nova_core": ("nova", "nova_core")}
-
-
-def _unload(rival: str) -> str | None:
-    """Returns why it stays."""
-    # Unloading a nouveau that is in trouble has crashed kernels.
-    if errors := [line for line in kernel.messages(rival) if re.search(r"\b(fault|timeout)", line)]:
-        return f"it is not safe to unload: {errors[-1]}"
-    for module in _RIVAL_MODULES[rival]:
-        if kernel.has_loaded(module) and not (result := kernel.unload(module)).ok:
-            return f"it cannot be unloaded: {result.why}"
-    return None
-
-
-@dataclass(frozen=True, kw_only=True)
-class NouveauOut(HostStep):
-    """Keeps the kernel's own drivers, nouveau and nova_core, away from the GPUs."""
-
-    always_block: bool  # An adopted driver came with its own block, unless nouveau shows otherwise.
-    rebuild: bool  # An immutable OS ships its initramfs, and has none to rebuild.
-    ignored: frozenset[str] = frozenset()
-    cause = Cause.NOUVEAU_NOT_BLOCKED
-    watches = (HARDWARE, str(_BLOCK_FILE))
-
-    def _owned(self) -> dict[str, str]:
-        """For each of those drivers that has GPUs which the agent wants, that in words."""
-        addresses: dict[str, list[str]] = {}
-        for gpu in inventory.pci_gpus():
-            if gpu.rival and gpu.address not in self.ignored:
-                addresses.setdefault(gpu.rival, []).append(gpu.address)
-        return {rival: f"{rival} owns {', '.join(each)}" for rival, each in addresses.items()}
-
-    def check(self, host: Host) -> Verdict:
-        if owned := self._owned():
-            return Drifted("; ".join(owned.values()))
-        # An earlier release's block stays until nova_core takes a GPU, to spare a working node the rebuild.
-        blocked = files.read(_BLOCK_FILE) in (_BLOCK, _BLOCK_OF_NOUVEAU)
-        if state.owes("initramfs") or (self.always_block and not blocked):
-            return Drifted("blocking nouveau, in the initramfs too")
-        return Fine("nouveau owns no GPU")
-
-    def apply(self, host: Host) -> None:
-        if files.read(_BLOCK_FILE) != _BLOCK:
-            state.owe("initramfs")
-            files.write(_BLOCK_FILE, _BLOCK)
-        if state.owes("initramfs"):
-            command = next((c for c in _REBUILDERS if self.rebuild and programs.find(c[0])), None)
-            if command:
-                disk.require({"/boot": 50})
-            if command and not (result := jobs.run("nodeagent-initramfs.service", [command], 900)).ok:
-                raise Failure(self.cause, f"{command[0]} failed: {result.why}")
-            state.settle("initramfs")
-        for rival, owns in self._owned().items():
-            if why := _unload(rival):
-                raise Failure(Cause.REBOOT_REQUIRED, f"{owns} and is blocked from the next boot on; {why}")
-        in_use = {gpu.rival for gpu in inventory.pci_gpus()}
-        for rival in _RIVAL_MODULES.keys() - in_use:
-            if kernel.has_loaded(rival) and not kernel.has_loaded("nvidia"):
-                _unload(rival)  # It has no GPU now, so it is in nobody's way if it stays.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,14 +71,14 @@ class ModulesLoaded(HostStep):
     options: str = ""  # Those that the loaded nvidia module should show.
     severity: Severity = "error"
     cause = Cause.DRIVER_LOAD_FAILED
-    watches = (HARDWARE, str(_BOOT_FILE), lookout.POD_FILES)
+    watches = (HARDWARE, str(_BOOT_FILE), events.POD_FILES)
 
     def _boot_list(self) -> str:
         return "\n".join(("# Written by nodeagent.", *self.modules, ""))
 
     def check(self, host: Host) -> Verdict:
         gpu_reset.await_end()
-        if state.load().reboot_after == inventory.boot_id():
+        if state.load().reboot_after == identity.boot_id():
             raise Failure(Cause.REBOOT_REQUIRED, f"{_replacement()}, and GPUs on NVSwitches need a reset")
         if missing := [module for module in self.modules if not kernel.has_loaded(module)]:
             return Drifted(f"loading {', '.join(missing)}")
@@ -162,7 +95,7 @@ class ModulesLoaded(HostStep):
     def _load(self, host: Host, module: str) -> None:
         host.kernel_log.seen()
         position = host.kernel_log.position
-        result = kernel.load(module)
+        result = modprobe.load(module)
         # An `install` line can make modprobe succeed and load nothing.
         if not (result.ok and kernel.has_loaded(module)):
             failure = first_cause.of_load(module, result.why, position, host.nvml.ignored)
@@ -175,31 +108,7 @@ class ModulesLoaded(HostStep):
                 self._load(host, module)
         if state.owes(GPU_RESET):
             if not gpu_reset.reset_all(host.nvml).ok:
-                state.update(reboot_after=inventory.boot_id())
+                state.update(reboot_after=identity.boot_id())
             state.settle(GPU_RESET)
         if self.at_boot:
             files.write(_BOOT_FILE, self._boot_list())
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeviceNodes(HostStep):
-    cause = Cause.DEVICE_NODES_FAILED
-    watches = (HARDWARE, "/dev/nvidiactl", "/dev/nvidia0", "/dev/nvidia-uvm", "/dev/char", lookout.POD_FILES)
-
-    def check(self, host: Host) -> Verdict:
-        if "/dev/nvidiactl" not in (expected := devices.expected()):
-            raise Failure(self.cause, "/proc/devices does not list the driver")
-        if missing := [*devices.missing_nodes(), *devices.missing_links()]:
-            why = f"{len(missing)} nodes and links are missing, {missing[0]} among them"
-            return Drifted(why, repair=not devices.only_migs_are_missing())
-        return Fine(f"{len(expected)} nodes, each with its /dev/char link")
-
-    def apply(self, host: Host) -> None:
-        try:
-            if devices.missing_nodes():
-                if systemd.unit(GRIDD).running:
-                    state.owe(GRIDD)  # It looks for the nodes only as it starts.
-                devices.make_nodes()
-            devices.make_links()
-        except OSError as error:
-            raise Failure(self.cause, str(error)) from error

@@ -10,8 +10,7 @@ from nodeagent.model.facts import Driver, Facts, PciDevice, version_key
 from nodeagent.nvidia.driver import driverfiles
 from nodeagent.nvidia.kernel import modprobe_rules
 from nodeagent.nvidia.kernel.rules import Obstacle
-from nodeagent.plan import inventory
-from nodeagent.system import files, programs
+from nodeagent.system import files, pci_bus, programs
 
 ESSENTIAL_MODULES = ("nvidia", "nvidia_uvm")
 _PROGRAMS = ("nvidia-smi", "nvidia-modprobe", "nvidia-persistenced", "nv-fabricmanager")
@@ -45,7 +44,7 @@ def unassigned_bar(resources: str) -> int | None:
 
 
 def of_bar(gpu: PciDevice, root: Path = files.ROOT) -> Obstacle | None:
-    bar = unassigned_bar(files.read(files.inside(root, f"{inventory.PCI}/{gpu.address}/resource")) or "")
+    bar = unassigned_bar(files.read(files.inside(root, f"{pci_bus.DEVICES}/{gpu.address}/resource")) or "")
     if bar is None:
         return None
     why = f"{gpu.address}: BAR{bar} has no address, because the firmware or the VM has too little MMIO space"

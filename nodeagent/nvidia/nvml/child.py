@@ -157,36 +157,10 @@ def survey(persist: bool, ignored: Collection[str] = ()) -> dict[str, Any]:
         return {"error": error.value, "text": f"{where} returned {error.value} ({error})"}
 
 
-def partition(changes: dict[str, list[list[int]] | None]) -> dict[str, Any]:
-    """A GPU whose new mode stays pending gets no instances. The next survey shows that."""
-    where = "nvmlInit"
-    try:
-        pynvml.nvmlInit()
-        for name, instances in changes.items():
-            gpu, wanted = pynvml.nvmlDeviceGetHandleByUUID(name), int(instances is not None)
-            address = address_of(gpu)
-            current, pending = pynvml.nvmlDeviceGetMigMode(gpu)
-            if current:
-                where = f"destroying the instances of {address}"
-                slices.clear(gpu)
-            if (current, pending) != (wanted, wanted):
-                where = f"setting the MIG mode of {address}"
-                pynvml.nvmlDeviceSetMigMode(gpu, wanted)
-                gpu = pynvml.nvmlDeviceGetHandleByUUID(name)  # The change may have reset it.
-            if pynvml.nvmlDeviceGetMigMode(gpu)[0]:
-                where = f"creating an instance on {address}"
-                for instance in instances or []:
-                    slices.create(gpu, *instance)
-        return {}
-    except pynvml.NVMLError as error:
-        return {"error": error.value, "text": f"{where} returned {error.value} ({error})"}
-
-
 if __name__ == "__main__":
     questions: dict[str, Callable[[], object]] = {
         "survey": lambda: survey(persist=False, ignored=sys.argv[2:]),
         "persist": lambda: survey(persist=True, ignored=sys.argv[2:]),
-        "partition": lambda: partition(json.loads(sys.argv[2])),
     }
     print(json.dumps(questions[sys.argv[1]]()), flush=True)
     os._exit(0)  # The libraries' exit handlers can hang too.

@@ -1,4 +1,4 @@
-"""Tries cuInit, and prints one JSON object. It is a process of its own for the reasons that NVML's child is."""
+"""Tries cuInit, and prints one JSON object. It runs in a process of its own, because a call can hang."""
 
 import ctypes
 import json

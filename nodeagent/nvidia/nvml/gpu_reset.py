@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia.kernel import modprobe
 from nodeagent.nvidia.nvml import sessions
 from nodeagent.nvidia.nvml.probe import Nvml
 from nodeagent.system import kernel, programs
@@ -46,12 +47,12 @@ def reset_all(nvml: Nvml) -> programs.Result:
             if had_daemon:
                 systemd.stop(PERSISTENCED, Cause.GPUS_BUSY)
             if had_drm:
-                kernel.unload("nvidia_drm")  # If it stays, nvidia-smi says so below.
+                modprobe.unload("nvidia_drm")  # If it stays, nvidia-smi says so below.
             return _reset()
         finally:
             nvml.forget()
             if had_drm:
-                kernel.load("nvidia_drm")
+                modprobe.load("nvidia_drm")
             if had_daemon:
                 with suppress(Failure):  # The persistence step reports a daemon that does not come back.
                     systemd.start(PERSISTENCED, Cause.UNIT_START_FAILED)

@@ -23,8 +23,7 @@ from nodeagent.nvidia.driver.driverfiles import find_driver
 from nodeagent.nvidia.kernel import obstacles
 from nodeagent.nvidia.nvml import sessions
 from nodeagent.nvidia.nvml.watch import Watch
-from nodeagent.plan import inventory
-from nodeagent.system import programs
+from nodeagent.system import pci_bus, programs
 
 _TIMEOUT, _CORRUPT_INFOROM, _MISMATCH, _NOT_READY = 10, 14, 18, 27
 _CUDA_NO_LIBRARY, _CUDA_NO_DEVICE = -1, 100
@@ -32,6 +31,8 @@ _CUDA_NO_LIBRARY, _CUDA_NO_DEVICE = -1, 100
 _NVML_OWN_ERRORS = (4, 12, 13, 17, 20)
 _CUDA_OWN_ERRORS = (2, 304)
 
+_SURVEY_CHILD = "nodeagent.nvidia.nvml.child"
+_CUDA_CHILD = "nodeagent.nvidia.nvml.cuda_child"
 LOOKS_APART = 2  # Failures that are closer together may have one passing cause.
 _FRESH_SECONDS = 0.4
 _SECOND_LOOK_SECONDS = 1
@@ -132,7 +133,7 @@ class Nvml:
 
     def wanted(self) -> list[PciDevice]:
         """The cards on the bus that a survey should have."""
-        return [gpu for gpu in inventory.pci_gpus() if not gpu.reserved and gpu.address not in self.ignored]
+        return [gpu for gpu in pci_bus.gpus() if not gpu.reserved and gpu.address not in self.ignored]
 
     def no_other_probe(self) -> AbstractContextManager[object]:
         """While this is held, no other thread opens the GPUs through NVML or CUDA."""
@@ -185,7 +186,9 @@ class Nvml:
         """Gives each GPU, by UUID, its instances as (profile id, start, size). None turns MIG off."""
         with self._turn:
             self.forget()
-            answer = self._ask(seconds, Cause.MIG_FAILED, "child", "partition", json.dumps(changes))
+            answer = self._ask(
+                seconds, Cause.MIG_FAILED, "nodeagent.features.mig.partition_child", json.dumps(changes)
+            )
         if "error" in answer:
             raise Failure(Cause.MIG_FAILED, answer["text"])
 
@@ -193,7 +196,7 @@ class Nvml:
         """What cuInit returns, and that in words. It makes no context, so it takes nothing from any job."""
         with self._turn:
             try:
-                answer = self._ask(seconds, Cause.CUDA_INIT_FAILED, "cuda_child")
+                answer = self._ask(seconds, Cause.CUDA_INIT_FAILED, _CUDA_CHILD)
             except ProbeBroken:
                 raise
             except Failure as failure:
@@ -292,7 +295,7 @@ class Nvml:
         earlier = self._unanswered_since
         self._unanswered_since = self._clock() if earlier is None else earlier
         try:
-            answer = self._ask(seconds, Cause.NVML_FAILED, "child", question, *self._ignored_in_nvml())
+            answer = self._ask(seconds, Cause.NVML_FAILED, _SURVEY_CHILD, question, *self._ignored_in_nvml())
         except (ProbeBroken, OSError):
             self._unanswered_since = earlier
             raise
@@ -367,7 +370,7 @@ class Nvml:
             raise Failure(Cause.NVML_HUNG, f"an earlier probe (pid {self._child.pid}) is stuck in the driver")
         began = self._clock()
         self._child = child = subprocess.Popen(
-            [sys.executable, "-I", "-m", f"nodeagent.nvidia.nvml.{module}", *arguments],
+            [sys.executable, "-I", "-m", module, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -7,9 +7,6 @@ from typing import Any
 import pynvml
 
 _MOST = 8  # Of instances, or of places for one.
-_SHARED_ENGINES = 0
-# The compute instance profile that fills a GPU instance of so many slices.
-_WHOLE = {1: 0, 2: 1, 3: 2, 4: 3, 6: 6, 7: 4, 8: 5}
 _ATTRIBUTES = {
     "memory": "memorySizeMB",
     "multiprocessors": "multiprocessorCount",
@@ -23,7 +20,7 @@ _ATTRIBUTES = {
 }
 
 
-def _each(call: Any, owner: Any, count: int, *rest: int) -> list[Any]:
+def numbered(call: Any, owner: Any, count: int, *rest: int) -> list[Any]:
     """What `call` gives for each number below `count`. The numbering has gaps."""
     gaps = (pynvml.NVMLError_NotSupported, pynvml.NVMLError_InvalidArgument, pynvml.NVMLError_NotFound)
     found = []
@@ -33,25 +30,25 @@ def _each(call: Any, owner: Any, count: int, *rest: int) -> list[Any]:
     return found
 
 
-def _listed(call: Any, owner: Any, profile: int, kind: Any) -> list[Any]:
+def listed(call: Any, owner: Any, profile: int, kind: Any) -> list[Any]:
     items, count = (kind * _MOST)(), ctypes.c_uint(_MOST)
     call(owner, profile, items, ctypes.byref(count))
     return list(items[: count.value])
 
 
-def _profiles(gpu: Any) -> list[Any]:
-    return _each(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT)
+def instance_profiles(gpu: Any) -> list[Any]:
+    return numbered(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT)
 
 
 def _name(profile: Any) -> str:
     return str(profile.name).removeprefix("MIG ")
 
 
-def _instances(gpu: Any) -> list[tuple[Any, Any]]:
+def instances(gpu: Any) -> list[tuple[Any, Any]]:
     return [
         (profile, instance)
-        for profile in _profiles(gpu)
-        for instance in _listed(pynvml.nvmlDeviceGetGpuInstances, gpu, profile.id, pynvml.c_nvmlGpuInstance_t)
+        for profile in instance_profiles(gpu)
+        for instance in listed(pynvml.nvmlDeviceGetGpuInstances, gpu, profile.id, pynvml.c_nvmlGpuInstance_t)
     ]
 
 
@@ -62,17 +59,17 @@ def profiles(gpu: Any) -> list[dict[str, Any]]:
             "name": _name(profile),
             "id": profile.id,
             "most": profile.instanceCount,
-            "places": [(place.start, place.size) for place in _listed(call, gpu, profile.id, kind)],
+            "places": [(place.start, place.size) for place in listed(call, gpu, profile.id, kind)],
         }
-        for profile in _profiles(gpu)
+        for profile in instance_profiles(gpu)
     ]
 
 
 def slices(gpu: Any) -> list[dict[str, Any]]:
     """One for each compute instance, and one with no UUID for each GPU instance that has none."""
-    names = {pynvml.nvmlGpuInstanceGetInfo(each).id: _name(profile) for profile, each in _instances(gpu)}
+    names = {pynvml.nvmlGpuInstanceGetInfo(each).id: _name(profile) for profile, each in instances(gpu)}
     found, used = [], set()
-    for device in _each(
+    for device in numbered(
         pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)
     ):
         told = pynvml.nvmlDeviceGetAttributes(device)
@@ -88,20 +85,3 @@ def slices(gpu: Any) -> list[dict[str, Any]]:
             }
         )
     return found + [{"profile": name} for number, name in names.items() if number not in used]
-
-
-def clear(gpu: Any) -> None:
-    describe, kind = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo, pynvml.c_nvmlComputeInstance_t
-    for _, instance in _instances(gpu):
-        for profile in _each(describe, instance, pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT, _SHARED_ENGINES):
-            for compute in _listed(pynvml.nvmlGpuInstanceGetComputeInstances, instance, profile.id, kind):
-                pynvml.nvmlComputeInstanceDestroy(compute)
-        pynvml.nvmlGpuInstanceDestroy(instance)
-
-
-def create(gpu: Any, profile_id: int, start: int, size: int) -> None:
-    place = pynvml.c_nvmlGpuInstancePlacement_t(start, size)
-    instance = pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(gpu, profile_id, ctypes.byref(place))
-    count = next(profile.sliceCount for profile in _profiles(gpu) if profile.id == profile_id)
-    whole = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(instance, _WHOLE[count], _SHARED_ENGINES)
-    pynvml.nvmlGpuInstanceCreateComputeInstance(instance, whole.id)

@@ -8,16 +8,15 @@ from pathlib import Path
 
 import msgspec
 
+from nodeagent.azure import size_lookup
 from nodeagent.config.schema import Config
+from nodeagent.health import ledger
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure, printable
 from nodeagent.nvidia.driver import driverfiles
-from nodeagent.nvidia.kernel import follower
 from nodeagent.operations.bundle.secrets import scrub
-from nodeagent.plan import inventory
-from nodeagent.system import files, programs
+from nodeagent.system import files, identity, kernel_log, pci_bus, programs
 from nodeagent.system.packages import history
-from nodeagent.system.stored import records
 
 Entries = dict[str, str | Path]  # A Path is the target of a link.
 KERNEL_LOG = "var/log/kern.log"
@@ -40,7 +39,7 @@ def _matching(globs: list[str]) -> dict[str, str]:
 
 def _machine() -> Entries:
     entries: Entries = {**_matching(_FACTS.split())}
-    gpus, switches = inventory.pci()
+    gpus, switches = pci_bus.nvidia_devices()
     entries["sys/bus/pci/devices/.keep"] = ""
     for device in (*(gpus or ()), *switches):
         place = f"sys/bus/pci/devices/{device.address}"
@@ -67,7 +66,7 @@ def _without_passwords(value: object) -> object:
 
 def _known_secrets(config: Config) -> set[str]:
     """The values of tags, and the passwords of registries and proxies."""
-    known = set(inventory.tags().values())
+    known = set(size_lookup.tags().values())
     known |= {
         (files.read(each.password_file) or "").strip()
         for each in config.sources.registries
@@ -105,8 +104,8 @@ def collectors(
         )
         counts: dict[str, int] = {}
         lines: dict[str, list[str]] = {KERNEL_LOG: []}
-        cleared = records.ledger().cleared_in(inventory.boot_id())
-        for position, text in follower.records():
+        cleared = ledger.load().cleared_in(identity.boot_id())
+        for position, text in kernel_log.records():
             if about.search(text) and "command line" not in text.lower():
                 name = KERNEL_LOG if position > cleared else "reports/kernel-before-clear-faults.txt"
                 kind = name + text[:45]

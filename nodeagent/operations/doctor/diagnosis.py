@@ -1,100 +1,18 @@
 """From all that was observed to the root cause, with its consequences folded under it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from nodeagent.config.schema import Health
 from nodeagent.health import faults
-from nodeagent.health.faults import Fault
-from nodeagent.model.errors import Cause, ErrorDocument, Failure, printable
+from nodeagent.health.findings import Finding, Level
+from nodeagent.model.errors import Cause, ErrorDocument, Failure
 from nodeagent.model.facts import Driver, Facts
-from nodeagent.model.gpus import Survey
-from nodeagent.model.status import Status
 from nodeagent.nvidia.kernel import rules, xids
-from nodeagent.nvidia.kernel.complaints import Complaints
 from nodeagent.nvidia.kernel.logs import Boot
 from nodeagent.nvidia.kernel.rules import Obstacle
-
-Level = Literal["error", "warning", "info"]
-
-
-class Probes(Struct, frozen=True, rename="camel"):
-    """What only the live machine can tell. A bundle carries it. None is unknown."""
-
-    version: int = 1
-    driver: Driver | None = None
-    survey: Survey | None = None
-    nvml_error: ErrorDocument | None = None
-    cuda_error: ErrorDocument | None = None
-    check_errors: tuple[ErrorDocument, ...] = ()  # Of a part that does not answer, or could not be asked.
-    configuration_error: ErrorDocument | None = None
-    fabric_manager: str | None = None
-    down: dict[str, str] = {}  # The driver's and Kubernetes' units that do not run, with how they ended.
-    units_unknown: bool = False
-    listed: int | None = None
-    remembered_gpus: int | None = None
-    runtime_error: ErrorDocument | None = None  # Why kubelet's runtime would not give pods their GPUs.
-    runtime_warning: ErrorDocument | None = None
-    obstacles: tuple[Obstacle, ...] = ()  # Those in the host's files, of which a bundle has only a few.
-
-
-@dataclass(frozen=True)
-class Expectation:
-    """What the plan makes of the machine."""
-
-    gpus: int | None
-    promised_by: str
-    units: dict[str, Cause]  # In the order in which they depend on each other.
-    unsuitable: str | None  # Why the installed driver cannot run these GPUs.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Observations:
-    settings: Health
-    is_live: bool = False  # False for a copy of a host's files, or a log.
-    facts: Facts | None = None  # None where there is only a log.
-    expectation: Expectation | Failure | None = None  # None where there should be no GPU.
-    probes: Probes = field(default_factory=Probes)
-    status: Status | None = None
-    boots: list[Boot] | None = None
-    noted: list[Fault] = field(default_factory=list)
-    earlier: list[Fault] = field(default_factory=list)
-    cleared_at: int = -1
-    transaction: str | None = None
-    ignored: frozenset[str] = frozenset()  # The addresses of the cards that the agent leaves alone.
-    about_ignored: list[str] = field(default_factory=list)  # The plan's warnings about them.
-    modules: frozenset[str] = frozenset()  # Those of NVIDIA's that are loaded.
-
-    @property
-    def complaints(self) -> Complaints:
-        return self.boots[-1].complaints if self.boots else Complaints()
-
-
-@dataclass
-class Finding:
-    severity: Level
-    cause: Cause
-    message: str
-    pci: str | None = None
-    xid: int | None = None
-    evidence: list[str] = field(default_factory=list)
-    consequences: list[str] = field(default_factory=list)
-
-    def document(self) -> dict[str, Any]:
-        cause, where = self.cause, {"pci": self.pci, "xid": self.xid}
-        return {
-            "severity": self.severity,
-            "code": cause.code,
-            "name": cause.label,
-            "message": printable(self.message),
-            "remedy": cause.remedy,
-            "evidence": list(map(printable, self.evidence)),
-            "consequences": list(map(printable, self.consequences)),
-        } | {key: value for key, value in where.items() if value is not None}
+from nodeagent.operations.doctor.observations import Expectation, Observations, Probes
 
 
 def _reported(error: ErrorDocument, severity: Level = "error") -> Finding:
@@ -315,3 +233,32 @@ def _diagnose(seen: Observations) -> list[Finding]:
     if wrong_library and not expectation.unsuitable:
         return _fold(_with_unstarted_gpus(seen, findings), [])
     return findings
+
+
+def _unknown(seen: Observations) -> list[str]:
+    parts = {"the kernel's log": seen.boots is not None}
+    if seen.facts:
+        parts = {"the PCI bus": seen.facts.gpus is not None} | (parts if seen.expectation else {})
+        parts |= {"NVML": seen.probes.survey is not None} if seen.expectation else {}
+        parts |= {"the units": not seen.probes.units_unknown}
+    return [name for name, known in parts.items() if not known]
+
+
+def document(seen: Observations, findings: list[Finding]) -> dict[str, Any]:
+    driver = seen.facts.driver if seen.facts else None
+    # A copy of a host's files never has NVML. A live host on which it is silent is not known to be well.
+    nothing = seen.boots is None and not (seen.facts and seen.facts.gpus is not None)
+    blind = seen.probes.nvml_error or seen.probes.units_unknown or nothing
+    if seen.is_live and seen.expectation and seen.probes.survey is None:
+        blind = True
+    return {
+        "healthy": not (blind or any(each.severity == "error" for each in findings)),
+        "findings": [each.document() for each in findings],
+        "versions": {
+            "loaded": driver.loaded.version if driver and driver.loaded else None,
+            "onDisk": driver.on_disk.version if driver and driver.on_disk else None,
+            "library": driver.library if driver else None,
+            "fabricManager": seen.probes.fabric_manager,
+        },
+        "unknown": _unknown(seen),
+    }

@@ -1,11 +1,7 @@
 """Gathers what `doctor` reasons from: on this machine, under another root, or from a log alone."""
 
-import gzip
-import io
 import os
-import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,8 +11,8 @@ import msgspec
 
 from nodeagent.allocators import lookout
 from nodeagent.allocators.injection import foresight
-from nodeagent.cli import render
 from nodeagent.config.schema import Config
+from nodeagent.health import ledger as health_ledger
 from nodeagent.kube import kubelet
 from nodeagent.kube.plugins import DEVICE_PLUGIN, DRA_DRIVER
 from nodeagent.model import paths
@@ -27,39 +23,17 @@ from nodeagent.nvidia import cards, fabric
 from nodeagent.nvidia.driver import driverchanges
 from nodeagent.nvidia.driver.choice import objection
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
-from nodeagent.nvidia.kernel import follower, logs, obstacles
+from nodeagent.nvidia.kernel import obstacles
 from nodeagent.nvidia.persistence import PERSISTENCED
-from nodeagent.operations import inputs
-from nodeagent.operations.bundle.collectors import KERNEL_LOG
 from nodeagent.operations.doctor import probes
-from nodeagent.operations.doctor.diagnosis import Expectation, Observations, Probes
+from nodeagent.operations.doctor.log_files import boots
+from nodeagent.operations.doctor.observations import Expectation, Observations, Probes
+from nodeagent.operations.inputs import configuration_in_force
 from nodeagent.plan import inventory, planner
-from nodeagent.system import configfiles, files, kernel
-from nodeagent.system.stored import records, statusfile
+from nodeagent.system import files, identity, kernel
+from nodeagent.system.stored import statusfile
 
 PROBES = "reports/probes.json"
-_LARGEST_LOG = 1 << 30
-_PACKED = (b"\xfd7zX", b"\x28\xb5\x2f\xfd", b"PK\x03\x04", b"BZh", b"LPKS")  # The last is a journal file.
-_OF_KERNEL = re.compile(
-    r"kernel(?! buffer failed)|NVRM|Xid|Linux version|\[ *[0-9]+\.[0-9]+\]|^\[[^]]{19,32}\] |^[0-9]+,[0-9]+,"
-)
-
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Plain or gzipped, in UTF-8 or in the UTF-16 that Windows saves."""
-    with open(path, "rb") as file:
-        if file.peek(4).startswith(_PACKED):
-            raise Failure(Cause.FILE_ACCESS_FAILED, f"{path} is neither text nor gzip; unpack it first")
-        stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
-        try:
-            utf16 = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
-            text, size = io.TextIOWrapper(stream, "utf-16" if utf16 else "utf-8-sig", errors="replace"), 0
-            while line := text.readline(65536):
-                if (size := size + len(line)) > _LARGEST_LOG:
-                    raise Failure(Cause.FILE_ACCESS_FAILED, f"{path} is over 1 GiB; cut it with grep NVRM")
-                yield size, line.replace("\\x0a", " ").replace("#012", " ")
-        except (EOFError, zlib.error) as error:
-            raise Failure(Cause.FILE_ACCESS_FAILED, f"{path}: {error}") from None
 
 
 def _expectation(config: Config, facts: Facts) -> Expectation | Failure | None:
@@ -85,44 +59,6 @@ def _stored_probes(root: Path) -> Probes:
     return Probes(fabric_manager=probes.packaged_fabric_manager(root))
 
 
-def _ticket(log: Path) -> list[logs.Boot] | None:
-    """None for text in which no line is the kernel's. It is read once, since it may be a pipe."""
-    known = False
-
-    def lines() -> Iterator[tuple[int, str]]:
-        nonlocal known
-        for record in _lines(log):
-            known = known or bool(_OF_KERNEL.search(record[1]))
-            yield record
-
-    boots = logs.read(lines())
-    return boots if known or boots[-1].complaints.first_causes() else None
-
-
-def _boots(root: Path, log: Path | None) -> list[logs.Boot] | None:
-    if log:
-        return _ticket(log)
-    try:
-        if root == files.ROOT:
-            return logs.read(follower.records())
-        names = (files.inside(root, name) for name in (KERNEL_LOG, "var/log/dmesg", "var/log/messages"))
-        return next((logs.read(_lines(path)) for path in names if path.is_file()), None)
-    except OSError as error:
-        render.say(f"warning: the kernel's log cannot be read, so Xids may be missed: {error.strerror}")
-        return None
-
-
-def configuration(root: Path) -> tuple[Config, Failure | None]:
-    """The configuration that the daemon goes by, and what is wrong with the files."""
-    try:
-        return inputs.configuration(None, root), None
-    except Failure as failure:
-        with suppress(Failure):
-            if root == files.ROOT and (good := configfiles.last_good()):
-                return good.config, failure
-        return Config(), failure
-
-
 def _may_try_cuda(status: Status) -> bool:
     """cuInit opens the GPUs, which would block a reset or an unload. It would also load nvidia_uvm."""
     is_changing = status["state"] == "paused" or status["upgrade"] or status["applying"]
@@ -146,9 +82,9 @@ def _checks(expectation: Expectation, seconds: float) -> dict[str, Callable[[], 
 
 def observe(root: Path | None, log: Path | None, seconds: float, *, try_cuda: bool = False) -> Observations:
     """With no `root`, only the log."""
-    config, invalid = configuration(root or files.ROOT)
+    config, invalid = configuration_in_force(root or files.ROOT)
     if not root:
-        return Observations(settings=config.health, boots=_boots(files.ROOT, log))
+        return Observations(settings=config.health, boots=boots(files.ROOT, log))
     facts, live = inventory.gather(root), root == files.ROOT
     found = Probes() if live else _stored_probes(root)
     facts = replace(
@@ -176,7 +112,7 @@ def observe(root: Path | None, log: Path | None, seconds: float, *, try_cuda: bo
         )
     if not found.driver or live:  # A bundle brings what was found on its host.
         found = msgspec.structs.replace(found, obstacles=obstacles.find(facts, ignored, root))
-    ledger, boot = records.ledger(root), inventory.boot_id(root)
+    ledger, boot = health_ledger.load(root), identity.boot_id(root)
     return Observations(
         settings=config.health,
         is_live=live,
@@ -184,7 +120,7 @@ def observe(root: Path | None, log: Path | None, seconds: float, *, try_cuda: bo
         expectation=expectation,
         probes=msgspec.structs.replace(found, configuration_error=invalid.document()) if invalid else found,
         status=statusfile.current() if live else statusfile.last(files.inside(root, str(paths.STATUS))),
-        boots=_boots(root, log),
+        boots=boots(root, log),
         noted=[fault for fault in ledger.faults if fault.boot_id == boot],
         earlier=[fault for fault in ledger.faults if fault.boot_id != boot],
         cleared_at=ledger.cleared_in(boot) if live and not log else -1,

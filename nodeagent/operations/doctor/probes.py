@@ -12,12 +12,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from nodeagent.kube import kubelet
+from nodeagent.kube.distributions import flex
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts
 from nodeagent.nvidia.nvml import probe as nvml
-from nodeagent.operations.doctor.diagnosis import Probes
+from nodeagent.operations.doctor.observations import Probes
 from nodeagent.system import files
-from nodeagent.system.units import machines, systemd
+from nodeagent.system.units import systemd
 from nodeagent.system.units.bus import Denied
 from nodeagent.system.units.machines import HOST
 
@@ -45,7 +46,7 @@ def together(jobs: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str,
 
 def _down(units: Iterable[str]) -> dict[str, str]:
     running, down = kubelet.find(), dict[str, str]()
-    if os.geteuid() and machines.running():
+    if os.geteuid() and flex.running():
         raise Failure(Cause.NOT_ROOT, "only root may look into Flex Node's machine")
     for name in units:
         if name == kubelet.UNIT and not os.geteuid():  # Only root may connect to its socket.
@@ -55,7 +56,7 @@ def _down(units: Iterable[str]) -> dict[str, str]:
         places = {HOST, running.machine} if running else {HOST}
         found = max((systemd.unit(place.unit(unit)) for place in places), key=lambda u: (u.active, u.exists))
         if not found.active and (found.exists or "persistenced" not in name):
-            down[name] = systemd.obituary(found.name) if found.crashed else f"{name} is not running"
+            down[name] = systemd.exit_summary(found.name) if found.crashed else f"{name} is not running"
     return down
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from nodeagent.allocators.injection import foresight
+from nodeagent.azure import size_lookup
 from nodeagent.config.schema import Config
 from nodeagent.features.mig import rules
 from nodeagent.kube import kubelet
@@ -15,7 +16,6 @@ from nodeagent.nvidia.driver.packages.next_kernel import survives_reboot
 from nodeagent.nvidia.driver.preinstalled import ProgramsPresent
 from nodeagent.nvidia.host import Host
 from nodeagent.nvidia.presence import shortfall
-from nodeagent.operations import inputs
 from nodeagent.operations.preflight import driver_checks, package_checks
 from nodeagent.plan import inventory, planner
 from nodeagent.plan.planner import Plan
@@ -121,12 +121,12 @@ def run(config: Config, next_boot: bool) -> Iterator[tuple[str, str | Failure]]:
     planner.refuse_unworkable(config)
     facts = inventory.gather()
     try:
-        facts = inputs.with_size(config, facts)
+        facts = size_lookup.with_size(config, facts)
         yield "imds", facts.size or "not asked"
     except Failure as failure:
         yield (
             "imds",
-            failure if planner.needs_size(config, facts) else _warning(failure.cause, failure.message),
+            failure if size_lookup.needs_size(config, facts) else _warning(failure.cause, failure.message),
         )
     try:
         # The checks rehearse the install of a new driver or allocator, not the old one that serves meanwhile.

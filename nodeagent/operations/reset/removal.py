@@ -9,14 +9,15 @@ from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.features.dcgm.services import DCGM, EXPORTER
 from nodeagent.features.gpudirect.drivers import FLAGS_FILE
 from nodeagent.features.imex.host_daemon import IMEX
-from nodeagent.kube import kubelet
+from nodeagent.kube import kubelet, plugins
+from nodeagent.kube.distributions import flex
 from nodeagent.kube.plugins import PLUGINS
 from nodeagent.kube.runtimes import containerd, containerd_change, containerd_edits
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.nvidia import handover
 from nodeagent.nvidia.container.cdi import SPEC
-from nodeagent.nvidia.driver import replacement
+from nodeagent.nvidia.driver import users
 from nodeagent.nvidia.persistence import PERSISTENCED
 from nodeagent.system import files, kernel, programs, sysext
 from nodeagent.system.packages.contract import Manager, Request
@@ -36,10 +37,10 @@ def _owns_driver() -> bool:
 
 def refuse_if_busy(keep_driver: bool) -> None:
     if not keep_driver and _owns_driver():
-        replacement.refuse_if_busy(upgrading=True)
+        users.refuse_if_busy(upgrading=True)
     if running := kubelet.find():
-        ours = [each for each in PLUGINS if exclusive.is_ours(running, each)]
-        if pods := [pod for plugin in ours for pod in exclusive.grantees(running, plugin)]:
+        ours = [each for each in PLUGINS if plugins.is_ours(running, each)]
+        if pods := [pod for plugin in ours for pod in plugins.pods_using_gpus(running, plugin)]:
             raise Failure(Cause.GPUS_BUSY, f"the plugin has granted devices to {', '.join(pods[:8])}")
         if not keep_driver and (pods := list(running.pods_with_gpus())):
             raise Failure(Cause.GPUS_BUSY, f"the container runtime serves {', '.join(pods[:8])}")
@@ -52,7 +53,7 @@ def _remove_marked(path: Path) -> bool:
 
 
 def _remove_units(names: list[str]) -> None:
-    for machine in (machines.HOST, *machines.running()):
+    for machine in (machines.HOST, *flex.running()):
         for unit in map(machine.unit, names):
             if (drop_in := systemd.drop_in(unit)).exists():
                 systemd.stop(unit, _CAUSE)
@@ -98,7 +99,7 @@ def _restore_containerd() -> str | None:
 def _remove_driver(manager: Manager | None) -> list[str]:
     stored, stays = state.load(), _restore_containerd()
     if _owns_driver() and kernel.has_loaded("nvidia"):
-        replacement.unload(upgrading=True)
+        users.unload(upgrading=True)
     _remove_units([PERSISTENCED])
     files.remove(handover.LINK)
     _remove_marked(handover.UNIT_FILE)
@@ -130,7 +131,7 @@ def remove(manager: Manager | None, settings: KubeletSettings, keep_driver: bool
     sliced = state.load().mig
     if running := kubelet.find():
         for plugin in PLUGINS:
-            if exclusive.is_ours(running, plugin):
+            if plugins.is_ours(running, plugin):
                 exclusive.withdraw(running, plugin, settings)
     _remove_units([*(plugin.unit for plugin in PLUGINS), EXPORTER.unit, DCGM.unit, IMEX])
     systemd.stop(jobs.REBOOT, _CAUSE)
@@ -141,7 +142,7 @@ def remove(manager: Manager | None, settings: KubeletSettings, keep_driver: bool
         if not systemd.is_masked(unit):
             systemd.set_enabled(unit, False)
             _remove_marked(paths.UNITS / unit)
-    for machine in (machines.HOST, *machines.running()):
+    for machine in (machines.HOST, *flex.running()):
         files.remove(machine.file(paths.PROGRAMS.parent))
         (machine.view / WITHHELD[1:]).unlink(missing_ok=True)
         systemd.reload(machine)

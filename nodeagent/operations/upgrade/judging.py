@@ -13,7 +13,7 @@ from nodeagent.model.log import log
 from nodeagent.model.status import PASSED, Status, StepStatus
 from nodeagent.nvidia.driver.change.swap import ALLOCATORS, judged_steps
 from nodeagent.plan import inputs, inventory
-from nodeagent.system.stored import records, state
+from nodeagent.system.stored import records, state, store
 
 # The steps that put the driver in place. Until they are done, the others show how the old driver does.
 _INSTALLS = ("driver-packages", "driver-sysexts", "driver-runfile", "old-module")
@@ -31,9 +31,9 @@ def drop_superseded(config: Config) -> None:
         if stored := records.upgrade():
             in_force = inputs.upgrade_in_force(config, inventory.gather())
             if not in_force:
-                state.remove(paths.UPGRADE, Upgrade)
+                store.remove(paths.UPGRADE, Upgrade)
             elif in_force != stored and records.upgrade() == stored:
-                records.save(paths.UPGRADE, in_force)
+                store.save(paths.UPGRADE, in_force)
 
 
 def try_again(config: Config) -> None:
@@ -42,7 +42,7 @@ def try_again(config: Config) -> None:
     if not record or record.is_under_way or record.configured != config.driver.version:
         return
     if record.failure or record.put_off:
-        records.save(paths.UPGRADE, replace(record, failure=None, put_off=None, setbacks=0, not_before=0))
+        store.save(paths.UPGRADE, replace(record, failure=None, put_off=None, setbacks=0, not_before=0))
 
 
 def _was_troubled(upgrade: Upgrade, step: StepStatus) -> bool:
@@ -166,5 +166,5 @@ def advance(upgrade: Upgrade, status: Status) -> bool:
         state.update(driver=record.now.driver if state.load().driver else None)
     else:
         log.info(f"driver {record.now.driver} {'is back' if record.failure else 'works'}", step="upgrade")
-    records.save(paths.UPGRADE, record)
+    store.save(paths.UPGRADE, record)
     return True

@@ -7,15 +7,6 @@ from pathlib import Path
 from nodeagent.system import files
 from nodeagent.system.units import unit_files
 
-FLEX_NAMES = ("kube1", "kube2")
-UNITS = tuple(f"systemd-nspawn@{name}.service" for name in FLEX_NAMES)
-# Early releases installed the program on PATH.
-_FLEX_PROGRAMS = (
-    "opt/unbounded/agent/bin/aks-flex-node",
-    "usr/local/bin/aks-flex-node",
-    "usr/bin/aks-flex-node",
-)
-
 
 @dataclass(frozen=True)
 class Machine:
@@ -64,18 +55,3 @@ HOST = Machine()
 def of_unit(name: str) -> tuple[Machine, str]:
     machine, _, unit = name.rpartition("/")
     return Machine(machine), unit
-
-
-def running() -> list[Machine]:
-    return [machine for machine in map(Machine, FLEX_NAMES) if machine.leader]
-
-
-def is_flex_host(root: Path) -> bool:
-    """Whether the host has a machine of Flex Node's, or else its program and no kubelet that could start."""
-
-    def has(*paths: str) -> bool:
-        return any(files.inside(root, path).exists() for path in paths)
-
-    if has(*(f"etc/systemd/nspawn/{name}.nspawn" for name in FLEX_NAMES)):
-        return True
-    return has(*_FLEX_PROGRAMS) and not unit_files.can_start(root, "kubelet.service")

@@ -10,8 +10,7 @@ from typing import Any
 
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.nvidia.kernel import devices
-from nodeagent.system import programs
+from nodeagent.system import device_nodes, programs
 from nodeagent.system.units.bus import Bus, Denied, Refused
 from nodeagent.system.units.machines import HOST, Machine, of_unit
 
@@ -121,7 +120,7 @@ def is_shutting_down(machine: Machine = HOST) -> bool:
 
 
 def reload(machine: Machine = HOST) -> None:
-    devices.make_links(machine)
+    device_nodes.make_links(machine)
     with Bus(machine) as bus:
         bus.call("Reload")
 
@@ -179,7 +178,7 @@ def start(
         raise Failure(cause, f"{name} did not finish starting in {seconds:g} s")
     # The job of a Type=simple unit is done even where its program is missing.
     if result != "done" or not unit(name).active:
-        raise Failure(cause, obituary(name, result))
+        raise Failure(cause, exit_summary(name, result))
 
 
 def stop(name: str, cause: Cause) -> None:
@@ -207,7 +206,7 @@ def output(name: str) -> str:
     return "".join(lines[-200:])
 
 
-def obituary(name: str, result: str = "failed") -> str:
+def exit_summary(name: str, result: str = "failed") -> str:
     how = get(name, "Result", interface="Service")
     status = get(name, "ExecMainStatus", "i", "Service")
     ending = f"{how} {status}" if how == "exit-code" and status else result if how == "success" else how

@@ -14,12 +14,12 @@ from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Release, Upgrade
 from nodeagent.model.status import Milestone
-from nodeagent.nvidia.driver import replacement
+from nodeagent.nvidia.driver import users
 from nodeagent.nvidia.driver.change import swap
 from nodeagent.nvidia.driver.change.staging import Download
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import locks
-from nodeagent.system.stored import records, statusfile
+from nodeagent.system.stored import records, statusfile, store
 
 _HELD_SECONDS = 5
 _NOTICE_SECONDS = 300
@@ -70,7 +70,7 @@ class DriverStaged(_Change):
             with _no_command():
                 staged = self.download.fetch(keep_old=True)
                 if not records.is_upgrading():
-                    records.save(
+                    store.save(
                         paths.UPGRADE, replace(self.record, staged=staged, staged_for=self.circumstances)
                     )
         except Failure as failure:
@@ -90,7 +90,7 @@ class SwapBegun(_Change):
             return Waiting(_BY_COMMAND)
         status = statusfile.current()
         try:
-            replacement.refuse_if_busy(upgrading=True)
+            users.refuse_if_busy(upgrading=True)
             swap.refuse_if_untestable(status)
         except Failure as failure:
             why = f"driver {self.target.driver} is downloaded, but {failure.message}"

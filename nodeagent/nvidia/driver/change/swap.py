@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from nodeagent.kube import kubelet
+from nodeagent.kube.distributions import flex
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Release, Upgrade
 from nodeagent.model.status import Status, StepStatus, outcome, steps_of
-from nodeagent.system.stored import records
-from nodeagent.system.units import machines, systemd
+from nodeagent.system.stored import store
+from nodeagent.system.units import systemd
 
 ALLOCATORS = ("device-plugin", "dra-driver", "canary")  # The steps that hand a GPU to a container.
 # While one of these stands no driver can be tried, and another version would not end it.
@@ -21,7 +22,7 @@ def judged_steps(status: Status) -> list[StepStatus]:
 
 
 def _kubelet_is_starting() -> bool:
-    units = map(systemd.unit, (kubelet.unit_name(), *machines.UNITS))
+    units = map(systemd.unit, (kubelet.unit_name(), *flex.UNITS))
     return any(unit.running or unit.has_job for unit in units)
 
 
@@ -69,4 +70,4 @@ def begin(
         # Halfway through another swap, the status says nothing of the driver that was there at first.
         troubled=present.troubled if present.is_under_way else troubled_steps(status),
     )
-    records.save(paths.UPGRADE, record)
+    store.save(paths.UPGRADE, record)

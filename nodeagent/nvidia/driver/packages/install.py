@@ -4,14 +4,13 @@ import os
 import re
 from dataclasses import dataclass, field, replace
 
-from nodeagent.allocators import lookout
 from nodeagent.engine.step import Drifted, Fine, Verdict
-from nodeagent.model import paths
+from nodeagent.model import events, paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Driver, version_key
 from nodeagent.model.log import note
 from nodeagent.nvidia.container import podfiles
-from nodeagent.nvidia.driver import baked, driverfiles, replacement
+from nodeagent.nvidia.driver import baked, driverfiles, replacement, users
 from nodeagent.nvidia.driver.packages import reinstall
 from nodeagent.nvidia.driver.packages.recipes import Offers, Recipe, Versions, driver_packages, is_of_driver
 from nodeagent.nvidia.driver.packages.transactions import (
@@ -27,8 +26,7 @@ from nodeagent.nvidia.driver.packages.transactions import (
 )
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
 from nodeagent.nvidia.host import Host, HostStep
-from nodeagent.nvidia.kernel import devices
-from nodeagent.system import disk, files, kernel
+from nodeagent.system import device_nodes, disk, files, kernel
 from nodeagent.system.packages.contract import Manager, Package, Request, Transaction, upstream
 from nodeagent.system.stored import records, state
 from nodeagent.system.units import systemd
@@ -54,7 +52,7 @@ class DriverPackages(HostStep):
     may_replace: bool
     stopgap: bool = field(compare=False)
     cause = Cause.PACKAGE_INSTALL_FAILED
-    watches = (lookout.TOOLKIT_PROGRAMS,)
+    watches = (events.TOOLKIT_PROGRAMS,)
 
     def _found(self) -> Driver:
         return driverfiles.find_driver(kernel=self.kernel)
@@ -139,7 +137,7 @@ class DriverPackages(HostStep):
         return Fine(f"driver {version} is {installed if self.installs_driver else 'left as it is'}")
 
     def apply(self, host: Host) -> None:
-        devices.make_links()
+        device_nodes.make_links()
         stopgap = self.stopgap and self.missing() == ["the driver"]
         with replacement.reporting(stopgap, self.manager.job), self.manager.session():
             if self._lost_programs():
@@ -191,7 +189,7 @@ class DriverPackages(HostStep):
             )
         # Only root can see who has the GPUs open.
         if driver and self._needs_unload(request, transaction) and os.geteuid() == 0:
-            replacement.refuse_if_busy(upgrading=request.driver != self._found().library)
+            users.refuse_if_busy(upgrading=request.driver != self._found().library)
         return transaction
 
     def _needs_unload(self, request: Request, transaction: Transaction) -> bool:
@@ -232,7 +230,7 @@ class DriverPackages(HostStep):
         """A power cut in the agent's own transaction can leave parts of two drivers."""
         manager, loaded = self.manager, self._found().loaded
         if loaded and loaded.version != request.driver:
-            replacement.unload()
+            users.unload()
         note("mending an interrupted install")
         upgrade, added, installed = records.upgrade(), state.load().packages, manager.installed()
         previous = upgrade.previous.driver if upgrade and upgrade.previous else None
@@ -258,9 +256,9 @@ class DriverPackages(HostStep):
             self.manager, lambda each: replace(self, manager=each)._transaction(may_mend=True)
         )
         if driver and self._needs_unload(request, transaction):
-            replacement.refuse_if_busy()
+            users.refuse_if_busy()
             manager.carry_out(request, download_only=True)
-            replacement.unload()
+            users.unload()
         if driver and baked.is_in_the_way():
             baked.remove()
         if driver:

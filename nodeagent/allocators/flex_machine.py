@@ -10,14 +10,16 @@ from pathlib import Path
 
 from nodeagent.engine.step import Fine, Verdict, Waiting, held
 from nodeagent.kube import kubelet
+from nodeagent.kube.distributions import flex
+from nodeagent.kube.distributions.flex import has_toolkit, lost_binds, misfit
 from nodeagent.kube.plugins import DEVICE_PLUGIN, Plugin
 from nodeagent.model import paths
-from nodeagent.model.errors import Cause, Failure, Severity
+from nodeagent.model.errors import Cause
+from nodeagent.model.events import HARDWARE
 from nodeagent.nvidia.driver import driverfiles
-from nodeagent.nvidia.host import HARDWARE, Host, HostStep
-from nodeagent.nvidia.kernel import devices
-from nodeagent.system import files, programs
-from nodeagent.system.units import machines, systemd
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.system import device_nodes, files, programs
+from nodeagent.system.units import systemd
 from nodeagent.system.units.machines import Machine
 
 IMEX_VARIABLE = "IMEX_CHANNEL_IDS=0"
@@ -44,36 +46,12 @@ def copy(copies: dict[Path, str]) -> None:
         os.utime(path, ns=(original.st_atime_ns, original.st_mtime_ns))
 
 
-def _has_toolkit(machine: Machine) -> bool:
-    """Flex Node takes its image with the toolkit only if the host has a GPU's device node at the time."""
-    return machine.file("/usr/bin/nvidia-ctk").exists()
-
-
-def misfit(machine: Machine, why: str, severity: Severity = "error") -> Failure:
-    """Error 246, under the name whose remedy works for this machine: a restart, or a rebuild."""
-    if machine.has_start_hooks and _has_toolkit(machine):
-        return Failure(Cause.MACHINE_NEEDS_RESTART, why, severity=severity)
-    return Failure(Cause.MACHINE_OUTDATED, why, severity=severity)
-
-
-def start_failure(unit: str) -> Failure:
-    """Why the unit of kubelet, or of the machine that kubelet lives in, has failed."""
-    why = systemd.obituary(unit)
-    machine = next((each for each in map(Machine, machines.FLEX_NAMES) if each.host_unit == unit), None)
-    if machine and machine.has_start_hooks and not _has_toolkit(machine):
-        why = f"the machine {machine.name} cannot start, because it was built without the GPUs: {why}"
-        return Failure(Cause.MACHINE_OUTDATED, why)
-    if machine and not machine.has_start_hooks and _lost_binds(machine):
-        return Failure(Cause.MACHINE_OUTDATED, why)
-    return Failure(Cause.KUBELET_DOWN, why)
-
-
 def _passes_imex_channel(machine: Machine) -> bool:
     """Whether the machine's device plugin is to give pods the IMEX channel.
 
     A plugin that runs without the channel is left so until its next start.
     """
-    if not machine.seen(devices.IMEX_CHANNEL).exists():
+    if not machine.seen(device_nodes.IMEX_CHANNEL).exists():
         return False
     unit = machine.unit(DEVICE_PLUGIN.unit)
     return IMEX_VARIABLE in (files.read(systemd.drop_in(unit)) or "") or not systemd.unit(unit).active
@@ -86,22 +64,15 @@ def plugin_variables(machine: Machine, variables: tuple[str, ...]) -> list[str]:
     return list(variables)
 
 
-def _lost_binds(machine: Machine) -> list[str]:
-    """The device nodes that the machine's settings name and the host no longer has."""
-    settings = files.read(f"/etc/systemd/nspawn/{machine.name}.nspawn") or ""
-    bound = re.findall(r"^Bind=(/dev/nvidia\S*)", settings, re.M)
-    return [path for path in bound if not os.path.exists(path)]
-
-
 def _defect(machine: Machine, version: str | None) -> str | None:
     began = "was started" if machine.has_start_hooks else "was built"
-    nodes = [path for path in devices.expected() if not path.endswith(("modeset", "tools"))]
+    nodes = [path for path in device_nodes.expected() if not path.endswith(("modeset", "tools"))]
     if absent := [path for path in nodes if not machine.seen(path).exists()]:
         what = (
             "the GPUs" if "/dev/nvidiactl" in absent else f"{len(absent)} device nodes, such as {absent[0]}"
         )
         return f"{began} without {what}"
-    if not machine.has_start_hooks and (gone := _lost_binds(machine)):
+    if not machine.has_start_hooks and (gone := lost_binds(machine)):
         return f"binds {gone[0]}, which is gone, so it would not start again"
     # After an upgrade, the machine's links to the host's libraries follow or dangle. Its CDI file stays.
     library = driverfiles.find_driver(machine.view, None).library
@@ -116,7 +87,7 @@ def _defect(machine: Machine, version: str | None) -> str | None:
 class MachineFits(HostStep):
     imex: bool = False  # Whether the device plugin's pods are to get the host's IMEX channel.
     cause = Cause.MACHINE_OUTDATED
-    watches = (HARDWARE, *machines.UNITS)
+    watches = (HARDWARE, *flex.UNITS)
     interval = 60
 
     def check(self, host: Host) -> Verdict:
@@ -125,7 +96,7 @@ class MachineFits(HostStep):
         if not running.machine.name:
             return Fine("kubelet runs on the host")
         machine = running.machine
-        if machine.has_start_hooks and not _has_toolkit(machine):
+        if machine.has_start_hooks and not has_toolkit(machine):
             why = f"the machine {machine.name} was built without the GPUs, and would not start again"
             return held(misfit(machine, why))
         # kubelet may come up before the hook does. The hook then stops it, and links the libraries.

@@ -1,8 +1,10 @@
 """What GPU Feature Discovery reads from sysfs."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
+from nodeagent.model.facts import PciDevice
 from nodeagent.system import files
 
 _VENDOR_SPECIFIC = 0x09
@@ -37,3 +39,38 @@ def pci_class(address: str) -> str:
 
 def product_name() -> str:
     return (files.read("/sys/class/dmi/id/product_name") or "").strip()
+
+
+DEVICES = "/sys/bus/pci/devices"
+
+
+def nvidia_devices(root: Path = files.ROOT) -> tuple[tuple[PciDevice, ...] | None, tuple[PciDevice, ...]]:
+    """NVIDIA's GPUs and NVSwitches. The class tells them from each other and from audio functions."""
+    addresses = files.listing(files.inside(root, DEVICES))
+    gpus, switches = [], []
+    for address in addresses or []:
+        directory = files.inside(root, f"{DEVICES}/{address}")
+        if _number(directory / "vendor") != 0x10DE or not (device := _number(directory / "device") & 0xFFFF):
+            continue
+        driver = None
+        with suppress(OSError):
+            driver = os.path.basename(os.readlink(directory / "driver"))
+        found = PciDevice(address, device, _number(directory / "subsystem_device"), driver)
+        kind = _number(directory / "class") >> 8
+        if kind in (0x0300, 0x0302):
+            gpus.append(found)
+        elif kind == 0x0680:
+            switches.append(found)
+    return None if addresses is None else tuple(gpus), tuple(switches)
+
+
+def gpus() -> tuple[PciDevice, ...]:
+    """This machine's. Empty too where the bus cannot be seen."""
+    return nvidia_devices()[0] or ()
+
+
+def _number(path: Path) -> int:
+    try:
+        return int(files.read(path) or "", 16)
+    except ValueError:
+        return 0

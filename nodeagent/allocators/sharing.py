@@ -1,0 +1,44 @@
+"""The device plugin's configuration file, which says how it names and shares the GPUs."""
+
+import json
+from contextlib import suppress
+from typing import Any, Literal
+
+from nodeagent.config.schema import TimeSlicing
+from nodeagent.kube.kubelet import Kubelet
+from nodeagent.model import paths
+from nodeagent.model.gpus import Survey
+from nodeagent.system import files
+
+Strategy = Literal["none", "single", "mixed"]
+
+FILE = paths.STATE.parent / "device-plugin.json"
+
+
+def document(strategy: Strategy, slicing: TimeSlicing, survey: Survey) -> dict[str, Any]:
+    """The plugin's configuration, less its version."""
+    document: dict[str, Any] = {"flags": {"migStrategy": strategy}} if strategy != "none" else {}
+    if slicing.replicas > 1:
+        kinds = {f"mig-{each.label}" for gpu in survey.gpus for each in gpu.slices if strategy == "mixed"}
+        resources = [
+            {"name": f"nvidia.com/{n}", "replicas": slicing.replicas} for n in ("gpu", *sorted(kinds))
+        ]
+        document["sharing"] = {
+            "timeSlicing": {
+                "renameByDefault": slicing.rename_by_default,
+                "failRequestsGreaterThanOne": slicing.fail_requests_greater_than_one,
+                "resources": resources,
+            }
+        }
+    return document
+
+
+def in_force(running: Kubelet) -> tuple[Strategy, TimeSlicing]:
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        document = json.loads(files.read(running.machine.file(FILE)) or "{}")
+        slicing = TimeSlicing()
+        if shared := document.get("sharing", {}).get("timeSlicing"):
+            options = shared["renameByDefault"], shared["failRequestsGreaterThanOne"]
+            slicing = TimeSlicing(shared["resources"][0]["replicas"], *options)
+        return document.get("flags", {}).get("migStrategy", "none"), slicing
+    return "none", TimeSlicing()

@@ -1,0 +1,95 @@
+"""Asks IMDS for the VM size, where the plan depends on it."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from nodeagent.azure import imds, sizes
+from nodeagent.config.schema import Config
+from nodeagent.engine.retry import retried
+from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.model import paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import Facts, switched_on
+from nodeagent.nvidia import gpu_table
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.system import files, identity, pci_bus
+from nodeagent.system.stored import state, store
+
+
+def tags(root: Path = files.ROOT) -> dict[str, str]:
+    """The VM's tags from IMDS's last answer, which only root may read."""
+    try:
+        return msgspec.json.decode(store.content(paths.TAGS, root) or b"{}", type=dict[str, str])
+    except (msgspec.DecodeError, UnicodeError):
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizeKnown(HostStep):
+    """Asked once for each boot, because a VM can be resized."""
+
+    endpoint: str
+    optional: bool
+    cause = Cause.IMDS_FAILED
+
+    def check(self, host: Host) -> Verdict:
+        size = state.load().size
+        if size and size.boot_id == identity.boot_id():
+            return Fine(f"IMDS says {size.name}")
+        return Drifted("asking IMDS for the VM size")
+
+    def apply(self, host: Host) -> None:
+        try:
+            instance = imds.ask(self.endpoint, seconds=2 if self.optional else 10)
+        except Failure as failure:
+            if self.optional:
+                failure.severity = "warning"
+            raise
+        files.write(paths.TAGS, json.dumps(instance.tags), 0o600)
+        machine = identity.machine(gpus=pci_bus.gpus())
+        state.update(size=state.Size(instance.size, identity.boot_id(), machine, switched_on(instance.tags)))
+
+
+def asks_imds(config: Config, facts: Facts) -> bool:
+    return not config.sku and (facts.azure if config.imds.enabled == "auto" else config.imds.enabled is True)
+
+
+def settled_without_imds(config: Config, facts: Facts) -> bool:
+    """Whether an answer from IMDS could not change the choice of driver."""
+    if config.imds.enabled is True:
+        return False
+    if facts.size and not facts.size_is_current:
+        return True
+    if config.aks.enabled:
+        return False  # Its tags decide whether there is a driver, and a plugin.
+    return bool(facts.gpus) and all(
+        config.driver.flavor != "auto"
+        or not sizes.sold_as_vgpu(config, gpu.device)
+        or gpu_table.gpu(config, gpu.device, gpu.subsystem).virtual
+        for gpu in facts.gpus or ()
+    )
+
+
+def needs_size(config: Config, facts: Facts) -> bool:
+    """Whether nothing can be decided until IMDS answers. Until then the work is `size_steps` alone."""
+    return asks_imds(config, facts) and not facts.size_is_current and not settled_without_imds(config, facts)
+
+
+_IMDS_SECONDS = 3
+
+
+def with_size(config: Config, facts: Facts) -> Facts:
+    """Asks IMDS as the daemon would, but briefly, and stores nothing."""
+    if facts.size_is_current or not asks_imds(config, facts):
+        return facts
+    instance = retried(lambda: imds.ask(config.imds.endpoint, seconds=2), _IMDS_SECONDS)
+    return replace(
+        facts,
+        size=instance.size,
+        size_is_current=True,
+        tags=instance.tags,
+        switched_on=switched_on(instance.tags),
+    )

@@ -1,0 +1,31 @@
+"""Azure's VM sizes, with the configuration's own rules tried first."""
+
+import re
+from fnmatch import fnmatchcase
+from importlib.resources import files
+
+import msgspec
+
+from nodeagent.config.schema import Config, Section, SizeRule
+
+
+class _Table(Section, frozen=True):
+    sizes: tuple[SizeRule, ...]
+
+
+DATA = msgspec.toml.decode((files(__package__) / "sizes.toml").read_text(), type=_Table)
+
+
+def size(config: Config, name: str) -> tuple[SizeRule | None, int | None]:
+    """The size's family if it is one of NVIDIA's, and its number of GPUs where that is known."""
+    short = name.lower().removeprefix("standard_").removesuffix("_promo")
+    for rule in config.tables.sizes + DATA.sizes:
+        if any(fnmatchcase(short, glob.lower().removeprefix("standard_")) for glob in rule.names):
+            cores = re.search("[0-9]+", short)
+            return (rule, dict(rule.gpus).get(int(cores[0])) if cores else None) if rule.nvidia else (None, 0)
+    return None, 0
+
+
+def sold_as_vgpu(config: Config, device: int) -> bool:
+    rules = config.tables.sizes + DATA.sizes
+    return any(rule.grid == "required" and int(rule.device or "0", 16) == device for rule in rules)

@@ -1,0 +1,36 @@
+"""The IMEX channel: the device node through which a pod shares GPU memory with other nodes."""
+
+import os
+from dataclasses import dataclass
+
+from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.model.errors import Cause
+from nodeagent.model.events import HARDWARE
+from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.system import device_nodes, programs
+from nodeagent.system.device_nodes import IMEX_CHANNEL, IMEX_CHANNELS, major_of, make_node
+
+
+def make_imex_channel() -> None:
+    programs.run("nvidia-modprobe", "-i", "0:1")
+    if not os.path.exists(IMEX_CHANNEL) and (major := major_of(IMEX_CHANNELS)):
+        make_node(IMEX_CHANNEL, major, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChannelMade(HostStep):
+    """Before the device plugin, which looks for the channel only as it starts, and does not wait for IMEX."""
+
+    cause = Cause.IMEX_FAILED
+    watches = (HARDWARE, IMEX_CHANNEL)
+
+    def check(self, host: Host) -> Verdict:
+        if not device_nodes.major_of(IMEX_CHANNELS):
+            return Fine("this driver has none to make")
+        if not os.path.exists(IMEX_CHANNEL):
+            return Drifted(f"{IMEX_CHANNEL} is missing")
+        return Fine("channel 0 exists")
+
+    def apply(self, host: Host) -> None:
+        make_imex_channel()
+        device_nodes.make_links()

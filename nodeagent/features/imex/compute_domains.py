@@ -1,0 +1,73 @@
+"""The compute-domain plugin, with which the cluster runs one IMEX daemon for each job."""
+
+import os
+import time
+from dataclasses import dataclass
+
+from nodeagent.allocators import exclusive
+from nodeagent.allocators.dra import DraPluginServes
+from nodeagent.allocators.offers import TRUST_SECONDS, api_is_down
+from nodeagent.allocators.running_plugin import RunningPlugin
+from nodeagent.config.schema import ComputeDomains
+from nodeagent.engine.step import Fine, Verdict, held
+from nodeagent.kube import kubeapi, kubelet
+from nodeagent.kube.kubeconfig import Kubeconfig, Unreachable
+from nodeagent.kube.kubelet import Kubelet
+from nodeagent.kube.plugins import COMPUTE_DOMAINS, TEMPLATES
+from nodeagent.model import events
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.nvidia.host import Host
+from nodeagent.system import device_nodes
+from nodeagent.system.units import systemd
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeDomainsServe(DraPluginServes):
+    options: ComputeDomains
+    plugin = COMPUTE_DOMAINS
+    cause = Cause.COMPUTE_DOMAINS_FAILED
+    watches = (
+        COMPUTE_DOMAINS.unit,
+        *kubelet.UNITS,
+        kubelet.REGISTRY,
+        str(systemd.drop_in(COMPUTE_DOMAINS.unit)),
+        events.PLUGINS_ANSWER,
+    )
+
+    def settings(self, host: Host, running: Kubelet) -> str:
+        command = self.command(running, self.options.kubeconfig, f"--namespace={self.options.namespace}")
+        # So that a renewed credential restarts the plugin, which reads the file once.
+        stamp = f"# The kubeconfig is from {os.stat(self.options.kubeconfig).st_mtime:.0f}."
+        return f"{stamp}\n{command}\nBindReadOnlyPaths=-{TEMPLATES}:/templates"
+
+    def check(self, host: Host) -> Verdict:
+        if not device_nodes.major_of(device_nodes.IMEX_CHANNELS):
+            why = f"/proc/devices has no {device_nodes.IMEX_CHANNELS}, so the compute-domain plugin is not started"
+            raise Failure(Cause.NO_IMEX_CHANNELS, why, severity="warning")
+        if not os.path.isfile(path := self.options.kubeconfig):
+            why = f"there is no {path}, and kubelet's credential may not read ComputeDomains"
+            return held(Failure(Cause.DRA_CREDENTIAL_FAILED, why))
+        if running := kubelet.find():
+            exclusive.refuse_foreign([running.dra_sockets(str(self.plugin.driver))[0]])
+        try:
+            self._try_credential(host)
+        except Unreachable as error:
+            return api_is_down(error)
+        except Failure as failure:
+            return held(failure, poll=30)
+        return super().check(host)
+
+    def _try_credential(self, host: Host) -> None:
+        """Without the right or the kind, the plugin would wait in silence. A token also expires."""
+        occasion, now = os.stat(self.options.kubeconfig).st_mtime_ns, time.monotonic()
+        tried_on, until = host.credential or (None, 0)
+        if tried_on != occasion or now > until:
+            path = "/apis/resource.nvidia.com/v1beta1/computedomains"
+            if kubeapi.request(Kubeconfig(self.options.kubeconfig), "GET", path, limit="1") is None:
+                raise Failure(
+                    self.cause, "the cluster has no ComputeDomain kind; install NVIDIA's controller"
+                )
+            host.credential = occasion, now + TRUST_SECONDS
+
+    def judge(self, own: RunningPlugin, listed: set[str]) -> Verdict:
+        return Fine(f"it publishes {', '.join(sorted(listed)[:4])}")

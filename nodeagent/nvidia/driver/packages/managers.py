@@ -1,0 +1,48 @@
+"""The package manager for each repository that the agent installs from."""
+
+import re
+
+from nodeagent.config.rules import first_set
+from nodeagent.config.schema import Config
+from nodeagent.model.facts import Facts
+from nodeagent.nvidia.driver import systems
+from nodeagent.nvidia.driver.systems import DATA, Publisher, system
+from nodeagent.system.packages.apt import Apt
+from nodeagent.system.packages.contract import Manager
+from nodeagent.system.packages.dnf import Dnf
+from nodeagent.system.packages.repository import Repository
+
+
+def repository(config: Config, facts: Facts, name: Publisher) -> Repository:
+    rule = system(facts)
+    named, default = (getattr(sources, rule.manager) for sources in (config.sources, DATA))
+    source = first_set([getattr(repositories, name) for repositories in (named, rule.repositories, default)])
+    values = {
+        "distro": re.sub("[-.]", "", facts.system.name),
+        "release": facts.system.name.partition("-")[2],
+        "codename": rule.codename,
+        "arch": "sbsa" if facts.arch == "aarch64" and rule.family != "azurelinux" else facts.arch,
+    }
+
+    def fill(text: str) -> str:
+        return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), text)
+
+    return Repository(
+        name=name,
+        url=fill(source.url).rstrip("/"),
+        named=bool(getattr(named, name).url),
+        suite=fill(source.suite or ""),
+        components=source.components or (),
+        key_url=fill(source.key_url),
+        fingerprints=tuple(text.replace(" ", "").upper() for text in source.fingerprints),
+    )
+
+
+def manager_for(config: Config, facts: Facts, name: Publisher) -> Manager:
+    return (Apt if systems.system(facts).manager == "apt" else Dnf)(
+        repository=repository(config, facts, name),
+        offline=config.sources.offline,
+        lock_seconds=config.timeouts.package_lock_seconds,
+        job_seconds=config.timeouts.install_seconds,
+        prefers_cache=config.aks.enabled,
+    )

@@ -1,0 +1,57 @@
+"""Writes a support archive that holds no secrets."""
+
+import io
+import json
+import tarfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from nodeagent.health import ledger
+from nodeagent.model import paths
+from nodeagent.operations.bundle.collectors import Entries
+from nodeagent.operations.doctor import diagnosis, observing
+from nodeagent.operations.doctor.diagnosis import diagnose
+from nodeagent.system import files
+from nodeagent.system.stored import records
+
+_SECONDS = 10
+_FREE_TEXT = ("message", "evidence", "consequences", "warnings", "story", "down", "failure")
+
+
+def _cleaned(value: object, clean: Callable[[str], str], free: bool = False) -> object:
+    """Only free text, so that no secret that happens to equal a version or a name spoils the rest."""
+    if isinstance(value, dict):
+        return {key: _cleaned(item, clean, free or key in _FREE_TEXT) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_cleaned(item, clean, free) for item in value]
+    return clean(value) if free and isinstance(value, str) else value
+
+
+def _diagnosis(clean: Callable[[str], str]) -> Entries:
+    seen = observing.observe(files.ROOT, None, _SECONDS / 2)
+    documents = {
+        observing.PROBES: seen.probes,
+        "reports/doctor.json": diagnosis.document(seen, diagnose(seen)),
+        str(paths.STATUS)[1:]: seen.status,
+        str(paths.FAULTS)[1:]: ledger.load(),
+        str(paths.UPGRADE)[1:]: records.upgrade(),
+    }
+    plain = {name: json.loads(msgspec.json.encode(each)) for name, each in documents.items() if each}
+    return {name: json.dumps(_cleaned(document, clean), indent=2) for name, document in plain.items()}
+
+
+def archive(entries: Entries) -> bytes:
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        for name, content in sorted(entries.items()):
+            member = tarfile.TarInfo(name)
+            member.mtime, member.mode = int(time.time()), 0o644
+            if isinstance(content, Path):
+                member.type, member.linkname = tarfile.SYMTYPE, str(content)
+                archive.addfile(member)
+            else:
+                member.size = len(data := content.encode(errors="replace"))
+                archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()

@@ -1,0 +1,67 @@
+"""All that `doctor` reasons from."""
+
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from nodeagent.config.schema import Health
+from nodeagent.health.faults import Fault
+from nodeagent.model.errors import Cause, ErrorDocument, Failure
+from nodeagent.model.facts import Driver, Facts
+from nodeagent.model.gpus import Survey
+from nodeagent.model.status import Status
+from nodeagent.nvidia.kernel.complaints import Complaints
+from nodeagent.nvidia.kernel.logs import Boot
+from nodeagent.nvidia.kernel.rules import Obstacle
+
+
+class Probes(Struct, frozen=True, rename="camel"):
+    """What only the live machine can tell. A bundle carries it. None is unknown."""
+
+    version: int = 1
+    driver: Driver | None = None
+    survey: Survey | None = None
+    nvml_error: ErrorDocument | None = None
+    cuda_error: ErrorDocument | None = None
+    check_errors: tuple[ErrorDocument, ...] = ()  # Of a part that does not answer, or could not be asked.
+    configuration_error: ErrorDocument | None = None
+    fabric_manager: str | None = None
+    down: dict[str, str] = {}  # The driver's and Kubernetes' units that do not run, with how they ended.
+    units_unknown: bool = False
+    listed: int | None = None
+    remembered_gpus: int | None = None
+    runtime_error: ErrorDocument | None = None  # Why kubelet's runtime would not give pods their GPUs.
+    runtime_warning: ErrorDocument | None = None
+    obstacles: tuple[Obstacle, ...] = ()  # Those in the host's files, of which a bundle has only a few.
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What the plan makes of the machine."""
+
+    gpus: int | None
+    promised_by: str
+    units: dict[str, Cause]  # In the order in which they depend on each other.
+    unsuitable: str | None  # Why the installed driver cannot run these GPUs.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observations:
+    settings: Health
+    is_live: bool = False  # False for a copy of a host's files, or a log.
+    facts: Facts | None = None  # None where there is only a log.
+    expectation: Expectation | Failure | None = None  # None where there should be no GPU.
+    probes: Probes = field(default_factory=Probes)
+    status: Status | None = None
+    boots: list[Boot] | None = None
+    noted: list[Fault] = field(default_factory=list)
+    earlier: list[Fault] = field(default_factory=list)
+    cleared_at: int = -1
+    transaction: str | None = None
+    ignored: frozenset[str] = frozenset()  # The addresses of the cards that the agent leaves alone.
+    about_ignored: list[str] = field(default_factory=list)  # The plan's warnings about them.
+    modules: frozenset[str] = frozenset()  # Those of NVIDIA's that are loaded.
+
+    @property
+    def complaints(self) -> Complaints:
+        return self.boots[-1].complaints if self.boots else Complaints()

@@ -1,0 +1,79 @@
+"""The driver's device nodes, and their links under /dev/char."""
+
+import os
+import re
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from nodeagent.system import files, kernel, pci_bus
+from nodeagent.system.units.machines import HOST, Machine
+
+Numbers = tuple[int, int]
+_CAPABILITIES = Path("/proc/driver/nvidia/capabilities")
+
+
+def major_of(name: str) -> int | None:
+    characters = (files.read("/proc/devices") or "").partition("Block devices")[0]
+    return int(found[1]) if (found := re.search(rf"^ *([0-9]+) {name}$", characters, re.M)) else None
+
+
+def capabilities() -> dict[int, Path]:
+    """Those of the MIG instances, by minor number. Making an instance makes no node for it."""
+    texts = {path: files.read(path) or "" for path in _CAPABILITIES.glob("gpu*/mig/gi*/**/access")}
+    return {int(m[1]): path for path, text in texts.items() if (m := re.search(r"Minor: ([0-9]+)", text))}
+
+
+def expected() -> dict[str, Numbers]:
+    """The nodes of the modules that are loaded. The driver numbers its GPUs from 0."""
+    nodes = {}
+    if major := major_of("nvidia") or major_of("nvidia-frontend"):
+        count = sum(not gpu.reserved for gpu in pci_bus.gpus())
+        nodes = {f"/dev/nvidia{minor}": (major, minor) for minor in range(count)}
+        nodes["/dev/nvidiactl"] = (major, 255)
+        if kernel.has_loaded("nvidia_modeset"):
+            nodes["/dev/nvidia-modeset"] = (major, 254)
+    if major := major_of("nvidia-uvm"):
+        nodes |= {"/dev/nvidia-uvm": (major, 0), "/dev/nvidia-uvm-tools": (major, 1)}
+    if major := major_of("nvidia-caps"):
+        nodes |= {f"/dev/nvidia-caps/nvidia-cap{minor}": (major, minor) for minor in capabilities()}
+    return nodes
+
+
+def numbers(path: str) -> Numbers | None:
+    """Those of the file that is there: 0:0 if it is not a device, and None if there is none."""
+    try:
+        number = os.stat(path).st_rdev
+    except (OSError, ValueError):
+        return None
+    return os.major(number), os.minor(number)
+
+
+def make_node(path: str, major: int, minor: int) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
+    os.chmod(path, 0o444 if "nvidia-caps/" in path else 0o666)
+
+
+def missing_links(machine: Machine = HOST) -> dict[str, str]:
+    nodes = expected()
+    # MIG's and NVSwitch's nodes come and go, so they are linked as they are found.
+    for directory in ("/dev", "/dev/nvidia-caps", f"/dev/{IMEX_CHANNELS}"):
+        for name in files.listing(directory) or []:
+            ours = name.startswith(("nvidia", "channel", "gdrdrv"))
+            if ours and (found := numbers(f"{directory}/{name}")) and found[0]:
+                nodes.setdefault(f"{directory}/{name}", found)
+    links = {str(machine.view / f"dev/char/{major}:{minor}"): path for path, (major, minor) in nodes.items()}
+    return {link: path for link, path in links.items() if not os.path.islink(link)}
+
+
+def make_links(machine: Machine = HOST) -> None:
+    """systemd knows a container's devices by these links. A reload without them takes its GPUs away."""
+    for link, path in missing_links(machine).items():
+        os.makedirs(os.path.dirname(link), exist_ok=True)
+        with suppress(FileExistsError):
+            os.symlink(os.path.relpath(path, "/dev/char"), link)
+
+
+IMEX_CHANNELS = "nvidia-caps-imex-channels"
+IMEX_CHANNEL = f"/dev/{IMEX_CHANNELS}/channel0"
