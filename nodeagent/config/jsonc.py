@@ -1,6 +1,5 @@
 """JSON as people save it: any usual encoding, comments and trailing commas. Every value keeps its place."""
 
-import codecs
 import json
 import re
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from nodeagent.model.errors import Cause, Failure
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 
-_SPACE = re.compile(r"(?:[\s\ufeff\u200b]+|(?://|#)[^\n]*|/\*.*?\*/)*+", re.DOTALL)
+_SPACE = re.compile(r"(?:[\s\ufeff\u200b\ufffd]+|(?://|#)[^\n]*|/\*.*?\*/)*+", re.DOTALL)
 _STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 _NUMBER = re.compile(r"-?[0-9][0-9.]*(?:[eE][+-]?[0-9]+)?")
 _WORD = re.compile(r"(?:true|false|null)\b", re.IGNORECASE)
@@ -32,15 +31,10 @@ def refuse(place: str, why: str) -> NoReturn:
 
 
 def text_of(data: bytes, name: str) -> str:
+    """Decode a file in UTF-8, UTF-16 or UTF-32. Any other byte, as in a comment saved as ANSI, is U+FFFD."""
     if len(data) > MAX_BYTES:
         refuse(name, f"the file is larger than the limit of {MAX_BYTES // 1024} KiB")
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8" or data.startswith(codecs.BOM_UTF8):
-            refuse(name, f"the file is not valid {encoding}")
-        text = data.decode("cp1252", "replace")  # What Windows editors call ANSI.
+    text = data.decode(json.detect_encoding(data), errors="replace")
     return re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
 
 

@@ -129,6 +129,8 @@ def _fit(node: Node, kind: types.Type, path: str) -> Any:
         case types.IntType() if word and re.fullmatch(r"[0-9]{1,9}(\.0+)?", word):
             number = int(float(word))
             return number if (kind.ge or 0) <= number <= (kind.le or number) else _MISFIT
+        case types.StrType() if isinstance(value, str) and "\ufffd" in value:
+            refuse(node.place, f"{path} has a character that is not UTF-8; save the file as UTF-8")
         case types.StrType() if isinstance(value, str) and re.search(kind.pattern or "", value.strip()):
             return str(value.strip())
     return _MISFIT

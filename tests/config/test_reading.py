@@ -33,6 +33,7 @@ def refusal(data):
         CLEAN.encode("utf-16-le"),
         b"\xfe\xff" + CLEAN.encode("utf-16-be"),
         f"// Größe\r{CLEAN}".encode("cp1252"),
+        CLEAN.replace("  ", "\u00a0").encode("cp1252"),
         f"# top\n/* two\nlines */{CLEAN} // end",
         CLEAN.replace("}", ",}", 2).replace("}\n}", "},\n}"),
         CLEAN.replace('"open"', '"Open"'),
@@ -89,7 +90,7 @@ def test_comment_marks_inside_text_stay_text():
         ("{/* a", "never closed"),
         ("[" * 100_000, "deeper than the limit of 16"),
         ("{}" + " " * 300_000, "larger than the limit of 256 KiB"),
-        (b"\xff\xfe{\x00}", "not valid utf-16"),
+        (b"\xff\xfe{\x00}", "c.json:1:3: expected a key in double quotes"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -154,3 +155,8 @@ def test_a_directory_that_cannot_be_listed_is_not_taken_for_empty(tmp_path):
 
     with pytest.raises(Failure, match="File name too long"):
         configfiles.load(root=tmp_path)
+
+
+def test_a_path_that_is_not_utf_8_is_refused_and_not_misread():
+    with pytest.raises(Failure, match=r"metrics\.directory has a character that is not UTF-8"):
+        load('{"metrics": {"directory": "/var/métriques"}}'.encode("cp1252"))

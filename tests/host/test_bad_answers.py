@@ -14,7 +14,7 @@ from nodeagent.kube import kubeapi
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.outputs import node
-from nodeagent.system.web import http, oci, proxy
+from nodeagent.system.web import adapter, http, oci, proxy
 from tests.web import endless
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -165,7 +165,7 @@ def test_a_download_that_keeps_its_pace_outlasts_the_deadline(web, download, mon
         now[0] += http._SECONDS / 4
         return now[0]
 
-    monkeypatch.setattr(http, "time", type("Clock", (), {"monotonic": clock}))
+    monkeypatch.setattr(adapter, "time", type("Clock", (), {"monotonic": clock}))
     monkeypatch.setattr(http, "_STRIDE", 1)
     web.answers = [answer]
 

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -27,8 +28,9 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             raise Failure(Cause.FILE_ACCESS_FAILED, f"{path} is neither text nor gzip; unpack it first")
         stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
         try:
-            utf16 = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
-            text, size = io.TextIOWrapper(stream, "utf-16" if utf16 else "utf-8-sig", errors="replace"), 0
+            # A log that was truncated under its writer begins with zeros.
+            encoding = json.detect_encoding(stream.peek(4)[:4].lstrip(b"\0"))
+            text, size = io.TextIOWrapper(stream, encoding, errors="replace"), 0
             while line := text.readline(65536):
                 if (size := size + len(line)) > _LARGEST_LOG:
                     raise Failure(Cause.FILE_ACCESS_FAILED, f"{path} is over 1 GiB; cut it with grep NVRM")

@@ -5,7 +5,6 @@ import io
 import os
 import re
 import ssl
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,39 +17,6 @@ from nodeagent.system.web import proxy
 LARGEST_FILE = 8 << 30
 _SECONDS = 30
 _STRIDE = 1 << 20  # So much of a file earns it the time limit anew.
-
-
-class _Paced(io.RawIOBase):
-    """Makes a socket's timeout one for the whole answer. By itself it starts again with every byte."""
-
-    def __init__(self, sock: Any, stream: Any) -> None:
-        self._socket, self._stream, self._seconds = sock, stream, sock.gettimeout()
-        self.renew()
-
-    def renew(self) -> None:
-        self._deadline = time.monotonic() + self._seconds
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> Any:
-        if (left := self._deadline - time.monotonic()) <= 0:
-            raise TimeoutError
-        self._socket.settimeout(left)
-        return self._stream.readinto(buffer)
-
-    def close(self) -> None:
-        self._stream.close()
-        super().close()
-
-
-def _paced_response(_connection: object, sock: Any, *args: Any, **options: Any) -> Any:
-    from http.client import HTTPResponse
-
-    response: Any = HTTPResponse(sock, *args, **options)
-    response.pace = _Paced(sock, response.fp.detach())
-    response.fp = io.BufferedReader(response.pace)
-    return response
 
 
 class Reply:
@@ -89,10 +55,8 @@ def opened(
     import requests
     import urllib3
 
-    from nodeagent.system.web import tls
+    from nodeagent.system.web.adapter import Adapter
 
-    # requests has no deadline of its own. This also covers a proxy's answer to CONNECT.
-    urllib3.connection.HTTPConnection.response_class = _paced_response  # type: ignore[assignment]
     seconds = seconds or _SECONDS
     # requests would read all of a redirect's body into memory, even where it does not follow.
     options["hooks"] = {"response": lambda response, **_: response.close() if response.is_redirect else None}
@@ -105,7 +69,7 @@ def opened(
     try:
         with requests.Session() as session:
             session.trust_env, session.max_redirects = not direct, 10
-            adapter = tls.Adapter(options["verify"])
+            adapter = Adapter(options["verify"])
             session.mount("https://", adapter)
             session.mount("http://", adapter)  # Its proxy may speak TLS.
             method = options.pop("method", "POST" if "data" in options else "GET")
