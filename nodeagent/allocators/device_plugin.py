@@ -6,14 +6,22 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeagent.allocators import exclusive, flex_machine
+from nodeagent.allocators import exclusive
 from nodeagent.allocators.injection.strategy import Wishes
 from nodeagent.allocators.injection.strategy import in_force as strategy_in_force
+from nodeagent.allocators.pod_devices import PodDevice
 from nodeagent.allocators.serving import Serves
-from nodeagent.allocators.sharing import FILE, Strategy, document, in_force
-from nodeagent.config.schema import DevicePlugin, Mig, TimeSlicing
+from nodeagent.allocators.sharing import (
+    FILE,
+    Served,
+    Strategy,
+    StrategyChoice,
+    document,
+    in_force,
+    usual_strategy,
+)
+from nodeagent.config.schema import DevicePlugin, TimeSlicing
 from nodeagent.engine.step import Waiting
-from nodeagent.features.mig import layouts
 from nodeagent.kube import kubelet, plugins
 from nodeagent.kube.kubelet import Kubelet
 from nodeagent.kube.plugins import ALLOCATORS, DEVICE_PLUGIN, PLUGIN_SPEC
@@ -23,7 +31,6 @@ from nodeagent.model.events import EVIDENCE
 from nodeagent.model.log import log
 from nodeagent.nvidia.host import Host
 from nodeagent.nvidia.kernel import xids
-from nodeagent.system import device_nodes
 from nodeagent.system.stored import state
 from nodeagent.system.units import systemd
 
@@ -40,11 +47,14 @@ def only_adds_xids(in_force: str, wanted: str, configured: set[int]) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class DevicePluginServes(Serves):
+    id: str = "device-plugin"
+    summary: str = "device plugin"
     options: DevicePlugin
-    mig: Mig | None  # None where MIG is not the agent's business.
-    variables: tuple[str, ...]
+    slice_strategy: StrategyChoice | None  # None where slices are not the agent's business.
+    pod_devices: tuple[PodDevice, ...]
     wishes: Wishes
     plugin = DEVICE_PLUGIN
+    role = "allocator"
     cause = Cause.DEVICE_PLUGIN_FAILED
     watches = (
         *(each.unit for each in ALLOCATORS),
@@ -52,7 +62,6 @@ class DevicePluginServes(Serves):
         EVIDENCE,
         kubelet.DEVICE_PLUGINS,
         PLUGIN_SPEC,
-        device_nodes.IMEX_CHANNEL,
         str(systemd.drop_in(DEVICE_PLUGIN.unit)),
         events.PLUGINS_ANSWER,
         events.POD_FILES,
@@ -61,16 +70,16 @@ class DevicePluginServes(Serves):
 
     def _wanted(self, host: Host) -> tuple[Strategy, TimeSlicing]:
         survey, slicing = host.nvml.knowing(set(), self.nvml_seconds), self.options.time_slicing
-        strategy = layouts.strategy(self.mig, survey) if self.mig else "none"
+        strategy = self.slice_strategy(survey) if self.slice_strategy else "none"
         return strategy, slicing if slicing.replicas > 1 else TimeSlicing()
 
     def _allowed(self, host: Host, running: Kubelet) -> tuple[Strategy, TimeSlicing]:
         """Renamed or replicated, a device that a pod holds would be handed out again."""
         (strategy, slicing), old = self._wanted(host), in_force(running)
         if (strategy, slicing) != old and plugins.pods_using_gpus(running, self.plugin):
-            there = layouts.strategy(Mig(), host.nvml.knowing(set(), self.nvml_seconds))
+            there = usual_strategy(host.nvml.knowing(set(), self.nvml_seconds))
             strategy, slicing = old[0] if there != "none" and old[0] in ("mixed", there) else strategy, old[1]
-        host.time_slicing = slicing
+        host.memory(Served).time_slicing = slicing
         return strategy, slicing
 
     def _sharing(self, host: Host, running: Kubelet) -> str | None:
@@ -91,7 +100,7 @@ class DevicePluginServes(Serves):
         # With device specs, the GPU is in the container's cgroup rules, and survives a daemon-reload.
         words = ["DRIVER_ROOT_CTR_PATH=/", "PASS_DEVICE_SPECS=true"]
         words += [f"DEVICE_LIST_STRATEGY={strategy_in_force(self.wishes).name}"]
-        words += flex_machine.plugin_variables(running.machine, self.variables)
+        words += [device.variable for device in self.pod_devices if device.is_passed_in(running.machine)]
         # Its own list ignores 109, which needs a reset, and gives a GPU up for an application's 94.
         for variable, actions in (("DISABLE", xids.HARMLESS), ("ENABLE", ("reset", "replace", "lost"))):
             words.append(
@@ -105,13 +114,14 @@ class DevicePluginServes(Serves):
         return only_adds_xids(in_force, wanted, configured)
 
     def why_restart(self, running: Kubelet) -> str | None:
-        """It looks for the IMEX channel only as it starts."""
+        """Name a device node that has come after the plugin's start, and that its grants lack."""
         machine = running.machine
-        wants_channel = flex_machine.IMEX_VARIABLE in flex_machine.plugin_variables(machine, self.variables)
-        has_channel = wants_channel and machine.seen(device_nodes.IMEX_CHANNEL).exists()
-        # The grant tells, because a site's own flags outrank the agent's variables.
-        if has_channel and (sample := running.sample_grant()) and not sample[1].has_imex_channel:
-            return "the plugin gives pods no IMEX channel"
+        for device in self.pod_devices:
+            if device.is_granted and device.is_passed_in(machine) and machine.seen(device.node).exists():
+                # The grant tells, because a site's own flags outrank the agent's variables.
+                sample = running.sample_grant()
+                if sample and not device.is_granted(sample[1]):
+                    return f"the plugin gives pods no {device.title}"
         return None
 
     def start(self, host: Host, running: Kubelet) -> None:

@@ -1,4 +1,4 @@
-"""The two DRA plugins: for GPUs, and for compute domains."""
+"""The DRA driver for GPUs, and what any DRA plugin needs."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from nodeagent.kube.plugins import ALLOCATORS, DRA_DRIVER
 from nodeagent.model import events, paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.log import log
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import files, programs
 from nodeagent.system.units import systemd
@@ -96,7 +97,10 @@ class DraPluginServes(Serves):
 
 @dataclass(frozen=True, kw_only=True)
 class DraDriverServes(DraPluginServes):
+    id: str = "dra-driver"
+    summary: str = "DRA driver"
     plugin = DRA_DRIVER
+    role = "allocator"
     cause = Cause.DRA_DRIVER_FAILED
     watches = (
         *(each.unit for each in ALLOCATORS),
@@ -112,6 +116,9 @@ class DraDriverServes(DraPluginServes):
 
 @dataclass(frozen=True, kw_only=True)
 class DraServed(HostStep):
+    id: str = "dra-api"
+    summary: str = "resource.k8s.io"
+    milestone: Milestone = "ready"
     kubelet: KubeletSettings
     cause = Cause.DRA_NOT_SERVED
     interval = 3600

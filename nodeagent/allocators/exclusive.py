@@ -10,8 +10,9 @@ from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.kube import grpc, kubeapi, kubelet
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import DEVICE_PLUGINS, REGISTRY, Kubelet
-from nodeagent.kube.plugins import ALLOCATORS, PLUGINS, Plugin, is_ours, is_up, pods_using_gpus
+from nodeagent.kube.plugins import ALLOCATORS, Plugin, is_ours, is_up, pods_using_gpus
 from nodeagent.model.errors import Cause, Failure, Severity
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import processes
 from nodeagent.system.stored import state
@@ -47,16 +48,17 @@ def withdraw(running: Kubelet, plugin: Plugin, settings: KubeletSettings) -> Non
             kubeapi.unpublish(running.kubeconfig(settings), running.node_name(settings), plugin.driver)
 
 
-def _foreigner(sockets: Iterable[Path]) -> str | None:
+def _foreigner(sockets: Iterable[Path], own: Iterable[Plugin] = ALLOCATORS) -> str | None:
     for socket in sockets:
         pid = grpc.listener(socket)
-        if pid is not None and processes.unit_of(pid) not in [plugin.unit for plugin in PLUGINS]:
+        if pid is not None and processes.unit_of(pid) not in [plugin.unit for plugin in own]:
             return f"{processes.describe(pid)} serves {socket}"
     return None
 
 
-def refuse_foreign(sockets: Iterable[Path]) -> None:
-    if why := _foreigner(sockets):
+def refuse_foreign(running: Kubelet, plugin: Plugin) -> None:
+    """Raise Failure if somebody else's copy of the plugin runs."""
+    if why := _foreigner(_sockets(running, plugin), own=[plugin]):
         raise Failure(Cause.FOREIGN_ALLOCATOR, why)
 
 
@@ -68,6 +70,9 @@ def _sockets(running: Kubelet, plugin: Plugin) -> list[Path]:
 class OneAllocator(HostStep):
     """The switch between the agent's own two is the new one's job, so that it can put the old one back."""
 
+    id: str = "one-allocator"
+    summary: str = "no other allocator"
+    milestone: Milestone = "ready"
     keep: Plugin | None
     kubelet: KubeletSettings
     cause = Cause.FOREIGN_ALLOCATOR

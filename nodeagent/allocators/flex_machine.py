@@ -8,21 +8,21 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeagent.allocators.pod_devices import PodDevice
 from nodeagent.engine.step import Fine, Verdict, Waiting, held
 from nodeagent.kube import kubelet
 from nodeagent.kube.distributions import flex
-from nodeagent.kube.distributions.flex import has_toolkit, lost_binds, misfit
-from nodeagent.kube.plugins import DEVICE_PLUGIN, Plugin
+from nodeagent.kube.distributions.flex import has_start_hooks, has_toolkit, lost_binds, misfit
+from nodeagent.kube.plugins import Plugin
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause
 from nodeagent.model.events import HARDWARE
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.driver import driverfiles
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import device_nodes, files, programs
 from nodeagent.system.units import systemd
 from nodeagent.system.units.machines import Machine
-
-IMEX_VARIABLE = "IMEX_CHANNEL_IDS=0"
 
 
 def stale(machine: Machine, plugin: Plugin) -> dict[Path, str]:
@@ -46,33 +46,15 @@ def copy(copies: dict[Path, str]) -> None:
         os.utime(path, ns=(original.st_atime_ns, original.st_mtime_ns))
 
 
-def _passes_imex_channel(machine: Machine) -> bool:
-    """Whether the machine's device plugin is to give pods the IMEX channel.
-
-    A plugin that runs without the channel is left so until its next start.
-    """
-    if not machine.seen(device_nodes.IMEX_CHANNEL).exists():
-        return False
-    unit = machine.unit(DEVICE_PLUGIN.unit)
-    return IMEX_VARIABLE in (files.read(systemd.drop_in(unit)) or "") or not systemd.unit(unit).active
-
-
-def plugin_variables(machine: Machine, variables: tuple[str, ...]) -> list[str]:
-    """Those of the device plugin's variables that apply where kubelet lives."""
-    if machine.name and IMEX_VARIABLE in variables and not _passes_imex_channel(machine):
-        return [variable for variable in variables if variable != IMEX_VARIABLE]
-    return list(variables)
-
-
 def _defect(machine: Machine, version: str | None) -> str | None:
-    began = "was started" if machine.has_start_hooks else "was built"
+    began = "was started" if has_start_hooks(machine) else "was built"
     nodes = [path for path in device_nodes.expected() if not path.endswith(("modeset", "tools"))]
     if absent := [path for path in nodes if not machine.seen(path).exists()]:
         what = (
             "the GPUs" if "/dev/nvidiactl" in absent else f"{len(absent)} device nodes, such as {absent[0]}"
         )
         return f"{began} without {what}"
-    if not machine.has_start_hooks and (gone := lost_binds(machine)):
+    if not has_start_hooks(machine) and (gone := lost_binds(machine)):
         return f"binds {gone[0]}, which is gone, so it would not start again"
     # After an upgrade, the machine's links to the host's libraries follow or dangle. Its CDI file stays.
     library = driverfiles.find_driver(machine.view, None).library
@@ -85,7 +67,10 @@ def _defect(machine: Machine, version: str | None) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class MachineFits(HostStep):
-    imex: bool = False  # Whether the device plugin's pods are to get the host's IMEX channel.
+    id: str = "machine"
+    summary: str = "Flex Node's machine"
+    milestone: Milestone = "ready"
+    pod_devices: tuple[PodDevice, ...] = ()
     cause = Cause.MACHINE_OUTDATED
     watches = (HARDWARE, *flex.UNITS)
     interval = 60
@@ -96,7 +81,7 @@ class MachineFits(HostStep):
         if not running.machine.name:
             return Fine("kubelet runs on the host")
         machine = running.machine
-        if machine.has_start_hooks and not has_toolkit(machine):
+        if has_start_hooks(machine) and not has_toolkit(machine):
             why = f"the machine {machine.name} was built without the GPUs, and would not start again"
             return held(misfit(machine, why))
         # kubelet may come up before the hook does. The hook then stops it, and links the libraries.
@@ -105,9 +90,9 @@ class MachineFits(HostStep):
         loaded = driverfiles.find_driver().loaded
         if defect := _defect(machine, loaded.version if loaded else None):
             return held(misfit(machine, f"the machine {machine.name} {defect}"))
-        if self.imex and not _passes_imex_channel(machine):
-            why = f"the pods of {machine.name} get no IMEX channel"
-            if not machine.has_start_hooks:
+        if lacking := [device for device in self.pod_devices if not device.is_passed_in(machine)]:
+            why = f"the pods of {machine.name} get no {lacking[0].title}"
+            if not has_start_hooks(machine):
                 why += ", and this release of Flex Node may bind none"
             return held(misfit(machine, why, "warning"), poll=self.interval)
         return Fine(f"{machine.name} has the GPUs and the loaded driver's libraries")

@@ -7,12 +7,13 @@ from nodeagent.allocators import lookout, offers
 from nodeagent.allocators.injection.strategy import KEY, Wishes, edits_containerd
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
-from nodeagent.engine.step import Fine, Verdict, Waiting, held
+from nodeagent.engine.step import Fine, Seen, Verdict, Waiting, held
 from nodeagent.kube import grpc, kubelet
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import DEVICE_PLUGINS, REGISTRY, UNITS, Kubelet
 from nodeagent.kube.plugins import ALLOCATORS, DRA_DRIVER, PLUGIN_SPEC
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import processes
 
@@ -52,11 +53,15 @@ def _silence(running: Kubelet) -> Failure | None:
 class GpusListed(HostStep):
     """With no allocator of the agent's, the node is ready once somebody else's plugin serves the GPUs."""
 
+    id: str = "gpus-listed"
+    summary: str = "GPUs in kubelet"
+    milestone: Milestone = "ready"
     gpus: int
     nvml_seconds: float
     kubelet: KubeletSettings
     wishes: Wishes
     health: Health = field(default_factory=Health)
+    role = "foreign-allocator"
     cause = Cause.DEVICE_PLUGIN_FAILED
     watches = (*UNITS, DEVICE_PLUGINS, REGISTRY)
     interval = 5
@@ -76,4 +81,6 @@ class GpusListed(HostStep):
                 if failure and (failure.severity == "error" or isinstance(verdict, Fine)):
                     return replace(held(failure, poll=5), seen=verdict.seen)
                 return verdict
-        return Waiting("waiting for a device plugin that somebody else runs", poll=5, seen={"advertised": 0})
+        return Waiting(
+            "waiting for a device plugin that somebody else runs", poll=5, seen=Seen(advertised_gpus=0)
+        )

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from nodeagent.allocators import lookout
-from nodeagent.engine.step import Fine, Verdict, Waiting, held
+from nodeagent.engine.step import Fine, Seen, Verdict, Waiting, held
 from nodeagent.kube import kubelet
 from nodeagent.kube.distributions import flex
 from nodeagent.model import events
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import processes
 from nodeagent.system.units import systemd
@@ -15,8 +16,12 @@ from nodeagent.system.units import systemd
 
 @dataclass(frozen=True, kw_only=True)
 class KubeletListens(HostStep):
+    id: str = "kubelet"
+    summary: str = "kubelet"
+    milestone: Milestone = "ready"
     patience: float
     in_machine: bool
+    role = "kubelet"
     cause = Cause.KUBELET_DOWN
     watches = (
         *kubelet.UNITS,
@@ -38,7 +43,7 @@ class KubeletListens(HostStep):
             return held(flex.start_failure(unit.name), poll=5)
         if not unit.running:
             # For as long as it takes: it may be installed later.
-            return Waiting("waiting for kubelet", poll=2, seen={"advertised": 0})
+            return Waiting("waiting for kubelet", poll=2, seen=Seen(advertised_gpus=0))
         then = Failure(
             self.cause, f"kubelet was started, but has had no device plugin socket for {self.patience:g} s"
         )

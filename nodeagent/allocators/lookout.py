@@ -1,12 +1,12 @@
 """A cheap look at what pods depend on, for losses that raise no event. It only makes steps due."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 from nodeagent.kube import cri, dra_files, grpc, kubelet
 from nodeagent.kube.kubelet import Kubelet
-from nodeagent.kube.plugins import PLUGINS, Plugin
+from nodeagent.kube.plugins import Plugin
 from nodeagent.model import paths
 from nodeagent.model.errors import Failure
 from nodeagent.model.events import (
@@ -34,7 +34,7 @@ def stays_silent(is_silent: Callable[[float], object]) -> bool:
     return all(is_silent(LOOK_SECONDS) for _ in range(2))
 
 
-def plugin_silence(running: Kubelet, seconds: float, plugins: Iterable[Plugin] = PLUGINS) -> Failure | None:
+def plugin_silence(running: Kubelet, seconds: float, plugins: Iterable[Plugin]) -> Failure | None:
     """One look at each plugin that listens, whoever runs it."""
     for plugin in plugins:
         if socket := running.silent_plugin(plugin.driver, seconds):
@@ -59,13 +59,13 @@ def _dra_plugin(running: Kubelet, plugin: Plugin, driver: str) -> object:
     return pid, dra_files.checkpoint(running, driver).exists(), obstacle and obstacle.message
 
 
-def _plugins(running: Kubelet) -> object:
-    if plugin_silence(running, _GLANCE_SECONDS):
+def _plugins(running: Kubelet, plugins: Sequence[Plugin]) -> object:
+    if plugin_silence(running, _GLANCE_SECONDS, plugins):
         return SILENT
-    return [_dra_plugin(running, plugin, plugin.driver) for plugin in PLUGINS if plugin.driver]
+    return [_dra_plugin(running, plugin, plugin.driver) for plugin in plugins if plugin.driver]
 
 
-def glance() -> dict[str, object]:
+def glance(plugins: Sequence[Plugin]) -> dict[str, object]:
     """For each event, a value whose change raises it."""
     seen: dict[str, object] = {
         TOOLKIT_PROGRAMS: podfiles.missing(podfiles.TOOLKIT_PROGRAMS),
@@ -75,7 +75,7 @@ def glance() -> dict[str, object]:
         return seen | {POD_FILES: podfiles.identities(HOST), KUBELET_ANSWERS: None}
     socket, machine = running.startup.socket, running.machine
     seen[KUBELET_ANSWERS] = SILENT if running.is_silent(_GLANCE_SECONDS) else running.pid
-    seen[PLUGINS_ANSWER] = _plugins(running)
+    seen[PLUGINS_ANSWER] = _plugins(running, plugins)
     if cri.is_silent(socket, machine, _GLANCE_SECONDS):
         return seen | {RUNTIME_ANSWERS: SILENT}
     seen[RUNTIME_ANSWERS] = pid = grpc.listener(machine.seen(socket))
@@ -92,14 +92,14 @@ def events_between(before: dict[str, object], now: dict[str, object]) -> list[st
     return [name for name, value in now.items() if value == SILENT or (name, value) not in before.items()]
 
 
-def follow(tell: Callable[..., None]) -> None:
+def follow(tell: Callable[..., None], plugins: Sequence[Plugin]) -> None:
     known: dict[str, object] = {}
     failed = False
     while True:
         # On the multiples of the period the daemon is awake anyway, for its steps' timers.
         time.sleep(_PERIOD_SECONDS - time.monotonic() % _PERIOD_SECONDS)
         try:
-            seen = glance()
+            seen = glance(plugins)
         except Exception as error:  # The thread must outlive whatever it meets.
             if not failed:
                 log.warning(f"a look at what pods depend on has failed, and is tried again: {error}")

@@ -4,7 +4,8 @@ import time
 
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
-from nodeagent.engine.step import Fine, Verdict, Waiting
+from nodeagent.engine.memory import Memory
+from nodeagent.engine.step import Fine, Seen, Verdict, Waiting
 from nodeagent.kube import grpc, kubeapi
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import Kubelet
@@ -26,6 +27,16 @@ _XID_CAUSES = {
 }
 
 
+class _Published(Memory):
+    """What each DRA driver had published: on what occasion, until when that is trusted, and its devices."""
+
+    def __init__(self) -> None:
+        self.by_driver: dict[str, tuple[object, float, set[str]]] = {}
+
+    def start_over(self) -> None:
+        self.by_driver.clear()
+
+
 def api_is_down(error: Unreachable) -> Waiting:
     return Waiting(f"waiting for the API server: {error}", poll=3)
 
@@ -45,12 +56,16 @@ def published(
         return None
     now, occasion = time.monotonic(), (running, pids, settings)
     settled = systemd.started_at(running.unit) < now - SLICE_REMOVAL_SECONDS
-    asked_on, until, found = host.slices.get(plugin.driver, (None, 0, set()))
+    asked_on, until, found = host.memory(_Published).by_driver.get(plugin.driver, (None, 0, set()))
     if asked_on != occasion or now > until + max_age or not found:
         found = kubeapi.published(running.kubeconfig(settings), running.node_name(settings), plugin.driver)
         # A plugin that has just started may yet replace the slice that its predecessor left.
         steady = settled and asked_on == occasion
-        host.slices[plugin.driver] = occasion, now + TRUST_SECONDS if steady else now, found
+        host.memory(_Published).by_driver[plugin.driver] = (
+            occasion,
+            now + TRUST_SECONDS if steady else now,
+            found,
+        )
     return found or None
 
 
@@ -84,7 +99,7 @@ def counted(
     elif any(gpu.mig for gpu in survey.gpus):
         message += "; MIG is on, and it lists no slice"
     if count >= wanted:
-        return Fine(message, seen={"advertised": count})
+        return Fine(message, seen=Seen(advertised_gpus=count))
     if by_uuid and (addresses := left_out(survey, listed)):
         message += f"; it leaves out {', '.join(addresses[:8])}"
         if blamed := _xid_to_blame(host, settings, addresses):
@@ -92,4 +107,4 @@ def counted(
             message = f"the plugin has withdrawn {event.pci} after Xid {event.number}; {message}"
     # Never a restart: that would make the plugin forget why it withdrew them.
     then = Failure(cause, message, severity="degraded" if count else "error")
-    return Waiting(message, patience=5, then=then, seen={"advertised": count})
+    return Waiting(message, patience=5, then=then, seen=Seen(advertised_gpus=count))

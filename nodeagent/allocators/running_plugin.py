@@ -9,6 +9,7 @@ from nodeagent.allocators import lookout, offers, withhold
 from nodeagent.allocators.injection.strategy import plugin_uses_variable
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.memory import Memory
 from nodeagent.engine.step import Drifted, Verdict
 from nodeagent.kube import dra_files, kubelet
 from nodeagent.kube.kubeconfig import Unreachable
@@ -24,6 +25,13 @@ from nodeagent.system.units import systemd
 from nodeagent.system.units.bus import Refused
 
 _BUSY_SECONDS = 20  # A silent plugin gets this much longer to answer or to stop, before it is killed.
+
+
+class _LastServed(Memory):
+    """The kubelet that last had devices from each plugin, by the plugin's unit."""
+
+    def __init__(self) -> None:
+        self.kubelets: dict[str, Kubelet] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +66,7 @@ class RunningPlugin:
         if plugin_started := systemd.started_at(self.unit):
             plugin_predates_kubelet = plugin_started < kubelet_started
         else:
-            plugin_predates_kubelet = self.host.last_served.get(self.unit) != self.running
+            plugin_predates_kubelet = self.host.memory(_LastServed).kubelets.get(self.unit) != self.running
         kubelet_just_started = time.monotonic() - kubelet_started < offers.SLICE_REMOVAL_SECONDS
         return plugin_predates_kubelet and kubelet_just_started
 
@@ -85,7 +93,7 @@ class RunningPlugin:
         if listed is None:
             why = f"kubelet has no devices from the {self.plugin.title}"
             return Drifted(why, repair=not self._follows_kubelets_restart())
-        self.host.last_served[self.unit] = self.running
+        self.host.memory(_LastServed).kubelets[self.unit] = self.running
         driver = self.plugin.driver
         if driver and (failure := dra_files.obstacle(self.running, driver, self.plugin.cause)):
             raise failure

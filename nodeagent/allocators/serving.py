@@ -12,12 +12,14 @@ from nodeagent.allocators.offers import api_is_down
 from nodeagent.allocators.running_plugin import RunningPlugin
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.memory import GivenUp
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.kube import kubelet, plugins
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import Kubelet
 from nodeagent.kube.plugins import ALLOCATORS, Plugin
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import files, programs
 from nodeagent.system.stored import state
@@ -44,6 +46,7 @@ def _meanwhile(pending: Waiting, count: Verdict) -> Verdict:
 
 @dataclass(frozen=True, kw_only=True)
 class Serves(HostStep):
+    milestone: Milestone = "ready"
     gpus: int
     patience: float
     nvml_seconds: float
@@ -135,7 +138,9 @@ class Serves(HostStep):
         predecessor = exclusive.predecessor(running, self.plugin)
         if not (old := predecessor or self._rival(running)) or systemd.unit(self.unit(running)).running:
             return None
-        failure = switch.obstacle(host, self.plugin) or host.given_up.get(self.circumstances(running))
+        failure = switch.obstacle(host, self.plugin) or host.memory(GivenUp).failures.get(
+            self.circumstances(running)
+        )
         if predecessor and failure and failure.severity == "pending":
             return self._running(host, running, old), held(failure)
         refusal = exclusive.refusal(running, old)
@@ -166,7 +171,7 @@ class Serves(HostStep):
 
     def _check_own(self, host: Host, own: RunningPlugin) -> Verdict:
         running = own.running
-        failure = host.given_up.get(self.circumstances(running))
+        failure = host.memory(GivenUp).failures.get(self.circumstances(running))
         if failure and failure.severity != "pending":
             return held(failure)
         if rival := self._rival(running):
@@ -243,7 +248,7 @@ class Serves(HostStep):
             raise failure
         exclusive.withdraw(running, self.plugin, self.kubelet)
         if not old:
-            host.given_up[self.circumstances(running)] = failure
+            host.memory(GivenUp).failures[self.circumstances(running)] = failure
             raise failure
         try:
             self._keep_up(self._running(host, running, old))
@@ -251,4 +256,6 @@ class Serves(HostStep):
             why = f"{failure.message}; the {old.title} did not come back either: {second.message}"
             raise Failure(failure.cause, why) from None
         why = f"{failure.message}; the {old.title} is back, until `nodeagent start` tries again"
-        host.given_up[self.circumstances(running)] = Failure(failure.cause, why, severity="pending")
+        host.memory(GivenUp).failures[self.circumstances(running)] = Failure(
+            failure.cause, why, severity="pending"
+        )

@@ -1,16 +1,19 @@
 """The device plugin's configuration file, which says how it names and shares the GPUs."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
 
 from nodeagent.config.schema import TimeSlicing
+from nodeagent.engine.memory import Memory
 from nodeagent.kube.kubelet import Kubelet
 from nodeagent.model import paths
 from nodeagent.model.gpus import Survey
 from nodeagent.system import files
 
 Strategy = Literal["none", "single", "mixed"]
+StrategyChoice = Callable[[Survey], Strategy]
 
 FILE = paths.STATE.parent / "device-plugin.json"
 
@@ -42,3 +45,18 @@ def in_force(running: Kubelet) -> tuple[Strategy, TimeSlicing]:
             slicing = TimeSlicing(shared["resources"][0]["replicas"], *options)
         return document.get("flags", {}).get("migStrategy", "none"), slicing
     return "none", TimeSlicing()
+
+
+def usual_strategy(survey: Survey) -> Strategy:
+    """How the plugin is to name the slices that are there. Under `single` it exits unless all are alike."""
+    if not any(gpu.mig for gpu in survey.gpus):
+        return "none"
+    kinds = {each.profile for gpu in survey.gpus for each in gpu.slices}
+    return "single" if len(kinds) == 1 and all(gpu.slices for gpu in survey.gpus) else "mixed"
+
+
+class Served(Memory):
+    """The time-slicing that the plugin serves, which may lag behind the configuration."""
+
+    def __init__(self) -> None:
+        self.time_slicing: TimeSlicing | None = None

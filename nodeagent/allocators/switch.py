@@ -5,11 +5,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from nodeagent.allocators import exclusive
+from nodeagent.engine.memory import Memory
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.kube import kubelet
 from nodeagent.kube.plugins import Plugin
 from nodeagent.model.errors import Failure
 from nodeagent.nvidia.host import Host, HostStep
+
+
+class _Obstacles(Memory):
+    """Why a new allocator cannot take over yet, by its unit and the step that has failed."""
+
+    def __init__(self) -> None:
+        self.failures: dict[tuple[str, str], Failure] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,14 +38,14 @@ class NeededForSwitch(HostStep):
                 raise
             why = f"{failure.message}; the {old.title} stays"
             pending = Failure(failure.cause, why, transient=failure.transient, severity="pending")
-            host.switch_obstacles[self.plugin.unit, self.id] = pending
+            host.memory(_Obstacles).failures[self.plugin.unit, self.id] = pending
             raise pending from None
 
     def check(self, host: Host) -> Verdict:
         with self._holding_the_switch(host):
             verdict = self.need.check(host)
         if isinstance(verdict, Fine):
-            host.switch_obstacles.pop((self.plugin.unit, self.id), None)
+            host.memory(_Obstacles).failures.pop((self.plugin.unit, self.id), None)
         return verdict
 
     def apply(self, host: Host) -> None:
@@ -45,6 +53,9 @@ class NeededForSwitch(HostStep):
             self.need.apply(host)
             if isinstance(verdict := self.need.check(host), Drifted):
                 raise Failure(self.need.cause, verdict.message)
+
+    def for_image(self) -> HostStep | None:
+        return self if self.need.for_image() else None
 
 
 def needed(step: HostStep, plugin: Plugin | None, last_served: str | None) -> HostStep:
@@ -64,5 +75,6 @@ def needed(step: HostStep, plugin: Plugin | None, last_served: str | None) -> Ho
 
 def obstacle(host: Host, plugin: Plugin) -> Failure | None:
     return next(
-        (each for (unit, _), each in list(host.switch_obstacles.items()) if unit == plugin.unit), None
+        (each for (unit, _), each in list(host.memory(_Obstacles).failures.items()) if unit == plugin.unit),
+        None,
     )

@@ -9,20 +9,22 @@ from nodeagent.allocators import exclusive
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
-from nodeagent.health import faults, knowledge, ledger, paused
+from nodeagent.health import checks, faults, knowledge, ledger, paused
+from nodeagent.health.checks import Check
+from nodeagent.health.memory import HealthMemory, take_snapshot
 from nodeagent.health.ruling import Known, Ruling, rule
 from nodeagent.kube import kubelet, plugins
-from nodeagent.kube.distributions import flex
 from nodeagent.kube.plugins import ALLOCATORS, DEVICE_PLUGIN
 from nodeagent.model.errors import Cause, Failure, Severity
 from nodeagent.model.events import EVIDENCE, HARDWARE
+from nodeagent.model.status import PAUSED_PREFIX, Milestone
 from nodeagent.nvidia import cuda
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.nvidia.kernel import xids
 from nodeagent.system import identity, pci_bus
 from nodeagent.system.stored import records, state
-from nodeagent.system.units import machines, systemd
+from nodeagent.system.units import systemd
 
 # The allocators' units do not start while it exists, so that systemd cannot bring one back.
 WITHHELD = "/run/nodeagent-withheld"
@@ -81,7 +83,7 @@ def _is_paused() -> bool:
 
 
 def _flags() -> list[Path]:
-    return [machine.view / WITHHELD[1:] for machine in (machines.HOST, *flex.running())]
+    return [machine.view / WITHHELD[1:] for machine in kubelet.places()]
 
 
 def _exposes(host: Host, ruling: Ruling) -> bool:
@@ -100,9 +102,14 @@ def _exposes(host: Host, ruling: Ruling) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Healthy(HostStep):
+    id: str = "health"
+    summary: str = "GPU health"
+    milestone: Milestone = "ready"
     settings: Health
     cluster: KubeletSettings
     expected_gpus: int | None = None  # As the configuration has it.
+    feature_warnings: tuple[Check, ...] = ()
+    role = "health"
     cause = Cause.GPU_NEEDS_RESET
     watches = (
         EVIDENCE,
@@ -125,7 +132,7 @@ class Healthy(HostStep):
 
     def check(self, host: Host) -> Verdict:
         known = knowledge.gather(host, self.settings, self.expected_gpus)
-        host.ruling = ruling = rule(known)
+        ruling = host.memory(HealthMemory).ruling = rule(known)
         withholds = self._withholds(ruling)
         if withholds is not None and not _is_paused():
             if any(flag.exists() != withholds for flag in _flags()):
@@ -148,23 +155,22 @@ class Healthy(HostStep):
             why = f"NVML has not answered for {_SILENT_SECONDS} s"
             return held(Failure(Cause.NVML_HUNG, why, severity="degraded"))
         if known.suspicions:
-            doing = "paused" if _is_paused() else "taking a second look"
-            return Waiting(f"{doing}: {known.suspicions[0].message}")
+            suspicion = known.suspicions[0].message
+            if _is_paused():
+                return Waiting(PAUSED_PREFIX + suspicion, for_pause=True)
+            return Waiting(f"taking a second look: {suspicion}")
         if _is_paused() and cuda.has_worked() and not paused.may_open_gpus():
             return paused.NOT_ASKED
         if blind := self.settings.nvml_events is False and host.kernel_log.blind:
             why = f"{blind}, so no Xid is seen"
             return held(Failure(Cause.HEALTH_UNKNOWN, why, severity="degraded"), poll=self.interval)
-        if waiting := faults.imex_recovery(host.nvml.last):
-            return held(waiting, poll=self.interval)
-        doubts = faults.doubts(host.kernel_log.seen(), host.nvml.last, self.settings)
-        if doubts := [each for each in doubts if each.pci not in host.nvml.ignored]:
-            suspect = Failure(Cause.GPU_SUSPECT, faults.words(doubts[0]), severity="warning")
-            return held(suspect, poll=self.interval)
+        for remark in checks.run(take_snapshot(host, self.settings), self.feature_warnings).remarks:
+            if remark.severity == "warning":
+                return held(Failure(remark.cause, remark.message, severity="warning"), poll=self.interval)
         return None
 
     def apply(self, host: Host) -> None:
-        ruling = host.ruling
+        ruling = host.memory(HealthMemory).ruling
         if not (self._withholds(ruling) and ruling.bar):
             for flag in _flags():
                 flag.unlink(missing_ok=True)

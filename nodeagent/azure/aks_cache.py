@@ -5,7 +5,7 @@ A node of an isolated cluster can reach no repository of NVIDIA's, so this is it
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
@@ -37,9 +37,12 @@ def cached_versions() -> dict[str, str]:
 class AksImageUnpacked(HostStep):
     """Its failures only warn, because the next step can still get the same software from the repositories."""
 
+    id: str = "aks-gpu-image"
+    summary: str = "AKS's aks-gpu image"
     manager: Manager
     toolkit: bool
     fabric_manager_for: str | None  # The adopted driver's version, where that driver needs fabric manager.
+    driver_is_adopted: bool = field(compare=False)
     cause = Cause.CACHED_PACKAGE_MISSING
 
     def _lacks_toolkit(self) -> bool:
@@ -64,6 +67,9 @@ class AksImageUnpacked(HostStep):
             return bool(self._useful_image())
         except Failure as failure:
             raise as_warning(failure) from None
+
+    def supplies_driver_packages(self) -> bool:
+        return self.driver_is_adopted and self.has_work()
 
     def check(self, host: Host) -> Verdict:
         if self.has_work():

@@ -1,7 +1,7 @@
 """The driver from the installer in AKS's cached aks-gpu image, where no suitable driver is baked in."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from nodeagent.azure import aks_cache
@@ -9,7 +9,8 @@ from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.kube.runtimes import cached_images
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Module, satisfies, version_key
-from nodeagent.nvidia.driver import baked, driverfiles, runfile, users
+from nodeagent.nvidia.driver import baked, driverfiles, runfile
+from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import disk, files, kernel, programs
 from nodeagent.system.packages.contract import Manager, quote
@@ -26,10 +27,14 @@ class AksDriverInstalled(HostStep):
     Its failures only warn, because the next step can still install a driver from the repositories.
     """
 
+    id: str = "aks-gpu-driver"
+    summary: str = "driver of AKS's image"
     manager: Manager
     wanted: str  # A branch or a full version.
     module: Module
     needed: bool  # False once a driver is adopted. Only an interrupted install is then made again.
+    driver_is_adopted: bool = field(compare=False)
+    users: DriverUsers
     cause = Cause.PACKAGE_INSTALL_FAILED
 
     def _is_due(self) -> bool:
@@ -56,6 +61,9 @@ class AksDriverInstalled(HostStep):
             return bool(self._useful_image())
         except Failure as failure:
             raise aks_cache.as_warning(failure) from None
+
+    def supplies_driver_packages(self) -> bool:
+        return not self.driver_is_adopted and self.has_work()
 
     def check(self, host: Host) -> Verdict:
         if self.has_work():
@@ -87,8 +95,8 @@ class AksDriverInstalled(HostStep):
         if not (unpacked / "nvidia-installer").exists():
             raise Failure(Cause.CACHED_PACKAGE_MISSING, f"the aks-gpu image has no {source}/nvidia-installer")
         if kernel.has_loaded("nvidia"):
-            users.unload()
-        baked.remove()
+            self.users.unload()
+        baked.remove(self.users)
 
         state.owe(_INSTALL)
         command = ["env", f"--chdir={unpacked}", "./nvidia-installer", "--silent", "--no-drm", "--dkms"]

@@ -31,8 +31,11 @@ def tags(root: Path = files.ROOT) -> dict[str, str]:
 class SizeKnown(HostStep):
     """Asked once for each boot, because a VM can be resized."""
 
+    id: str = "vm-size"
+    summary: str = "VM size"
     endpoint: str
     optional: bool
+    role = "size"
     cause = Cause.IMDS_FAILED
 
     def check(self, host: Host) -> Verdict:
@@ -93,3 +96,11 @@ def with_size(config: Config, facts: Facts) -> Facts:
         tags=instance.tags,
         switched_on=switched_on(instance.tags),
     )
+
+
+def size_steps(config: Config, facts: Facts) -> tuple[HostStep, ...]:
+    if not asks_imds(config, facts):
+        return ()
+    optional = settled_without_imds(config, facts)
+    seconds = _IMDS_SECONDS if optional else config.timeouts.imds_seconds
+    return (SizeKnown(endpoint=config.imds.endpoint, optional=optional, retry_seconds=seconds),)

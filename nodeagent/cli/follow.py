@@ -7,7 +7,7 @@ import time
 from nodeagent.cli import render
 from nodeagent.model import paths, terminal
 from nodeagent.model.errors import Cause, ErrorDocument, Failure
-from nodeagent.model.status import Milestone, Status, has_expired, outcome, steps_of
+from nodeagent.model.status import Milestone, Role, Status, has_expired, outcome, steps_of
 from nodeagent.system.stored import statusfile
 
 _EXPIRED_SECONDS = 3
@@ -68,11 +68,12 @@ def _is_coming_back() -> bool:
     return unit.running or unit.has_job
 
 
-def _less(status: Status, without: str) -> Status:
-    """The status as it would be without that step."""
-    steps = [step for step in status["steps"] if step["id"] != without]
-    is_its_error = any(each["id"] == without and each["error"] == status["error"] for each in status["steps"])
-    return status | {"steps": steps, "error": None if is_its_error else status["error"]}
+def _less(status: Status, without: Role | None) -> Status:
+    """The status as it would be without the steps of that role."""
+    left_out = [step for step in status["steps"] if without and step["role"] == without]
+    is_their_error = any(step["error"] == status["error"] for step in left_out)
+    steps = [step for step in status["steps"] if step not in left_out]
+    return status | {"steps": steps, "error": None if is_their_error else status["error"]}
 
 
 def not_in_force(status: Status) -> ErrorDocument | None:
@@ -92,7 +93,7 @@ def _is_changing(status: Status) -> bool:
     return status["pendingChange"] is not None
 
 
-def follow(milestone: Milestone, seconds: float, since: float = 0, without: str = "") -> Status:
+def follow(milestone: Milestone, seconds: float, since: float = 0, without: Role | None = None) -> Status:
     """Returns once the milestone is reached or has failed.
 
     `since` is when a configuration was handed over: older verdicts do not count, and its changes are awaited.
@@ -116,9 +117,7 @@ def follow(milestone: Milestone, seconds: float, since: float = 0, without: str 
                 result = outcome(awaited, milestone)
                 if result and not (since and _is_changing(status)):
                     return status
-                if status["state"] == "paused" and any(
-                    step["message"].startswith("paused:") for step in status["steps"]
-                ):
+                if status["state"] == "paused" and any(step["heldByPause"] for step in status["steps"]):
                     raise Failure(Cause.PAUSED, f"{milestone} cannot be reached meanwhile")
             if time.monotonic() >= deadline:
                 busy = [
@@ -132,7 +131,9 @@ def follow(milestone: Milestone, seconds: float, since: float = 0, without: str 
         story.clear()
 
 
-def conclude(status: Status, milestone: Milestone, output: str, then: str = "", without: str = "") -> int:
+def conclude(
+    status: Status, milestone: Milestone, output: str, then: str = "", without: Role | None = None
+) -> int:
     if isinstance(error := outcome(_less(status, without), milestone), dict):
         return render.failure(error, output == "json")
     if status["state"] == "no-gpu":

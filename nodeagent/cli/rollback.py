@@ -1,6 +1,7 @@
 from argparse import Namespace
 from dataclasses import replace
 
+from nodeagent.cli.upgrade import swap
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.operations.upgrade import request
 
@@ -11,4 +12,4 @@ def run(options: Namespace) -> int:
         raise Failure(Cause.UPGRADE_REFUSED, "no upgrade has left a driver to go back to")
     target = replace(target, module=target.module or context.current.module)
     way_back = context.current if context.current != target else None
-    return request.carry_out(context, target, way_back, options, must_be_tried=False)
+    return swap(context, target, way_back, options, must_be_tried=False)

@@ -2,14 +2,14 @@ import sys
 from argparse import Namespace
 
 from nodeagent.cli import render
-from nodeagent.model.status import Status
+from nodeagent.model.status import PAUSED_PREFIX, Status
 from nodeagent.system.stored import statusfile
 
 
 def _lines(status: Status) -> list[str]:
     conditions = status["conditions"]
     # An error of many lines is printed whole at the end.
-    summary = conditions[0]["message"].removeprefix("paused: ").partition("\n")[0] if conditions else None
+    summary = conditions[0]["message"].removeprefix(PAUSED_PREFIX).partition("\n")[0] if conditions else None
     lines = [status["state"] if summary is None else f"{status['state']}: {summary}", *status["story"][:1]]
     if status["state"] == "stopped":
         lines += ["`nodeagent start` starts it"]

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +9,9 @@ from typing import Any
 import msgspec
 from msgspec import inspect as types
 
-from nodeagent.config import suggestions
+from nodeagent.config import rules, suggestions
 from nodeagent.config.jsonc import Node, Number, parse, refuse
-from nodeagent.config.schema import Config, Mig
+from nodeagent.config.schema import Config
 from nodeagent.model.errors import Cause, Failure
 
 _FLEX_NODE_KEYS = {"azure", "agent", "components", "bootstrap", "networking", "npd", "node"}
@@ -45,20 +44,8 @@ def load(files: Iterable[tuple[str, str]]) -> Config:
         raise Failure(Cause.INVALID_CONFIGURATION, _report(problems))
     config = msgspec.convert(_convert(merged, schema, ""), Config)
 
-    driver = config.driver
-    if {driver.flavor, driver.kernel_module_type} == {"open", "proprietary"}:
-        why = f"driver.flavor is {driver.flavor}, but driver.kernelModuleType is {driver.kernel_module_type}"
-        refuse(_place(merged, "driver", "kernelModuleType"), why)
-    if config.imex.enabled and config.dra_driver.compute_domains.enabled:
-        why = (
-            "imex.enabled and draDriver.computeDomains.enabled are both true, and a node has one IMEX daemon"
-        )
-        refuse(_place(merged, "imex", "enabled"), why)
-    if config.dra_driver.gpus.enabled and config.device_plugin.time_slicing.replicas > 1:
-        why = "devicePlugin.timeSlicing is for the device plugin; under DRA, containers share a claim"
-        refuse(_place(merged, "devicePlugin", "timeSlicing"), why)
-    if why := _contradiction(config.mig):
-        refuse(_place(merged, "mig"), why)
+    if contradiction := rules.contradiction(config):
+        refuse(_place(merged, *contradiction.keys), contradiction.why)
     return config
 
 
@@ -69,19 +56,6 @@ def _layer(name: str, text: str) -> Node:
         if "azure" in layer.value or len(_FLEX_NODE_KEYS & layer.value.keys()) > 1:
             refuse(name, "this is aks-flex-node's configuration; nodeagent has its own, and needs none")
     return layer
-
-
-def _contradiction(mig: Mig) -> str:
-    indices = [index for rule in mig.gpus for index in rule.indices]
-    if len(indices) > len(set(indices)):
-        return f"mig.gpus names GPU {Counter(indices).most_common(1)[0][0]} twice"
-    if not all(rule.indices for rule in mig.gpus):
-        return "an entry of mig.gpus has no index"
-    if mig.profile and mig.layout:
-        return "mig takes a profile or a layout, and has both"
-    if any(bool(rule.profile) == bool(rule.layout) for rule in mig.gpus):
-        return "each entry of mig.gpus takes either a profile or a layout"
-    return ""
 
 
 def _place(node: Node, *keys: str) -> str:

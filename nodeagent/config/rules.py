@@ -1,10 +1,14 @@
 """What follows from a configuration as a whole."""
 
+from collections import Counter
+from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
 
-from nodeagent.config.schema import Section
+from nodeagent.config.schema import Config, Mig, Section
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import Module
 
 S = TypeVar("S", bound=Section)
 
@@ -15,3 +19,51 @@ def first_set(rules: list[S]) -> S:
         k: v for rule in reversed(rules) for k, v in msgspec.structs.asdict(rule).items() if v is not None
     }
     return type(rules[0])(**fields)
+
+
+def needs_open_module(config: Config) -> str | None:
+    """The name of what is turned on and works only with the open kernel module."""
+    return "GPUDirect Storage" if config.gds.enabled else None
+
+
+def refuse_unsuitable_module(config: Config, module: Module | None, reason: str) -> None:
+    """Raise Failure where a setting rules out the module that was chosen for that reason."""
+    if module == "proprietary" and (name := needs_open_module(config)):
+        why = f"{name} needs the open module, and this is the proprietary one: {reason}"
+        raise Failure(Cause.IMPOSSIBLE_DRIVER, f"{why}; turn gds off, or set driver.flavor to open")
+
+
+@dataclass(frozen=True)
+class Contradiction:
+    keys: tuple[str, ...]  # The path of the key to point at.
+    why: str
+
+
+def contradiction(config: Config) -> Contradiction | None:
+    """The first pair of settings that are each valid, and cannot both hold."""
+    driver = config.driver
+    if {driver.flavor, driver.kernel_module_type} == {"open", "proprietary"}:
+        why = f"driver.flavor is {driver.flavor}, but driver.kernelModuleType is {driver.kernel_module_type}"
+        return Contradiction(("driver", "kernelModuleType"), why)
+    if config.imex.enabled and config.dra_driver.compute_domains.enabled:
+        why = "imex.enabled and draDriver.computeDomains.enabled are both true"
+        return Contradiction(("imex", "enabled"), f"{why}, and a node has one IMEX daemon")
+    if config.dra_driver.gpus.enabled and config.device_plugin.time_slicing.replicas > 1:
+        why = "devicePlugin.timeSlicing is for the device plugin; under DRA, containers share a claim"
+        return Contradiction(("devicePlugin", "timeSlicing"), why)
+    if why := _mig_contradiction(config.mig):
+        return Contradiction(("mig",), why)
+    return None
+
+
+def _mig_contradiction(mig: Mig) -> str:
+    indices = [index for rule in mig.gpus for index in rule.indices]
+    if len(indices) > len(set(indices)):
+        return f"mig.gpus names GPU {Counter(indices).most_common(1)[0][0]} twice"
+    if not all(rule.indices for rule in mig.gpus):
+        return "an entry of mig.gpus has no index"
+    if mig.profile and mig.layout:
+        return "mig takes a profile or a layout, and has both"
+    if any(bool(rule.profile) == bool(rule.layout) for rule in mig.gpus):
+        return "each entry of mig.gpus takes either a profile or a layout"
+    return ""

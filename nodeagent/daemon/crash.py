@@ -6,9 +6,8 @@ from nodeagent.config.schema import Config
 from nodeagent.kube import kubelet
 from nodeagent.model.errors import Failure
 from nodeagent.model.status import Status, stopped
-from nodeagent.operations.doctor import probes
 from nodeagent.outputs import metrics, node
-from nodeagent.system import configfiles
+from nodeagent.system import configfiles, parallel
 from nodeagent.system.stored import statusfile
 
 _SECONDS = 2  # systemd starts the next daemon only after this has ended.
@@ -28,5 +27,5 @@ def report_crash() -> int:
     status = stopped(statusfile.last(), statusfile.timestamp())
     with suppress(OSError):
         metrics.publish(config, status, metrics.Counts())
-    probes.together({"node": lambda: _tell_node(config, status)}, _SECONDS)
+    parallel.together({"node": lambda: _tell_node(config, status)}, _SECONDS)
     return 0

@@ -15,6 +15,7 @@ from nodeagent.kube.distributions import flex
 from nodeagent.model.errors import Failure
 from nodeagent.model.events import HARDWARE
 from nodeagent.model.log import log
+from nodeagent.plan.features import PLUGINS
 from nodeagent.system.filewatch import FileWatch
 from nodeagent.system.netlink import Uevents
 from nodeagent.system.units import systemd
@@ -38,7 +39,9 @@ class Events:
             signal.signal(number, lambda number, _: self._queue.put(_SIGNALS[signal.Signals(number)]))
         threading.Thread(target=self._follow_hardware, name="uevents", daemon=True).start()
         threading.Thread(target=self._files.follow, args=(self.tell,), name="files", daemon=True).start()
-        threading.Thread(target=lookout.follow, args=(self.tell,), name="lookout", daemon=True).start()
+        threading.Thread(
+            target=lookout.follow, args=(self.tell, PLUGINS), name="lookout", daemon=True
+        ).start()
 
     def tell(self, *events: str) -> None:
         for event in events:

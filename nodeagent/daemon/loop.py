@@ -6,9 +6,11 @@ from contextlib import suppress
 from typing import Protocol
 
 from nodeagent.allocators import withhold
+from nodeagent.allocators.sharing import Served
 from nodeagent.daemon.planning import Planning, Work
 from nodeagent.daemon.story import Story
 from nodeagent.engine.graph import Engine, Spawn, in_thread
+from nodeagent.health.memory import HealthMemory
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.events import HARDWARE
@@ -19,7 +21,8 @@ from nodeagent.nvidia.host import Host
 from nodeagent.nvidia.kernel import follower
 from nodeagent.operations.upgrade import judging
 from nodeagent.outputs.publisher import Outputs
-from nodeagent.outputs.status_document import report
+from nodeagent.outputs.report import Report
+from nodeagent.outputs.status_document import status_of
 from nodeagent.system import pci_bus
 from nodeagent.system.stored import records, statusfile, store
 from nodeagent.system.units import jobs, systemd
@@ -65,7 +68,7 @@ class Daemon:
         due = min(self._engine.advance(), self._facts_due)
         due = min(due, self._publish())
         self._judge_upgrade()
-        watched = {event for entry in self._engine.progress.values() for event in entry.step.watches}
+        watched = {event for entry in self._engine.progress.values() for event in entry.step.watched}
         events = self._events.wait(due - self._clock(), watched)
         if STOP in events:
             assert self._work
@@ -76,7 +79,7 @@ class Daemon:
         if events & {HARDWARE, pci_bus.DEVICES}:
             self._facts_due = 0
         for event in events:
-            self._engine.doubt(event)
+            self._engine.mark_due(event)
         return True
 
     def _reload(self) -> None:
@@ -147,7 +150,7 @@ class Daemon:
         assert self._work
         before, work, progress = self._status, self._work, list(self._engine.progress.values())
         troubles = self._troubles | self._outputs.troubles()
-        status = report(work.plan, progress, list(troubles.values()), before, statusfile.timestamp())
+        status = status_of(work.plan, progress, list(troubles.values()), before, statusfile.timestamp())
         status["warnings"] += self._notices
         is_checked = self._engine.checked_since(self._asked)
         status["checkedSince"] = self._asked if is_checked else before["checkedSince"]
@@ -159,7 +162,19 @@ class Daemon:
         self._status = status
         if status != before:
             self._story.tell(work.plan, before, status)
-        return self._outputs.publish(work, status, progress, troubles)
+        report = Report(
+            now=self._clock(),
+            config=work.config,
+            plan=work.plan,
+            status=status,
+            progress=progress,
+            troubles=troubles,
+            ruling=self._host.memory(HealthMemory).ruling,
+            survey=self._host.nvml.last,
+            time_slicing=self._host.memory(Served).time_slicing,
+            xid_counts=self._host.kernel_log.counts(),
+        )
+        return self._outputs.publish(report)
 
     def _judge_upgrade(self) -> None:
         upgrade = self._work.upgrade if self._work else None

@@ -12,8 +12,8 @@ from nodeagent.model.facts import Facts, Upgrade
 from nodeagent.model.log import log
 from nodeagent.nvidia.host import HostStep
 from nodeagent.operations.upgrade import judging
-from nodeagent.plan import inputs, planner
-from nodeagent.plan.planner import Plan
+from nodeagent.plan import graph, inputs, planner
+from nodeagent.plan.plan import Plan
 from nodeagent.system import configfiles
 from nodeagent.system.configfiles import Loaded
 
@@ -82,7 +82,7 @@ class Planning:
         try:
             planner.refuse_unworkable(config)
             if size_lookup.needs_size(config, facts):
-                steps = (*_watch_steps(config, facts), *planner.size_steps(config, facts))
+                steps = (*_watch_steps(config, facts), *size_lookup.size_steps(config, facts))
                 return Work(config, steps, facts=facts)
             plan = self._plan(config, facts)
             return Work(config, plan.steps, plan, facts)
@@ -125,9 +125,9 @@ class Planning:
 
 def _watch_steps(config: Config, facts: Facts | None) -> tuple[HostStep, ...]:
     if facts is None:
-        return planner.watch_steps(config, _USUAL_GPUS)
+        return graph.watch_steps(config, _USUAL_GPUS)
     has_gpus_to_watch = facts.gpus and not aks.hands_off(config, facts)
-    return planner.watch_steps(config, len(facts.gpus or ())) if has_gpus_to_watch else ()
+    return graph.watch_steps(config, len(facts.gpus or ())) if has_gpus_to_watch else ()
 
 
 def _read_files() -> Loaded | Failure:

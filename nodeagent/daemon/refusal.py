@@ -19,6 +19,7 @@ class Refused(HostStep):
 
 
 class ChangeRefused(Refused):
+    role = "configuration"
     prepares_change = True
 
 

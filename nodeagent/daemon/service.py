@@ -40,7 +40,7 @@ def serve() -> int:
     log.info(f"nodeagent {__version__} is starting")
     notify(False, ready=1)
     host = Host(Nvml(lambda: events.tell(EVIDENCE)), Follower(lambda: events.tell(XID, EVIDENCE)))
-    outputs = Outputs(host, Reporter(events.wake), events.wake, _show_in_systemd)
+    outputs = Outputs(Reporter(events.wake), events.wake, _show_in_systemd)
     daemon = Daemon(host, time.monotonic, events, Planning(inventory.gather), outputs)
     while daemon.turn():
         notify(False, watchdog=1)

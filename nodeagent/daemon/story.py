@@ -2,18 +2,18 @@
 
 from nodeagent.model.log import log
 from nodeagent.model.status import Status, outcome
-from nodeagent.plan.planner import Plan
+from nodeagent.plan.plan import Plan
 
 
 def _decisions(plan: Plan) -> object:
     """Reasons change as the work proceeds, which is no cause to tell the story again."""
     return (
-        plan.story()[0],
+        plan.headline(),
         plan.driver.flavor,
         plan.driver.version,
         plan.fabric.enabled,
         plan.allocator,
-        plan.story()[5:],
+        plan.features,
     )
 
 

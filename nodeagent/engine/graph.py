@@ -10,10 +10,10 @@ from typing import Any
 from nodeagent.engine.attempt import attempt, lower_if_optional
 from nodeagent.engine.progress import REPAIR_WINDOW, REPAIRS, STATE_OF, Progress
 from nodeagent.engine.retry import pause_after
-from nodeagent.engine.step import Drifted, Fine, Step, Verdict, Waiting
+from nodeagent.engine.step import Drifted, Fine, Seen, Step, Verdict, Waiting
 from nodeagent.model.errors import Cause, Failure, printable
 from nodeagent.model.log import log, log_failure
-from nodeagent.model.status import PASSED, StepState
+from nodeagent.model.status import PASSED, PAUSED_PREFIX, StepState
 
 _FAILED_POLL = 10.0
 _REPAIR_DISTANCE = 30  # Between the repairs of a step that has needed too many.
@@ -71,9 +71,9 @@ class Engine:
         with self._permission:
             return [visit.entry.step.summary for visit in self._visits.values() if visit.applying]
 
-    def doubt(self, event: str) -> None:
+    def mark_due(self, event: str) -> None:
         for entry in self.progress.values():
-            if event in entry.step.watches:
+            if event in entry.step.watched:
                 entry.due = 0
 
     def start_over(self) -> None:
@@ -108,7 +108,7 @@ class Engine:
             if not isinstance(news, str):
                 self._end(visit, news)
             elif not entry.error or entry.has_waited_to_change:  # A failure stands until a try has succeeded.
-                entry.state, entry.message, entry.seen = "running", printable(news), {}
+                entry.state, entry.message, entry.seen = "running", printable(news), Seen()
                 entry.began = entry.began or self._clock()
             changed |= entry.state != before and (before, entry.state) != ("pending", "done")
         return changed
@@ -120,7 +120,7 @@ class Engine:
         settled: set[str] = set()  # Passed, and not being looked at again right now.
         for name, entry in self.progress.items():
             if not passed.issuperset(entry.step.after):
-                entry.state, entry.message, entry.seen, entry.due = "pending", "", {}, 0
+                entry.state, entry.message, entry.seen, entry.due = "pending", "", Seen(), 0
                 entry.began = entry.waiting_since = None
                 entry.drift_expected = True
                 continue
@@ -220,13 +220,15 @@ class Engine:
 
     def _conclude(self, entry: Progress, result: Verdict | Failure, applied: bool) -> None:
         now, step = self._clock(), entry.step
-        entry.seen = result.seen if isinstance(result, Verdict) else {}
+        entry.seen = result.seen if isinstance(result, Verdict) else Seen()
+        entry.held_by_pause = isinstance(result, Waiting) and result.for_pause
         entry.waiting_since = (entry.waiting_since or now) if isinstance(result, Waiting) else None
         if isinstance(result, Failure):
             pause = self._back_off(entry, applied)
             self._fail(entry, result)
         elif isinstance(result, Drifted) and self.paused:
-            self._enter(entry, "waiting", f"paused: {result.message}")
+            entry.held_by_pause = True
+            self._enter(entry, "waiting", PAUSED_PREFIX + result.message)
             pause = _FAILED_POLL
         elif not isinstance(result, Waiting) and entry.recurs(now):
             broken = isinstance(result, Drifted)

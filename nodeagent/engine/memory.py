@@ -1,15 +1,35 @@
-"""Verdicts that are costly to reach, each kept until its circumstances change."""
+"""What steps remember between their visits. None of it outlasts the daemon."""
 
 import time
 from collections.abc import Callable
 from typing import Any
 
 from nodeagent.engine.step import Fine, Step, Verdict
+from nodeagent.model.errors import Failure
 
 _RETRY_SECONDS = 25
 
 
 class Memory:
+    """Something that steps remember. Each kind lives beside the steps that use it."""
+
+    def start_over(self) -> None:
+        """Forget what `nodeagent start`, a reload or the end of a pause should look at anew."""
+
+
+class GivenUp(Memory):
+    """Changes that were tried and taken back, by their circumstances. Only `start` tries them again."""
+
+    def __init__(self) -> None:
+        self.failures: dict[object, Failure] = {}
+
+    def start_over(self) -> None:
+        self.failures.clear()
+
+
+class CostlyVerdicts(Memory):
+    """Verdicts that are costly to reach, each kept until its circumstances change."""
+
     def __init__(self) -> None:
         self._verdicts: dict[str, Verdict] = {}
         self._reached_under: dict[str, object] = {}
@@ -19,7 +39,9 @@ class Memory:
         """One that is not `Fine` is kept only briefly, because its cause may end unseen."""
         known_for, until = self._valid.get(step.id, (None, 0))
         if known_for != (step, circumstances) or time.monotonic() > until:
-            valid = self._valid  # If `expire` is called meanwhile, this verdict is too old for its caller.
+            valid = (
+                self._valid
+            )  # If `start_over` is called meanwhile, this verdict is too old for its caller.
             verdict = self._verdicts[step.id] = reach()
             self._reached_under[step.id] = step, circumstances
             seconds = float("inf") if isinstance(verdict, Fine) else _RETRY_SECONDS
@@ -35,5 +57,5 @@ class Memory:
         is_same = self._reached_under.get(step.id) == (step, circumstances)
         return verdict if is_same and isinstance(verdict, Fine) else None
 
-    def expire(self) -> None:
+    def start_over(self) -> None:
         self._valid = {}

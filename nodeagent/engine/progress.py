@@ -1,10 +1,9 @@
 """What the engine knows of one step."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nodeagent.engine.step import Step
+from nodeagent.engine.step import Seen, Step
 from nodeagent.model.errors import Failure, Severity
 from nodeagent.model.status import StepState
 
@@ -22,7 +21,8 @@ class Progress:
     step: Step[Any]
     state: StepState = "pending"
     message: str = ""
-    seen: Mapping[str, int | str] = field(default_factory=dict)
+    seen: Seen = field(default_factory=Seen)
+    held_by_pause: bool = False  # Whether its last verdict was to wait for the end of a pause.
     seconds: float = 0.0
     due: float = 0.0
     checked: float = 0.0  # When the visit that gave the state began.

@@ -1,20 +1,28 @@
 """The contract of a step, and the verdicts that its check can give."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
 from nodeagent.model.errors import Cause, Failure, Severity
-from nodeagent.model.status import Milestone
+from nodeagent.model.status import Milestone, Role
 
 H = TypeVar("H")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seen:
+    """Figures that a check has come across, for the status. None is a figure that it did not look at."""
+
+    driver_gpus: int | None = None  # The GPUs that the driver has.
+    advertised_gpus: int | None = None  # The GPUs that kubelet offers.
+    containerd_version: str | None = None
 
 
 @dataclass(frozen=True)
 class Verdict:
     message: str
-    seen: Mapping[str, int | str] = field(default_factory=dict, kw_only=True)  # Figures for the status.
+    seen: Seen = field(default=Seen(), kw_only=True)
 
 
 class Fine(Verdict):
@@ -36,6 +44,7 @@ class Waiting(Verdict):
     poll: float = 1.0
     patience: float = float("inf")
     then: Failure | None = None
+    for_pause: bool = False  # Whether it is the end of a pause that must come first.
 
 
 def held(failure: Failure, poll: float = 2) -> Waiting:
@@ -53,6 +62,9 @@ class Step(ABC, Generic[H]):
     milestone: Milestone = "driver"
     retry_seconds: float = 30  # How long transient failures are retried before they are reported.
 
+    also_watches: tuple[str, ...] = ()  # Like `watches`, for what depends on the plan.
+
+    role: ClassVar[Role | None] = None
     cause: ClassVar[Cause]  # Reported when `apply` returns and the outcome still does not hold.
     # Events, units and files whose change makes the last verdict doubtful.
     watches: ClassVar[tuple[str, ...]] = ()
@@ -65,6 +77,10 @@ class Step(ABC, Generic[H]):
     # A step of the milestone "none" that prepares a planned change, and comes after no other. The node
     # stays ready meanwhile, and `start` waits for the step and exits with its failure.
     prepares_change: ClassVar[bool] = False
+
+    @property
+    def watched(self) -> tuple[str, ...]:
+        return (*self.watches, *self.also_watches)
 
     @abstractmethod
     def check(self, host: H) -> Verdict:

@@ -11,7 +11,6 @@ from nodeagent.model.gpus import Gpu, Survey
 from nodeagent.nvidia.kernel.xids import (
     DRAIN_PEERS,
     PASSING_RECOVERY,
-    RECOVER_IMEX,
     Event,
     Sighting,
     action_of,
@@ -31,7 +30,14 @@ _CAUSES: dict[Kind, Cause] = {
 _RECOVERY_XID = 154  # It announces each change of a GPU's recovery action.
 _OF_ACTION: dict[str, Kind] = {"replace": "replace", "lost": "lost", "reset": "reset"}
 _RECOVERY = {1: "a GPU reset", 2: "a reboot", 3: "a drain of peer traffic", 4: "a drain and a reset"}
-_RECOVERY |= {5: "a recovery of its IMEX domain", 6: "a bus reset", 7: "a reboot"}
+_RECOVERY |= {6: "a bus reset", 7: "a reboot"}
+# Names of faults. The ledger stores them, so they cannot change.
+_RECOVERY_ACTION, _MEMORY_REPAIR, _LOST_IN_NVML = "recovery action", "memory repair", "NVML"
+# The evidence with which version 0.1.0 stored recovery actions 3 and 5.
+_PASSING_IN_FIRST_RELEASE = (
+    "the driver asks for a drain of peer traffic",
+    "the driver asks for a recovery of its IMEX domain",
+)
 
 
 class Fault(Struct, frozen=True, rename="camel"):
@@ -63,9 +69,9 @@ def lasts(fault: Fault) -> bool:
     The driver ends recovery actions 3 and 5 by itself. An earlier release noted them as resets, with nothing
     but their evidence to tell them by.
     """
-    if fault.name == "recovery action":
-        return fault.evidence not in map(_asks_for, PASSING_RECOVERY)
-    if fault.name == "Xid 154":
+    if fault.name == _RECOVERY_ACTION:
+        return fault.evidence not in _PASSING_IN_FIRST_RELEASE
+    if fault.name == f"Xid {_RECOVERY_XID}":
         return recovery_in(fault.evidence) not in PASSING_RECOVERY
     return fault.kind != "drain"
 
@@ -89,11 +95,11 @@ def has_ended(fault: Fault, survey: Survey | None, seen: Mapping[Event, Sighting
     if not survey:
         return False
     gpu = next((each for each in survey.gpus if fault.pci and each.address == fault.pci[-12:]), None)
-    if fault.name == "NVML":
+    if fault.name == _LOST_IN_NVML:
         return gpu is not None if fault.pci else not survey.lost
-    if gpu and fault.name == "memory repair":
+    if gpu and fault.name == _MEMORY_REPAIR:
         return gpu.wear.repair_pending is False
-    if gpu and fault.name == "recovery action":
+    if gpu and fault.name == _RECOVERY_ACTION:
         return gpu.wear.recovery in (0, *PASSING_RECOVERY)
     return False
 
@@ -101,15 +107,6 @@ def has_ended(fault: Fault, survey: Survey | None, seen: Mapping[Event, Sighting
 def has_multicast(survey: Survey | None) -> bool:
     """Whether the GPUs use NVLink multicast, which a restart of fabric manager breaks. A100 does not."""
     return survey is not None and any(gpu.fabric_state for gpu in survey.gpus)
-
-
-def imex_recovery(survey: Survey | None) -> Failure | None:
-    """The warning for GPUs whose IMEX daemon ended with memory exported. Work on this node goes on."""
-    waiting = [gpu.address for gpu in survey.gpus if gpu.wear.recovery == RECOVER_IMEX] if survey else []
-    if not waiting:
-        return None
-    why = f"{', '.join(waiting)}: {_asks_for(RECOVER_IMEX)}"
-    return Failure(Cause.IMEX_RECOVERY_PENDING, why, severity="warning")
 
 
 def in_log(seen: Mapping[Event, Sighting], settings: Health, after: int = -1) -> list[Fault]:
@@ -130,8 +127,8 @@ def _of_gpu(gpu: Gpu) -> list[Fault]:
     wear, recovery = gpu.wear, gpu.wear.recovery or 0
     signs: list[tuple[object, Kind, str, str]] = [
         (wear.remap_failed, "replace", "row remapping", "a row of its memory could not be remapped"),
-        (wear.repair_pending, "reset", "memory repair", "a row remap or page retirement is pending"),
-        (recovery not in (0, *PASSING_RECOVERY), "reset", "recovery action", _asks_for(recovery)),
+        (wear.repair_pending, "reset", _MEMORY_REPAIR, "a row remap or page retirement is pending"),
+        (recovery not in (0, *PASSING_RECOVERY), "reset", _RECOVERY_ACTION, _asks_for(recovery)),
         (wear.recovery == DRAIN_PEERS, "drain", "peer traffic", _asks_for(DRAIN_PEERS)),
         (wear.inforom_corrupt, "inforom", "InfoROM", "its checksum is wrong"),
     ]
@@ -142,7 +139,7 @@ def in_survey(survey: Survey, addresses: Iterable[str]) -> list[Fault]:
     """A GPU that is lost cannot tell its address, so it is the one on the bus that does not answer."""
     answering = {gpu.address for gpu in survey.gpus}
     silent: list[str | None] = [each for each in addresses if each[-12:] not in answering]
-    lost = [Fault("lost", "NVML", pci, survey.lost[0]) for pci in silent or [None] if survey.lost]
+    lost = [Fault("lost", _LOST_IN_NVML, pci, survey.lost[0]) for pci in silent or [None] if survey.lost]
     return lost + [fault for gpu in survey.gpus for fault in _of_gpu(gpu)]
 
 

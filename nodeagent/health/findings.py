@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from nodeagent.model.errors import Cause, printable
 
+CONFIRM_SECONDS = 3
+
 Level = Literal["error", "warning", "info"]
 
 
@@ -17,6 +19,7 @@ class Finding:
     xid: int | None = None
     evidence: list[str] = field(default_factory=list)
     consequences: list[str] = field(default_factory=list)
+    grace_seconds: float = CONFIRM_SECONDS  # How long an error must last before the daemon acts on it.
 
     def document(self) -> dict[str, Any]:
         cause, where = self.cause, {"pci": self.pci, "xid": self.xid}

@@ -8,8 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from nodeagent.config.schema import Health
-from nodeagent.health import faults
+from nodeagent.health import checks, faults
 from nodeagent.health.faults import Fault
+from nodeagent.health.memory import HealthMemory, take_snapshot
 from nodeagent.model import paths
 from nodeagent.model.errors import Failure
 from nodeagent.nvidia import fabric
@@ -48,11 +49,8 @@ def restarted_fabric(host: Host) -> list[Fault]:
     return [Fault("fabric", "fabric manager", None, why)]
 
 
-def _observed(host: Host, settings: Health, after: int, also: list[Fault]) -> list[Fault]:
-    found = faults.in_log(host.kernel_log.seen(), settings, after)
-    if survey := host.nvml.last:
-        found += faults.in_survey(survey, (gpu.address for gpu in host.nvml.wanted()))
-    return [fault for fault in (*found, *also) if fault.pci not in host.nvml.ignored]
+def _observed(host: Host, settings: Health, cleared_at: int, also: list[Fault]) -> list[Fault]:
+    return checks.run(take_snapshot(host, settings, cleared_at)).faults + also
 
 
 def _updated(host: Host, stored: Ledger, observed: list[Fault]) -> Ledger:
@@ -75,7 +73,7 @@ def _updated(host: Host, stored: Ledger, observed: list[Fault]) -> Ledger:
 
 def verdicts(host: Host, settings: Health, also: list[Fault]) -> list[tuple[Fault, Failure]]:
     """The faults that stand, the worst first. Raises where the ledger cannot be read."""
-    with host.noting:
+    with host.memory(HealthMemory).ledger_lock:
         stored = load()
         observed = _observed(host, settings, stored.cleared_in(identity.boot_id()), also)
         ledger = _updated(host, stored, observed)
@@ -98,7 +96,7 @@ def without_ledger(host: Host, settings: Health, also: list[Fault]) -> list[tupl
 def gone_from_bus(host: Host, expected: int | None, driver_has_worked: bool) -> list[str]:
     """The addresses of the GPUs that a plugin may have offered in this boot, and that are there no longer."""
     boot, present = identity.boot_id(), {gpu.address for gpu in pci_bus.gpus()}
-    with host.noting:
+    with host.memory(HealthMemory).ledger_lock:
         stored = load()
         accepts_count = expected is not None and len(present) >= expected
         remembers = stored.bus_boot == boot and driver_has_worked and not accepts_count
@@ -113,7 +111,7 @@ def clear(host: Host) -> None:
     """Forgets this boot's faults. What NVML still reports comes back at once."""
     boot = identity.boot_id()
     host.kernel_log.seen()
-    with host.noting:
+    with host.memory(HealthMemory).ledger_lock:
         stored = load()
         state.update(fabric_run=fabric.fabric_run() if kernel.has_loaded("nvidia") else None)
         kept = tuple(each for each in stored.faults if each.boot_id != boot)

@@ -1,10 +1,13 @@
 """What the agent may still look at during a pause, in which the operator may reset the GPUs."""
 
 from nodeagent.engine.step import Waiting
+from nodeagent.model.status import PAUSED_PREFIX
 from nodeagent.nvidia.nvml.gpu_reset import PERSISTENCED
 from nodeagent.system.units import systemd
 
-NOT_ASKED = Waiting(f"paused: the GPUs are not asked while {PERSISTENCED} is stopped", poll=5)
+NOT_ASKED = Waiting(
+    f"{PAUSED_PREFIX}the GPUs are not asked while {PERSISTENCED} is stopped", poll=5, for_pause=True
+)
 
 
 def may_open_gpus() -> bool:

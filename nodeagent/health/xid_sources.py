@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from nodeagent.config.schema import Health
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model.errors import Cause
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.nvidia.kernel import follower
 
 
 @dataclass(frozen=True, kw_only=True)
 class NvmlEventsHeard(HostStep):
+    id: str = "xid-sources"
+    summary: str = "Xid sources"
+    milestone: Milestone = "none"
     settings: Health
     cause = Cause.HEALTH_UNKNOWN
     interval = 60

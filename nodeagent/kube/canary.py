@@ -27,7 +27,7 @@ _OWN_NAMESPACE, _NODES_NAMESPACE, _CONTAINER_EXITED, _SANDBOX_READY = 1, 2, 2, 0
 _NAMESPACES = field(1, _NODES_NAMESPACE) + field(2, _OWN_NAMESPACE)
 # It may use only the shell's built-in commands. Its arguments are the device nodes to open.
 _SCRIPT = """\
-for node in /dev/nvidia* /dev/nvidia*/* /dev/gdrdrv; do [ -c "$node" ] && echo "canary device $node"; done
+for node in /dev/* /dev/nvidia*/*; do [ -c "$node" ] && echo "canary device $node"; done
 for node; do [ -c "$node" ] && (: <> "$node") && echo "canary opened $node"; done
 while read -r _ _ _ _ place _; do
     case $place in

@@ -18,12 +18,6 @@ class Grant:
     cdi_devices: tuple[str, ...] = ()
     handler: str = ""  # The runtime that the pod must ask for by a RuntimeClass, if any.
 
-    @property
-    def has_imex_channel(self) -> bool:
-        return "NVIDIA_IMEX_CHANNELS" in self.variables or any(
-            "/imex-channel=" in n for n in self.cdi_devices
-        )
-
 
 def parse(answer: bytes) -> Grant:
     """Reads a device plugin's AllocateResponse for one container. Raises `grpc.CallFailed`."""

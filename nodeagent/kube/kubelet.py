@@ -217,6 +217,11 @@ def find() -> Kubelet | None:
     return None
 
 
+def places() -> tuple[Machine, ...]:
+    """Everywhere that kubelet and its plugins may run now."""
+    return (HOST, *flex.running())
+
+
 def startup() -> Startup | None:
     """Of the kubelet that runs, or else of the one that is installed."""
     running = find()

@@ -78,14 +78,3 @@ def serving() -> tuple[Kubelet, Plugin] | None:
 
 def pods_using_gpus(running: Kubelet, plugin: Plugin) -> list[str]:
     return running.pods_with_gpus(devices=not plugin.driver, claims=plugin.driver)
-
-
-COMPUTE_DOMAINS = Plugin(
-    "compute-domain plugin",
-    "dra-driver-nvidia-compute-domain",
-    "compute-domain-kubelet-plugin",
-    Cause.COMPUTE_DOMAINS_FAILED,
-    "compute-domain.nvidia.com",
-    ("compute-domain-daemon-config.tmpl.cfg",),
-)
-PLUGINS = (*ALLOCATORS, COMPUTE_DOMAINS)

@@ -77,6 +77,11 @@ class Driver:
             return self.loaded if self.loaded.kind else self.on_disk or self.loaded
         return (self.on_disk or self.loaded) if self.library else None
 
+    @property
+    def is_mismatched(self) -> bool:
+        """Whether the loaded module and the library are of different versions, so that NVML cannot start."""
+        return self.loaded is not None and self.library not in (None, self.loaded.version)
+
     def __str__(self) -> str:
         loaded, on_disk = (module.version if module else "none" for module in (self.loaded, self.on_disk))
         return f"loaded {loaded} · on disk {on_disk} · library {self.library or 'none'}"

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from nodeagent.model.errors import Failure
 
+FABRIC_UNSUPPORTED, FABRIC_COMPLETED = 0, 3  # Two of NVML's fabric states.
+
 
 class Trouble(Struct, frozen=True):
     """The driver has answered with an error, or not in time, and has given no good answer since."""
@@ -64,7 +66,8 @@ class Gpu(Struct, frozen=True):
     @property
     def is_off_fabric(self) -> bool:
         """Whether it has a fabric to join, and has not joined it."""
-        return self.fabric_state not in (0, 3) or bool(self.fabric_status)
+        has_joined = self.fabric_state == FABRIC_COMPLETED and not self.fabric_status
+        return self.fabric_state != FABRIC_UNSUPPORTED and not has_joined
 
     @property
     def devices(self) -> set[str]:

@@ -9,6 +9,18 @@ State = Literal[
     "starting", "waiting", "ready", "degraded", "failed", "reboot-required", "paused", "no-gpu", "stopped"
 ]
 StepState = Literal["pending", "running", "waiting", "done", "warning", "degraded", "failed"]
+# What a step is for, so that nothing has to know another subject's step ids. Most steps have no role.
+Role = Literal[
+    "size",  # Asks for the VM size, on which the plan may depend.
+    "install",  # Puts the driver in place.
+    "cuda",  # Shows that CUDA starts.
+    "kubelet",  # Waits for kubelet.
+    "allocator",  # Hands a GPU to a container.
+    "foreign-allocator",  # Waits for a plugin that somebody else runs.
+    "health",  # Reports the GPUs' faults.
+    "configuration",  # Reports a configuration that is refused.
+]
+PAUSED_PREFIX = "paused: "  # Of the message of a step that a pause holds.
 PASSED: tuple[StepState, ...] = ("done", "warning", "degraded")
 
 
@@ -28,6 +40,8 @@ class StepStatus(TypedDict):
     seconds: float
     message: str
     error: ErrorDocument | None
+    role: Role | None
+    heldByPause: bool
 
 
 class PendingChange(TypedDict):

@@ -1,20 +1,21 @@
 """Which of the NVIDIA cards on the bus the agent leaves alone, each with its reason."""
 
-from nodeagent.azure import sizes
-from nodeagent.config.schema import Config
+from nodeagent.config.schema import Config, SizeRule
 from nodeagent.model.facts import Facts, Module, PciDevice, branch_of, pci_address
 from nodeagent.nvidia import gpu_table
 from nodeagent.nvidia.driver import choice
 from nodeagent.nvidia.hardware import UNANNOUNCED, Hardware
 
-_BY_OPERATOR = "ignoreGpus names it"
+
+def _named(config: Config) -> set[str]:
+    return {pci_address(text) for text in config.ignore_gpus}
 
 
 def ignored(config: Config, facts: Facts) -> dict[str, str]:
     """The reasons by PCI address: the cards in `ignoreGpus`, and old ones that would hold the rest back."""
-    named = {pci_address(text) for text in config.ignore_gpus}
+    named = _named(config)
     present = facts.gpus or ()
-    reasons = {card.address: _BY_OPERATOR for card in present if card.address in named}
+    reasons = {card.address: "ignoreGpus names it" for card in present if card.address in named}
     rest = [card for card in present if card.address not in named and not card.reserved]
     return reasons | _too_old(config, facts, rest)
 
@@ -57,7 +58,7 @@ def warnings(config: Config, facts: Facts, reasons: dict[str, str]) -> list[str]
                 "offer it to pods, and nothing watches its health; to hide it, run "
                 f"`driverctl set-override {card.address} pci-stub` on a drained node"
             )
-        elif reasons[card.address] != _BY_OPERATOR:
+        elif card.address not in _named(config):
             found.append(
                 f"{card.address} is left out: {reasons[card.address]}; "
                 "put its address in ignoreGpus to end this warning"
@@ -69,9 +70,9 @@ def warnings(config: Config, facts: Facts, reasons: dict[str, str]) -> list[str]
     return found
 
 
-def survey(config: Config, facts: Facts) -> Hardware:
+def survey(config: Config, facts: Facts, family: SizeRule | None, expected: int | None) -> Hardware:
+    """Put the bus together with what the VM's size promises: its family, and its number of GPUs."""
     sku = config.sku or facts.size
-    family, expected = sizes.size(config, sku) if sku else (None, None)
     promised_by = sku or ""
     if config.expected_gpus is not None:
         expected, promised_by = config.expected_gpus, "expectedGpus"

@@ -29,8 +29,11 @@ class CudaStarts(HostStep):
     which it passes stays ready.
     """
 
+    id: str = "cuda"
+    summary: str = "CUDA"
     has_fabric: bool
     nvml_seconds: float
+    role = "cuda"
     cause = Cause.CUDA_INIT_FAILED
     watches = (HARDWARE, FABRIC_MANAGER, events.STATE)
     repairs = False

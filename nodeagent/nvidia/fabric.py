@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.events import EVIDENCE
+from nodeagent.model.gpus import FABRIC_COMPLETED, FABRIC_UNSUPPORTED
 from nodeagent.nvidia.host import NVML_INTERVAL, Host, HostStep
 from nodeagent.system import kernel, processes
 from nodeagent.system.stored import state
 from nodeagent.system.units import systemd
 
 FABRIC_MANAGER = "nvidia-fabricmanager.service"
-_UNSUPPORTED, _COMPLETED = 0, 3
 
 
 def fabric_run() -> str | None:
@@ -62,6 +62,8 @@ def outage() -> Failure | None:
 
 @dataclass(frozen=True, kw_only=True)
 class FabricTrained(HostStep):
+    id: str = "fabric"
+    summary: str = "NVLink fabric"
     managed: bool  # On GB200 and GB300, fabric manager runs on the switch trays.
     patience: float
     nvml_seconds: float
@@ -74,13 +76,15 @@ class FabricTrained(HostStep):
             return Drifted(f"{FABRIC_MANAGER} is not running")
         if self.managed and (failure := frozen()):
             return held(failure)
-        gpus = [gpu for gpu in host.nvml.survey(self.nvml_seconds).gpus if gpu.fabric_state != _UNSUPPORTED]
+        gpus = [
+            gpu for gpu in host.nvml.survey(self.nvml_seconds).gpus if gpu.fabric_state != FABRIC_UNSUPPORTED
+        ]
         if not gpus:
             return Fine("these GPUs do not report a fabric state, so cuInit decides")
-        if bad := [gpu for gpu in gpus if gpu.fabric_state == _COMPLETED and gpu.fabric_status]:
+        if bad := [gpu for gpu in gpus if gpu.fabric_state == FABRIC_COMPLETED and gpu.fabric_status]:
             why = f"{bad[0].address} ended its training with status {bad[0].fabric_status}"
             raise Failure(Cause.FABRIC_NOT_READY, why)
-        if training := [gpu.address for gpu in gpus if gpu.fabric_state != _COMPLETED]:
+        if training := [gpu.address for gpu in gpus if gpu.fabric_state != FABRIC_COMPLETED]:
             why = f"after {self.patience:g} s, {len(training)} of {len(gpus)} GPUs have not joined it"
             then = Failure(Cause.FABRIC_NOT_READY, f"{why}: {', '.join(training)}")
             return Waiting("waiting for the fabric to train", patience=self.patience, then=then, poll=0.5)
@@ -93,6 +97,8 @@ class FabricTrained(HostStep):
 
 @dataclass(frozen=True, kw_only=True)
 class FabricManagerOff(HostStep):
+    id: str = "fabric"
+    summary: str = "fabric manager off"
     cause = Cause.FABRIC_MANAGER_FAILED
     watches = (FABRIC_MANAGER,)
 

@@ -6,7 +6,7 @@ Enabling the daemons themselves would also start them at the agent's boots, befo
 from dataclasses import dataclass
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
-from nodeagent.kube.plugins import PLUGINS
+from nodeagent.kube.plugins import Plugin
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause
 from nodeagent.model.status import Milestone
@@ -47,6 +47,7 @@ class DaemonsOutlastAgent(HostStep):
     milestone: Milestone = "none"
     fabric_manager: bool
     licence: bool
+    plugins: tuple[Plugin, ...]  # They start after the daemons.
     cause = Cause.FILE_ACCESS_FAILED
     repairs = False
 
@@ -58,7 +59,7 @@ class DaemonsOutlastAgent(HostStep):
             actions.append(("restart", GRIDD))  # Its own installer may have enabled it.
         return _UNIT.format(
             agent=_WANTED / paths.SERVICE,
-            plugins=" ".join(plugin.unit for plugin in PLUGINS),
+            plugins=" ".join(plugin.unit for plugin in self.plugins),
             probe=systemd.command_line(programs.find("nvidia-smi") or "/usr/bin/nvidia-smi", "-L"),
             commands="\n".join(f"ExecStart=-systemctl {verb} {unit}" for verb, unit in actions),
         )

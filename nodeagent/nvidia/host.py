@@ -1,52 +1,69 @@
-"""Check and apply, one module for each subject."""
+"""What the steps of one daemon share, and what the commands may ask of a step beside check and apply."""
 
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar, cast
 
-from nodeagent.config.schema import TimeSlicing
 from nodeagent.engine.memory import Memory
 from nodeagent.engine.step import Step
-from nodeagent.health.ruling import Ruling, SecondLook
-from nodeagent.kube.kubelet import Kubelet
-from nodeagent.model.errors import Failure
+from nodeagent.model.errors import Cause
 from nodeagent.nvidia.kernel.follower import Follower
 from nodeagent.nvidia.nvml.probe import Nvml
+from nodeagent.system.packages.contract import Manager, Transaction
 
 NVML_INTERVAL = 300  # What NVML knows can change with no event, so its steps look more often than the rest.
+
+M = TypeVar("M", bound=Memory)
 
 
 @dataclass
 class Host:
-    """What the steps of one daemon share."""
-
     nvml: Nvml = field(default_factory=Nvml)
     kernel_log: Follower = field(default_factory=Follower)
     clock: Callable[[], float] = time.monotonic
-    ruling: Ruling = field(default_factory=Ruling)  # The latest, which the health step makes.
-    second_look: SecondLook = field(default_factory=SecondLook)
-    was_paused: bool = False  # At the last look for outages.
-    noting: threading.Lock = field(default_factory=threading.Lock)
-    rejected: dict[object, str] = field(default_factory=dict)  # Changes that were tried and taken back.
-    given_up: dict[object, Failure] = field(default_factory=dict)  # Likewise, but only until `start`.
-    # Why a new allocator cannot take over yet, by its unit and the step that has failed.
-    switch_obstacles: dict[tuple[str, str], Failure] = field(default_factory=dict)
-    # The kubelet that last had devices from each plugin, by the plugin's unit.
-    last_served: dict[str, Kubelet] = field(default_factory=dict)
-    # What each DRA driver had published: on what occasion, for how long that is trusted, and its devices.
-    slices: dict[str, tuple[object, float, set[str]]] = field(default_factory=dict)
-    # The compute-domain kubeconfig that last worked: its mtime, and until when that is trusted.
-    credential: tuple[int, float] | None = None
-    trials: Memory = field(default_factory=Memory)  # What test containers have shown.
-    time_slicing: TimeSlicing | None = None  # As it is served, which may lag behind the configuration.
+    _memories: dict[type[Memory], Memory] = field(default_factory=dict, init=False)
+
+    def memory(self, kind: type[M]) -> M:
+        """This daemon's one memory of that kind, which is made at its first use."""
+        if kind not in self._memories:
+            self._memories.setdefault(kind, kind())  # Another step's thread may just have made it.
+        return cast(M, self._memories[kind])
 
     def start_over(self) -> None:
         self.nvml.start_over()
-        self.given_up.clear()
-        self.slices.clear()
-        self.trials.expire()
-        self.credential = None
+        for memory in list(self._memories.values()):
+            memory.start_over()
 
 
-HostStep = Step[Host]
+@dataclass(frozen=True, kw_only=True)
+class PendingInstall:
+    """A package transaction that a step has yet to make, for `preflight` to rehearse."""
+
+    manager: Manager
+    rehearse: Callable[[], Transaction]  # Changes nothing, and raises what the install would meet.
+    follows_driver: bool = False  # Whether its version is the installed driver's, so that one must be there.
+    is_of_driver: bool = False
+    warns_with: Cause | None = None  # Set where the node becomes ready without it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostStep(Step[Host]):
+    """A step on a GPU host. Only a step that brings software needs any of these methods."""
+
+    def for_image(self) -> "HostStep | None":
+        """What `bake` runs for this step, on a builder with no GPU."""
+        return None
+
+    def refuse_if_absent(self) -> None:
+        """Raise Failure for software that is missing, and that the agent has no way to install."""
+
+    def rehearse_download(self) -> None:
+        """Raise the Failure that a download would meet, as far as the host shows it. Changes nothing."""
+
+    def pending_install(self) -> PendingInstall | None:
+        return None
+
+    def supplies_driver_packages(self) -> bool:
+        """Whether it is about to bring what the driver's install needs, which cannot be rehearsed before."""
+        return False

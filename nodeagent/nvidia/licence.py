@@ -17,6 +17,8 @@ GRIDD = "nvidia-gridd.service"
 class Licensed(HostStep):
     """An unlicensed vGPU passes every other check, and slows to nothing later."""
 
+    id: str = "licence"
+    summary: str = "GRID licence"
     patience: float
     nvml_seconds: float
     cause = Cause.UNLICENSED

@@ -4,7 +4,7 @@ import os
 import pwd
 from dataclasses import dataclass
 
-from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
+from nodeagent.engine.step import Drifted, Fine, Seen, Verdict, Waiting
 from nodeagent.kube import plugins
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
@@ -54,6 +54,8 @@ def _user_flags() -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class PersistenceOn(HostStep):
+    id: str = "persistence"
+    summary: str = "persistence mode"
     owns_unit: bool  # The unit of an adopted driver is left as it is, and the mode is set through NVML.
     nvml_seconds: float
     cause = Cause.NVML_FAILED
@@ -106,7 +108,7 @@ class PersistenceOn(HostStep):
             raise Failure(Cause.GPU_LOST, f"{addresses or 'a GPU'}: NVML: {survey.lost[0]}")
         if off := [gpu.address for gpu in survey.gpus if not gpu.persistent]:
             return Drifted(f"persistence mode is off on {len(off)} of {len(survey.gpus)} GPUs")
-        seen = {"driver": len(survey.gpus)}
+        seen = Seen(driver_gpus=len(survey.gpus))
         if silent and len(survey.gpus) < len(wanted):
             failure = first_cause.of_missing_gpus(silent, len(survey.gpus))
             # Each probe makes the driver try the missing GPUs again, which is slow.

@@ -1,4 +1,4 @@
-"""What machine this is, and whether all of it is there."""
+"""Whether the PCI bus has all the GPUs that it should."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ def shortfall(count: int, expected: int | None, promised_by: str) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class GpusPresent(HostStep):
+    id: str = "gpus"
+    summary: str = "GPUs on the PCI bus"
     expected: int | None
     promised_by: str
     patience: float

@@ -1,16 +1,24 @@
-"""What the read-only commands plan from."""
+"""The configuration that a command goes by."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
+from nodeagent.azure import cse
 from nodeagent.config.schema import Config
 from nodeagent.model import terminal
 from nodeagent.model.errors import Failure
 from nodeagent.system import configfiles, files
+from nodeagent.system.configfiles import Loaded
+
+
+def load(main: Path | None, root: Path | None, from_cse: bool) -> Loaded:
+    """The configuration's files. With `from_cse`, the variables of AgentBaker's CSE count as one of them."""
+    return configfiles.load(main, root, cse.text_of(os.environ) if from_cse else None)
 
 
 def configuration(main: Path | None, root: Path | None, from_cse: bool = False) -> Config:
-    loaded = configfiles.load(main, root, from_cse)
+    loaded = load(main, root, from_cse)
     for path in loaded.hidden:
         terminal.say(f"warning: only root may read {path}, so its settings are left out")
     return loaded.config

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from nodeagent.azure import aks
 from nodeagent.config.schema import Cluster, TimeSlicing
 from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.retry import pause_after
-from nodeagent.features.mig import layouts
 from nodeagent.kube import kubelet
 from nodeagent.kube.kubeconfig import Kubeconfig, Unreachable
 from nodeagent.model.errors import Cause, Failure
@@ -18,7 +18,7 @@ from nodeagent.model.log import log_failure
 from nodeagent.model.status import Status
 from nodeagent.outputs import node
 from nodeagent.outputs.labels import Board, labels
-from nodeagent.plan.planner import Plan
+from nodeagent.plan.plan import Plan
 from nodeagent.system import pci_bus
 
 _LOOK_SECONDS = 5  # For a kubelet that has come or restarted, which costs the cluster nothing.
@@ -32,7 +32,7 @@ _RESEND_SECONDS = 4  # The first pause before a part that the server did not tak
 
 def labels_of(plan: Plan, survey: Survey | None, slicing: TimeSlicing | None) -> dict[str, str] | None:
     config = plan.config
-    found = {node.AKS_LABEL: "enabled"} if plan.managed_by_aks else {}
+    found = {node.AKS_LABEL: "enabled"} if aks.is_managed_by_aks(config) else {}
     if not config.cluster.labels:
         return found
     if not survey or (slicing is None and config.device_plugin.time_slicing.replicas > 1):
@@ -43,7 +43,7 @@ def labels_of(plan: Plan, survey: Survey | None, slicing: TimeSlicing | None) ->
         frozenset(map(pci_bus.pci_class, addresses)),
         next(filter(None, map(pci_bus.vgpu_host, addresses[:1])), None),
     )
-    strategy = layouts.strategy(config.mig, survey)
+    strategy = plan.slice_strategy(survey)
     return found | labels(survey, board, strategy, slicing or TimeSlicing())
 
 

@@ -1,18 +1,16 @@
 """All who hear of the status: its file, the metrics, systemd, kured, AKS's telemetry and the cluster."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 from nodeagent.config.schema import Config
-from nodeagent.daemon.planning import Work
-from nodeagent.engine.progress import Progress
 from nodeagent.health.ruling import Ruling
 from nodeagent.model.errors import Cause, Failure, Severity
 from nodeagent.model.log import log_failure
-from nodeagent.model.status import PASSED, Status
-from nodeagent.nvidia.host import Host
-from nodeagent.outputs import cluster, metrics, node
-from nodeagent.outputs.reboot_sentinel import reboot_wanted, signal
+from nodeagent.model.status import Status
+from nodeagent.outputs import cluster, metrics, node, reboot_sentinel
+from nodeagent.outputs.reboot_sentinel import reboot_wanted
+from nodeagent.outputs.report import Report
 from nodeagent.outputs.telemetry import Telemetry
 from nodeagent.system.stored import statusfile
 
@@ -28,9 +26,8 @@ def cordon_wanted(config: Config, ruling: Ruling, status: Status) -> bool | None
 
 class Outputs:
     def __init__(
-        self, host: Host, reporter: cluster.Reporter, wake: Callable[[], None], show: Callable[[str], None]
+        self, reporter: cluster.Reporter, wake: Callable[[], None], show: Callable[[str], None]
     ) -> None:
-        self._host = host
         self._reporter = reporter
         self._wake = wake
         self._show = show
@@ -45,32 +42,25 @@ class Outputs:
         warning = self._reporter.warning
         return self._failing | ({"cluster": warning} if warning else {})
 
-    def publish(
-        self, work: Work, status: Status, progress: Sequence[Progress], troubles: Mapping[str, Failure]
-    ) -> float:
-        """Returns when it must be called again, so that the status does not expire."""
-        config, now = work.config, self._host.clock()
-        failures = {entry.step.id: entry.error for entry in progress if entry.error} | dict(troubles)
-        warnings = {step: each for step, each in failures.items() if each.severity in ("pending", "warning")}
-
+    def publish(self, report: Report) -> float:
+        """Return when this must be called again, so that the status does not expire."""
+        config, status, now = report.config, report.status, report.now
         period = now // statusfile.RENEW_SECONDS
         self._write("status", (status, period), lambda: statusfile.publish(status, now), "degraded")
         line = f"{status['state']}: {status['conditions'][0]['message']}"
         self._write("systemd", line, lambda: self._show(line))
-
-        repairs = {entry.step.id: entry.repaired for entry in progress}
-        counts = metrics.Counts(repairs, self._host.kernel_log.counts(), warnings)
+        repairs = {entry.step.id: entry.repaired for entry in report.progress}
+        counts = metrics.Counts(repairs, report.xid_counts, report.warnings)
         # New counts of the same Xids wait for the next minute, so that a flood costs no writes.
         occasion = config, status, repairs, set(counts.xids), now // _METRICS_SECONDS
         self._write("metrics", occasion, lambda: metrics.publish(config, status, counts))
-
         # On a host with no GPUs to watch there is no ruling, and no reason for a reboot.
-        reboot = False if status["state"] == "no-gpu" else reboot_wanted(self._host.ruling, progress)
+        reboot = False if status["state"] == "no-gpu" else reboot_wanted(report.ruling, report.progress)
         if reboot is not None:
-            self._write("reboot", (reboot, config.reboot), lambda: signal(config, reboot))
+            self._write("reboot", (reboot, config.reboot), lambda: reboot_sentinel.signal(config, reboot))
         if config.aks.enabled:
             self._telemetry.record(status)
-        self._tell_cluster(work, status, progress, warnings)
+        self._tell_cluster(report)
         return (period + 1) * statusfile.RENEW_SECONDS
 
     def take_leave(self, config: Config, status: Status) -> None:
@@ -99,34 +89,31 @@ class Outputs:
         if was_failing != (name in self._failing):
             self._wake()  # The status changes with it.
 
-    def _labels(self, work: Work, status: Status, progress: Sequence[Progress]) -> dict[str, str] | None:
-        plan, slicing = work.plan, self._host.time_slicing
+    def _labels(self, report: Report) -> dict[str, str] | None:
+        plan, slicing = report.plan, report.time_slicing
         # A survey from before CUDA works may be of a layout that is about to go.
-        works = any(entry.step.id == "cuda" and entry.state in PASSED for entry in progress)
-        survey = self._host.nvml.last if works else None
+        survey = report.survey if report.cuda_works else None
         if (basis := (plan and plan.config, survey, slicing)) != self._labelled[0]:
             self._labelled = basis, cluster.labels_of(plan, survey, slicing) if plan else None
-        labels, change = self._labelled[1], status["pendingChange"]
+        labels, change = self._labelled[1], report.status["pendingChange"]
         waits_for_drain = change and change["error"] and change["error"]["code"] == Cause.GPUS_BUSY.code
-        if labels is not None and waits_for_drain and work.config.cluster.labels:
+        if labels is not None and waits_for_drain and report.config.cluster.labels:
             return labels | {node.MAINTENANCE_LABEL: "pending"}
         return labels
 
-    def _tell_cluster(
-        self, work: Work, status: Status, progress: Sequence[Progress], warnings: Mapping[str, Failure]
-    ) -> None:
-        config = work.config
+    def _tell_cluster(self, report: Report) -> None:
+        config, status = report.config, report.status
         if status["state"] == "no-gpu":
             may_have_told = status["gpus"]["pci"] or self._has_told
             return self._reporter.tell(config.kubelet, node.NOTHING if may_have_told else None)
-        if not (work.plan or status["error"] or self._has_told):
+        if not (report.plan or status["error"] or self._has_told):
             return None  # The size may yet show that there are no GPUs.
         self._has_told = True
         news = node.News(
             config.cluster,
-            self._labels(work, status, progress),
+            self._labels(report),
             *node.condition_of(status),
-            cordon=cordon_wanted(config, self._host.ruling, status),
-            warnings=node.warnings_of(each for step, each in warnings.items() if step != "cluster"),
+            cordon=cordon_wanted(config, report.ruling, status),
+            warnings=node.warnings_of(each for step, each in report.warnings.items() if step != "cluster"),
         )
         self._reporter.tell(config.kubelet, news)

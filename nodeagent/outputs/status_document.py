@@ -1,6 +1,7 @@
 """From the plan and the steps' progress to the status document. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from nodeagent.engine.progress import Progress
 from nodeagent.model.errors import Cause, Failure, printable
@@ -17,7 +18,9 @@ from nodeagent.model.status import (
     reason_of,
     steps_of,
 )
-from nodeagent.plan.planner import Plan
+from nodeagent.plan.plan import Plan
+
+T = TypeVar("T")
 
 _UNCOUNTED = ("pending", "degraded", "warning")
 _LESSER = ("pending", "warning")
@@ -32,6 +35,34 @@ def _step(entry: Progress) -> StepStatus:
         "seconds": round(entry.seconds, 1),
         "message": entry.message,
         "error": entry.error.document() if entry.error else None,
+        "role": entry.step.role,
+        "heldByPause": entry.state == "waiting" and entry.held_by_pause,
+    }
+
+
+def _latest(figures: Iterable[T | None]) -> T | None:
+    """The figure of the last step that has one."""
+    known = [figure for figure in figures if figure is not None]
+    return known[-1] if known else None
+
+
+def _gpu_counts(
+    plan: Plan, progress: Sequence[Progress], allocator: Progress | None
+) -> dict[str, int | None]:
+    """A count is unknown while the step that makes it cannot be reached, which is not the same as none."""
+    is_loaded = plan.facts.driver.loaded is not None
+    driver = _latest(entry.seen.driver_gpus for entry in progress)
+    if driver is None and not is_loaded:
+        driver = 0
+    advertised = _latest(entry.seen.advertised_gpus for entry in progress)
+    is_unreached = plan.hardware.kinds and is_loaded and allocator and allocator.state in _UNCOUNTED
+    if advertised is None and not is_unreached:
+        advertised = 0
+    return {
+        "expected": plan.hardware.expected,
+        "pci": len(plan.facts.gpus or ()),
+        "driver": driver,
+        "advertised": advertised,
     }
 
 
@@ -78,7 +109,7 @@ def _condition(
     return {"type": kind, "status": truth, "reason": reason, "message": message, "lastTransitionTime": since}
 
 
-def report(
+def status_of(
     plan: Plan | None,
     progress: Sequence[Progress],
     troubles: Sequence[Failure],
@@ -96,25 +127,18 @@ def report(
     summing_up = [entry for entry in progress if entry.step.sums_up and entry.step.milestone != "none"]
     allocator = summing_up[-1] if summing_up else None
     if plan:
-        facts, seen = plan.facts, {key: value for entry in progress for key, value in entry.seen.items()}
+        facts = plan.facts
         status["sku"], status["allocator"] = plan.hardware.sku, plan.allocator
         # The story waits for IMDS's first answer or failure, so that it is told once.
-        if not any(entry.step.id == "vm-size" and entry.state not in PASSED for entry in progress):
+        if not any(entry.step.role == "size" and entry.state not in PASSED for entry in progress):
             status["story"] = [printable(line) for line in plan.story()]
         status["warnings"] += map(printable, plan.warnings)
-        status["gpus"] |= {"expected": plan.hardware.expected, "pci": len(facts.gpus or ())}
-        # Unknown while the step that counts them cannot be reached, which is not the same as none.
-        no_driver = None if facts.driver.loaded else 0
-        unreached = (
-            plan.hardware.kinds and facts.driver.loaded and allocator and allocator.state in _UNCOUNTED
-        )
-        for key, otherwise in (("driver", no_driver), ("advertised", None if unreached else 0)):
-            status["gpus"][key] = int(seen[key]) if key in seen else otherwise
+        status["gpus"] = _gpu_counts(plan, progress, allocator)
         status["versions"] = {
             "image": printable(facts.system.title),
             "kernel": facts.kernel,
             "driver": facts.driver.loaded.version if facts.driver.loaded else None,
-            "containerd": str(seen["containerd"]) if "containerd" in seen else None,
+            "containerd": _latest(entry.seen.containerd_version for entry in progress),
         }
     status["state"] = _state(status, plan)
     status["conditions"] = [

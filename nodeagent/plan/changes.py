@@ -6,17 +6,18 @@ step ends by writing the record that `nodeagent upgrade` writes, so both take on
 
 from dataclasses import dataclass, replace
 
+from nodeagent.config.rules import needs_open_module
 from nodeagent.config.schema import Config
 from nodeagent.model.errors import Failure
 from nodeagent.model.facts import Facts, Release, Upgrade, satisfies
 from nodeagent.nvidia.driver import sources
 from nodeagent.nvidia.driver.change.staging import Download
 from nodeagent.nvidia.driver.change.steps import DriverOverridden, DriverStaged, RolledBack, SwapBegun
-from nodeagent.nvidia.driver.choice import DriverChoice, choose_driver, choose_fabric
-from nodeagent.nvidia.driver.software import Software
+from nodeagent.nvidia.driver.choice import DriverChoice
+from nodeagent.nvidia.driver.steps import driver_sources
 from nodeagent.nvidia.hardware import Hardware
 from nodeagent.nvidia.host import HostStep
-from nodeagent.plan import inputs
+from nodeagent.plan import decide, features, inputs
 
 
 @dataclass(frozen=True)
@@ -42,25 +43,18 @@ def download(config: Config, facts: Facts, hardware: Hardware, record: Upgrade, 
     is_the_os_own = record.untagged is not None and satisfies(record.untagged, wanted)
     target = Release(wanted, None if is_the_os_own else wanted)
 
-    def installs(config: Config, release: Release) -> tuple[HostStep, ...]:
-        seen = replace(facts, upgrade=Upgrade(now=release, phase="done"))
-        fabric = choose_fabric(config, seen, hardware).enabled
-        return Software(config, seen, hardware, _choice(config, seen, hardware), fabric, None).driver_steps(
-            ""
-        )
-
+    # The steps are planned as if the node's record named the target already.
+    upgraded = replace(facts, upgrade=Upgrade(now=target, phase="done"))
+    driver = decide.driver(config, upgraded, hardware)
+    decisions = decide.decisions(config, upgraded, hardware, driver, plugin=None)
     old = record.now
     return Download(
         target=target,
         old=old,
-        installs=installs(config, target),
+        sources=tuple(driver_sources(decisions)),
         old_runfile=sources.runfile(config, old.driver),
         spared=frozenset(each.driver for each in (record.previous, record.staged) if each),
     )
-
-
-def _choice(config: Config, facts: Facts, hardware: Hardware) -> DriverChoice:
-    return sources.with_source(config, facts, hardware.kinds, choose_driver(config, facts, hardware))
 
 
 def _choice_of_old(
@@ -70,11 +64,11 @@ def _choice_of_old(
     if (target.flavor == "grid") != facts.driver.grid:
         return None
     try:
-        old = _choice(config, facts, hardware)
+        old = decide.driver(config, facts, hardware)
     except Failure:  # These GPUs cannot run it, as after a resize.
         return None
-    breaks_gds = config.gds.enabled and old.module == "proprietary"
-    return old if old.found and not breaks_gds else None
+    lacks_open_module = needs_open_module(config) and old.module == "proprietary"
+    return old if old.found and not lacks_open_module else None
 
 
 def version_reason(record: Upgrade) -> str:
@@ -118,6 +112,7 @@ def _preparation(
             record=record,
             target=replace(record.staged, module=target.module),
             needs_reboot=facts.azure and bool(facts.switches),
+            users=features.DRIVER_USERS,
         )
     return DriverStaged(
         record=record,

@@ -1,343 +1,178 @@
-"""The steps that carry out the decisions, and their order."""
+"""Wires the subjects' steps and the features' steps into one graph."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from nodeagent.allocators import switch
-from nodeagent.allocators.device_plugin import DevicePluginServes
-from nodeagent.allocators.dra import DraDriverServes, DraServed
-from nodeagent.allocators.exclusive import OneAllocator
-from nodeagent.allocators.flex_machine import IMEX_VARIABLE, MachineFits
-from nodeagent.allocators.foreign import GpusListed
-from nodeagent.allocators.injection.canary import CanarySeesGpu
-from nodeagent.allocators.injection.fit import InjectionFits
-from nodeagent.allocators.injection.isolation import GpusIsolated
+from nodeagent.allocators import plugin_sources
+from nodeagent.allocators import steps as allocator_steps
+from nodeagent.allocators.dra import DraServed
 from nodeagent.allocators.injection.runtime import ContainerdRuntime
-from nodeagent.allocators.injection.strategy import Wishes
-from nodeagent.allocators.kubelet_ready import KubeletListens
-from nodeagent.azure.size_lookup import SizeKnown, settled_without_imds
-from nodeagent.config.schema import Config, Mig
-from nodeagent.features.dcgm.services import DCGM, EXPORTER
-from nodeagent.features.gpudirect.drivers import GDRCOPY, GDS, RDMA, ExtraDrivers
-from nodeagent.features.imex.channel import ChannelMade
-from nodeagent.features.imex.compute_domains import ComputeDomainsServe
-from nodeagent.features.imex.host_daemon import IMEX, HostImexMasked, HostImexRuns
-from nodeagent.features.mig.partition import MigLayout
-from nodeagent.features.withdrawal import Withdrawn
-from nodeagent.kube.plugins import COMPUTE_DOMAINS, DEVICE_PLUGIN, DRA_DRIVER, Plugin
-from nodeagent.model.facts import Facts
+from nodeagent.allocators.steps import Demands
+from nodeagent.allocators.withhold import Healthy
+from nodeagent.azure import aks, size_lookup
+from nodeagent.config.schema import Config
+from nodeagent.features.contract import Anchors, Feature, Part, Slot
+from nodeagent.features.withdrawal import withdrawals
+from nodeagent.health.nvml_watch import NvmlWatched
+from nodeagent.health.xid_sources import NvmlEventsHeard
+from nodeagent.nvidia import steps as nvidia_steps
 from nodeagent.nvidia.container.cdi import CdiSpec
 from nodeagent.nvidia.cuda import CudaStarts
+from nodeagent.nvidia.decisions import Decisions, nvml_seconds_for
 from nodeagent.nvidia.driver.choice import DriverChoice
-from nodeagent.nvidia.driver.software import Software
-from nodeagent.nvidia.fabric import FabricManagerOff, FabricTrained
-from nodeagent.nvidia.hardware import Hardware
+from nodeagent.nvidia.driver.packages.steps import next_kernel
+from nodeagent.nvidia.driver.replacement import OldModuleOut
+from nodeagent.nvidia.driver.steps import baked_driver_steps, driver_sources
+from nodeagent.nvidia.handover import DaemonsOutlastAgent
 from nodeagent.nvidia.host import HostStep
 from nodeagent.nvidia.kernel.devices import DeviceNodes
-from nodeagent.nvidia.kernel.modules import ModuleOptions, ModulesLoaded
-from nodeagent.nvidia.kernel.nouveau import NouveauOut
-from nodeagent.nvidia.licence import Licensed
-from nodeagent.nvidia.persistence import PersistenceOn
-from nodeagent.nvidia.presence import GpusPresent
-from nodeagent.system.device_nodes import IMEX_CHANNEL
-
-Steps = tuple[HostStep, ...]
-_SETTLED_IMDS_SECONDS = 3
+from nodeagent.plan import features
 
 
-def size_step(config: Config, facts: Facts) -> HostStep:
-    optional = settled_without_imds(config, facts)
-    return SizeKnown(
-        id="vm-size",
-        summary="VM size",
-        endpoint=config.imds.endpoint,
-        optional=optional,
-        retry_seconds=_SETTLED_IMDS_SECONDS if optional else config.timeouts.imds_seconds,
+@dataclass(frozen=True)
+class Graph:
+    steps: tuple[HostStep, ...]
+    parts: dict[Feature, Part]  # A feature that is off has an empty part.
+    demands: Demands
+
+
+def watch_steps(config: Config, gpus: int) -> tuple[HostStep, ...]:
+    """The steps that the daemon runs even with no plan."""
+    health = Healthy(
+        settings=config.health,
+        cluster=config.kubelet,
+        expected_gpus=config.expected_gpus,
+        feature_warnings=features.WARNINGS,
     )
+    return health, NvmlWatched(nvml_seconds=nvml_seconds_for(config, gpus))
 
 
-def wishes_of(config: Config, plugin: Plugin | None) -> Wishes:
-    return Wishes(
-        plugin=plugin,
-        strategy=config.device_plugin.device_list_strategy,
-        may_edit=config.toolkit.enabled,
-        needs_cdi=config.dra_driver.compute_domains.enabled,
-        runtime_class=config.toolkit.runtime_class,
-    )
+def _in_turn(steps: Sequence[HostStep], after: str) -> list[HostStep]:
+    """The steps, each made to come after the one before it."""
+    chain: list[HostStep] = []
+    for step in steps:
+        chain.append(replace(step, after=(chain[-1].id if chain else after,)))
+    return chain
 
 
-def nvml_seconds_for(config: Config, gpus: int) -> int:
-    """Without persistence, each GPU adds up to 3 s to every NVML start."""
-    return config.timeouts.nvml_seconds or 20 + 5 * gpus
+def _ends(steps: Sequence[HostStep]) -> tuple[str, ...]:
+    """The ids of the steps that none of the others waits for."""
+    awaited = {name for step in steps for name in step.after}
+    return tuple(step.id for step in steps if step.id not in awaited)
 
 
-def _nvml_seconds(config: Config, hardware: Hardware) -> int:
-    return nvml_seconds_for(config, hardware.usable)
+def _in_slot(parts: Sequence[Part], slot: Slot) -> list[HostStep]:
+    return [step for part in parts for step in part.steps.get(slot, ())]
 
 
-def driver_steps(
-    config: Config,
-    facts: Facts,
-    hardware: Hardware,
-    driver: DriverChoice,
-    fabric: bool,
-    plugin: Plugin | None,
-    first: Steps,
-    installs: Steps,
-) -> Steps:
-    """Everything up to the `driver` milestone. None of it may wait for kubelet."""
-    timeouts, ours = config.timeouts, driver.source != "preinstalled"
-    immutable, kind = driver.source == "sysext", hardware.kinds[0]
-    to_load = ["nvidia", "nvidia_uvm"]
-    if ours:
-        to_load.append("nvidia_modeset")
-    if fabric and kind.fabric_manager:
-        # B200's switches are managed over InfiniBand. Without these, fabric manager finds none.
-        to_load += ["mlx5_ib", "ib_umad"]
-    nvml_seconds = _nvml_seconds(config, hardware)
-    options = kind.module_options if ours else ""
-    before_install: Steps = ()
-    if options:
-        before_install = (
-            ModuleOptions(id="driver-options", summary="module options", after=("gpus",), options=options),
-        )
-    steps: Steps = (
-        GpusPresent(
-            id="gpus",
-            summary="GPUs on the PCI bus",
-            after=tuple(step.id for step in first),
-            expected=hardware.expected,
-            promised_by=hardware.promised_by,
-            patience=timeouts.gpu_seconds,
-        ),
-        *before_install,
-        NouveauOut(
-            id="nouveau",
-            summary="nouveau kept out",
-            after=("gpus", *(step.id for step in before_install)),
-            ignored=hardware.ignored,
-            always_block=ours,
-            rebuild=not immutable,
-        ),
-        *installs,
-        ModulesLoaded(
-            id="kernel-modules",
-            summary="kernel modules",
-            after=(installs[-1].id,),
-            modules=tuple(to_load),
-            at_boot=ours and not immutable,
-            options=options,
-        ),
-    )
-
-    def then(kind: Callable[..., HostStep], id: str, summary: str, **fields: object) -> Steps:
-        return (*steps, kind(id=id, summary=summary, after=(steps[-1].id,), **fields))
-
-    if config.kubelet.flex_node:
-        # Its preflight asks for these. CUDA does not, so a driver that lacks them still serves.
-        modules = ("nvidia_modeset", "nvidia_drm")
-        steps = then(
-            ModulesLoaded,
-            "flex-modules",
-            "Flex Node's modules",
-            modules=modules,
-            at_boot=False,
-            severity="warning",
-        )
-    steps = then(DeviceNodes, "device-nodes", "device nodes")
-    steps = then(PersistenceOn, "persistence", "persistence mode", owns_unit=ours, nvml_seconds=nvml_seconds)
-    if driver.flavor == "grid":
-        steps = then(
-            Licensed, "licence", "GRID licence", patience=timeouts.licence_seconds, nvml_seconds=nvml_seconds
-        )
-    if not fabric:
-        steps = then(
-            FabricManagerOff, "fabric-off" if kind.external_fabric else "fabric", "fabric manager off"
-        )
-    if fabric or kind.external_fabric:
-        patience = timeouts.fabric_seconds
-        steps = then(
-            FabricTrained,
-            "fabric",
-            "NVLink fabric",
-            managed=fabric,
-            patience=patience,
-            nvml_seconds=nvml_seconds,
-        )
-    if config.mig.has_layout or facts.mig_by_agent:
-        steps = then(
-            MigLayout,
-            "mig",
-            "MIG layout",
-            mig=config.mig,
-            reboot=config.reboot,
-            on_aks=config.aks.enabled,
-            kubelet=config.kubelet,
-            nvml_seconds=nvml_seconds,
-        )
-    steps = then(
-        CudaStarts,
-        "cuda",
-        "CUDA",
-        retry_seconds=timeouts.fabric_seconds,
-        has_fabric=fabric,
-        nvml_seconds=nvml_seconds,
-    )
-    if not config.toolkit.enabled:
-        return steps
-    return (
-        *steps,
-        # It records the daemons' sockets, and the numbers of nodes that cuInit may have made anew.
-        CdiSpec(id="cdi", summary="CDI specification", after=("cuda",), nvml_seconds=nvml_seconds),
-        # Every container starts through the default runtime, so it is changed only over a driver that works.
-        ContainerdRuntime(
-            id="containerd",
-            summary="containerd runtime",
-            after=("cuda",),
-            wishes=wishes_of(config, plugin),
-        ),
-    )
-
-
-def extra_steps(config: Config, software: Software, installed: str) -> Steps:
-    """Before kubelet, because AKS Flex Node's machine gets only the device nodes that exist as it starts."""
-    features = {GDRCOPY: config.gdrcopy, GDS: config.gds, RDMA: config.driver.rdma}
-    enabled = tuple(extra for extra, feature in features.items() if feature.enabled)
-    steps = software.extra_steps(installed)
-    after = ("device-nodes", *(step.id for step in steps))
-    return (*steps, ExtraDrivers(id="extra-drivers", summary="extra drivers", after=after, enabled=enabled))
-
-
-def imex_steps(config: Config, software: Software, installed: str) -> Steps:
-    if config.imex.enabled:
-        channel = ChannelMade(id="imex-channel", summary="IMEX channel", after=("device-nodes",))
-        after = ("imex-package", "imex-channel", "cuda")
-        runs = HostImexRuns(id="imex", summary="IMEX", after=after, nodes=config.imex.nodes)
-        return channel, software.imex_step(installed), runs
-    if config.dra_driver.compute_domains.enabled:
-        masked = HostImexMasked(id="imex", summary="IMEX", after=("imex-package",))
-        return software.imex_step(installed), masked
-    return ()
-
-
-def withdrawals(config: Config, facts: Facts) -> Steps:
-    domains = config.dra_driver.compute_domains.enabled
-    wanted = {
-        EXPORTER.unit: config.dcgm.enabled,
-        DCGM.unit: config.dcgm.enabled,
-        IMEX: domains or config.imex.enabled,
-        COMPUTE_DOMAINS.unit: domains,
-    }
-    return tuple(
-        Withdrawn(
-            id=f"{unit.removesuffix('.service')}-off",
-            summary="no longer wanted",
-            milestone="none",
-            unit=unit,
-            kubelet=config.kubelet,
-        )
-        for unit, on in wanted.items()
-        if unit in facts.units_by_agent and not on
-    )
-
-
-def _variables(config: Config) -> tuple[str, ...]:
-    """Those by which the device plugin gives pods the extra devices."""
-    features = {"GDRCOPY_ENABLED=true": config.gdrcopy, "GDS_ENABLED=true": config.gds}
-    chosen = [variable for variable, feature in features.items() if feature.enabled]
-    if config.imex.enabled:
-        chosen.append(IMEX_VARIABLE)
-    return tuple(chosen)
-
-
-def _extra_nodes(config: Config) -> tuple[str, ...]:
-    """The device nodes that the device plugin is to give pods with every GPU."""
-    features = {
-        "/dev/gdrdrv": config.gdrcopy.enabled,
-        "/dev/nvidia-fs0": config.gds.enabled,
-        # Flex Node's machine gets the channel only at its next start, and its own step says so.
-        IMEX_CHANNEL: config.imex.enabled and not config.kubelet.flex_node,
-    }
-    return tuple(node for node, enabled in features.items() if enabled)
-
-
-def kubernetes_steps(
-    config: Config, facts: Facts, hardware: Hardware, plugin: Plugin | None, driver: Steps, software: Software
-) -> Steps:
-    """From `driver` to `ready`."""
-    timeouts, domains, steps = config.timeouts, config.dra_driver.compute_domains, list[HostStep]()
-    installed = next(step for step in driver if step.id == "kernel-modules").after[0]
-    counting: dict[str, Any] = {
-        "gpus": hardware.usable,
-        "nvml_seconds": _nvml_seconds(config, hardware),
-        "kubelet": config.kubelet,
-    }
-    serving = counting | {"patience": timeouts.allocator_seconds, "health": config.health}
-
-    def add(kind: Callable[..., HostStep], id: str, summary: str, *after: str, **fields: object) -> str:
-        steps.append(kind(id=id, summary=summary, after=after, milestone="ready", **fields))
-        return id
-
-    steps += [
-        switch.needed(each, plugin, facts.last_allocator) for each in software.allocator_steps(installed)
+def _installs(decisions: Decisions) -> list[HostStep]:
+    steps = [
+        *baked_driver_steps(decisions),
+        *aks.cached_image_steps(decisions),
+        *driver_sources(decisions, later=plugin_sources.wants_from_cache(decisions)),
     ]
-    before = [step.id for step in steps]
-    # IMEX is no reason to withhold the GPUs.
-    inner = {"imex", "imex-package", *(name for step in driver if step.id != "imex" for name in step.after)}
-    leaves = [step.id for step in driver if step.id not in inner]
-    flex = config.kubelet.flex_node
-    kubelet = add(
-        KubeletListens, "kubelet", "kubelet", *leaves, patience=timeouts.kubelet_seconds, in_machine=flex
+    if decisions.is_swapping:
+        steps.append(OldModuleOut(users=decisions.users))
+    return steps
+
+
+def _anchors(decisions: Decisions, installs: Sequence[HostStep]) -> Anchors:
+    background = [CudaStarts.id]
+    if decisions.plugin:
+        background.append(plugin_sources.ALLOCATOR_PACKAGE)
+    return Anchors(
+        install=installs[-1].id,
+        device_nodes=DeviceNodes.id,
+        cuda=CudaStarts.id,
+        dra_api=DraServed.id,
+        background=tuple(background),
     )
-    if flex:
-        imex = config.imex.enabled and plugin is DEVICE_PLUGIN
-        kubelet = add(MachineFits, "machine", "Flex Node's machine", kubelet, imex=imex)
-    before.append(kubelet)
-    wishes = wishes_of(config, plugin)
-    if plugin:
-        before.append(add(InjectionFits, "injection", "GPU injection", kubelet, wishes=wishes))
-    publishes = domains.enabled and not flex
-    if plugin is DRA_DRIVER or publishes:
-        add(DraServed, "dra-api", "resource.k8s.io", kubelet, kubelet=config.kubelet)
-        if plugin is DRA_DRIVER:
-            steps[-1] = switch.needed(steps[-1], plugin, facts.last_allocator)
-            before.append("dra-api")
-    if publishes:
-        steps.append(software.image_step("compute-domains-image", COMPUTE_DOMAINS, installed))
-        after = ("compute-domains-image", "imex", "dra-api")
-        add(ComputeDomainsServe, "compute-domains", "compute domains", *after, options=domains, **serving)
-    # The old allocator goes only once all that the new one needs is there.
-    alone = add(
-        OneAllocator, "one-allocator", "no other allocator", *before, keep=plugin, kubelet=config.kubelet
+
+
+def _demands(parts: Sequence[Part]) -> Demands:
+    return Demands(
+        pod_devices=tuple(device for part in parts for device in part.pod_devices),
+        slice_strategy=next((part.slice_strategy for part in parts if part.slice_strategy), None),
+        needs_cdi=any(part.needs_cdi for part in parts),
+        needs_dra_api=any(part.needs_dra_api for part in parts),
     )
-    if plugin is DEVICE_PLUGIN:
-        mig = config.mig if config.mig != Mig() or facts.mig_by_agent else None
-        own = {"options": config.device_plugin, "mig": mig, "variables": _variables(config), "wishes": wishes}
-        allocator = add(DevicePluginServes, "device-plugin", "device plugin", alone, **own, **serving)
-    elif plugin is DRA_DRIVER:
-        allocator = add(DraDriverServes, "dra-driver", "DRA driver", alone, **serving)
-    else:
-        add(
-            GpusListed,
-            "gpus-listed",
-            "GPUs in kubelet",
-            alone,
-            wishes=wishes,
-            health=config.health,
-            **counting,
+
+
+def _up_to_cuda(decisions: Decisions, installs: Sequence[HostStep], parts: Sequence[Part]) -> list[HostStep]:
+    first = [
+        *size_lookup.size_steps(decisions.config, decisions.facts),
+        *nvidia_steps.os_installer(decisions),
+        *_in_slot(parts, Slot.FIRST),
+    ]
+    before_install = nvidia_steps.before_install(decisions, after=tuple(step.id for step in first))
+    chain = [
+        *installs,
+        *nvidia_steps.driver_start(decisions),
+        *_in_slot(parts, Slot.BEFORE_CUDA),
+        nvidia_steps.cuda(decisions),
+    ]
+    return [*first, *before_install, *_in_turn(chain, after=before_install[-1].id)]
+
+
+def _runtime(decisions: Decisions, demands: Demands) -> list[HostStep]:
+    if not decisions.config.toolkit.enabled:
+        return []
+    return [
+        # The specification has the daemons' sockets, and the numbers of nodes that cuInit may have made anew.
+        CdiSpec(after=(CudaStarts.id,), nvml_seconds=decisions.nvml_seconds),
+        # Every container starts through the default runtime, so it is changed only over a driver that works.
+        ContainerdRuntime(after=(CudaStarts.id,), wishes=allocator_steps.wishes_of(decisions, demands)),
+    ]
+
+
+def _upkeep(decisions: Decisions, target: DriverChoice) -> list[HostStep]:
+    """The steps that no milestone needs, and that only warn."""
+    after_cuda = (CudaStarts.id,)
+    steps: list[HostStep] = [NvmlEventsHeard(after=after_cuda, settings=decisions.config.health)]
+    if target.source != "preinstalled":
+        handover = DaemonsOutlastAgent(
+            after=after_cuda,
+            fabric_manager=decisions.has_fabric_manager,
+            licence=target.flavor == "grid",
+            plugins=features.PLUGINS,
         )
-        allocator = alone  # `start` does not wait for somebody else's plugin, so the canary must not either.
-    canary = CanarySeesGpu(
-        id="canary",
-        summary="test container",
-        after=(allocator,),
-        milestone="ready",
-        wishes=wishes,
-        extra_nodes=_extra_nodes(config) if plugin is DEVICE_PLUGIN else (),
-        nvml_seconds=_nvml_seconds(config, hardware),
+        steps.append(handover)
+    if kernel := next_kernel(decisions, after=CudaStarts.id):
+        steps.append(kernel)
+    return steps
+
+
+def build(decisions: Decisions, target: DriverChoice) -> Graph:
+    """The graph for a node with GPUs. While a change of driver waits, `target` is the driver to come."""
+    config = decisions.config
+    installs = _installs(decisions)
+    anchors = _anchors(decisions, installs)
+    by_feature = {feature: feature.plan(decisions, anchors) or Part() for feature in features.FEATURES}
+    parts = list(by_feature.values())
+    demands = _demands(parts)
+
+    # Up to the milestone `driver`. None of this may wait for kubelet, which the gate holds until then.
+    driver = [
+        *_up_to_cuda(decisions, installs, parts),
+        *_runtime(decisions, demands),
+        *_in_slot(parts, Slot.BEFORE_KUBELET),
+    ]
+    marker = aks.marker_steps(config)
+    preparation = allocator_steps.preparation(
+        decisions, demands, after_install=anchors.install, kubelet_waits_for=_ends([*driver, *marker])
     )
-    isolation = GpusIsolated(
-        id="isolation", summary="GPU isolation", after=(canary.id,), milestone="ready", wishes=wishes
-    )
-    steps += [canary, isolation]
-    return tuple(steps)
+    steps = [
+        # Health is first, so that the status gives a fault as its error, and not one of its consequences.
+        *watch_steps(config, decisions.hardware.usable),
+        *driver,
+        *_in_slot(parts, Slot.BESIDE_KUBELET),
+        *marker,
+        *preparation.steps,
+        *_in_slot(parts, Slot.BESIDE_ALLOCATOR),
+        *allocator_steps.serving(decisions, demands, after=preparation.allocator_waits_for),
+        *_in_slot(parts, Slot.BACKGROUND),
+        *_upkeep(decisions, target),
+    ]
+    for feature, part in by_feature.items():
+        steps += withdrawals(decisions, feature, part)
+    return Graph(tuple(steps), by_feature, demands)

@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
+from nodeagent.azure import aks
 from nodeagent.config.schema import Config, Toolkit
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.model.facts import MANAGED_TAG, Facts, Module, Upgrade
+from nodeagent.model.facts import Facts, Module, Upgrade
 from nodeagent.nvidia.driver import sources
 
 GKE_INSTALLS = "this is a GKE node, where GKE installs the driver and runs the device plugin"
@@ -55,17 +56,7 @@ def effective(config: Config, facts: Facts) -> Config:
         # A rollback brings back the old module too, also where the failed change had named another.
         module = upgrade.module if upgrade.failure or not names_module else None
         config = with_driver(config, upgrade.now.driver, module)
-    if config.aks.enabled and MANAGED_TAG in facts.switched_on:
-        if config.dra_driver.gpus.enabled:
-            why = (
-                f"the tag {MANAGED_TAG} asks for the device plugin, and the configuration for the DRA driver"
-            )
-            raise Failure(Cause.BOTH_ALLOCATORS, why)
-        config = replace(
-            config,
-            device_plugin=replace(config.device_plugin, enabled=True),
-            dcgm=replace(config.dcgm, enabled=True),
-        )
+    config = aks.with_tags(config, facts)
     if facts.flex_node or config.kubelet.flex_node:
         # The machine has its own toolkit and containerd, and the host's is not kubelet's.
         config = replace(config, toolkit=Toolkit(False), kubelet=replace(config.kubelet, flex_node=True))

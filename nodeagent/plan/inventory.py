@@ -11,9 +11,8 @@ from nodeagent.model.facts import Facts
 from nodeagent.nvidia.driver import aks_bake
 from nodeagent.nvidia.driver.driverfiles import find_driver
 from nodeagent.plan import os_installers
-from nodeagent.system import files
+from nodeagent.system import files, identity
 from nodeagent.system.identity import (
-    AZURE_ASSET_TAG,
     boot_id,
     machine,
     parse_os_release,
@@ -46,7 +45,7 @@ def gather(root: Path = files.ROOT) -> Facts:
         arch=os.uname().machine if root == files.ROOT else text_at(root, "proc/sys/kernel/arch") or "x86_64",
         kernel=kernel,
         secure_boot=secure_boot(root),
-        azure=text_at(root, "sys/class/dmi/id/chassis_asset_tag") == AZURE_ASSET_TAG,
+        azure=identity.is_azure(root),
         size=size.name if size else None,
         switched_on=size.tags if size else frozenset(),
         size_is_current=current,

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import msgspec
 
-from nodeagent.azure import cse
 from nodeagent.config import jsonc, layers
 from nodeagent.config.schema import Config
 from nodeagent.model import paths
@@ -45,16 +44,18 @@ def _names_in(directory: Path) -> list[str]:
         jsonc.refuse(str(directory), error.strerror or str(error))
 
 
-def load(main: Path | None = None, root: Path | None = files.ROOT, from_cse: bool = False) -> Loaded:
-    """`main` stands in for config.json, and the CSE's variables for their file. No `root` is no files."""
-    cse_text = cse.text_of(os.environ) if from_cse else None
+def load(main: Path | None = None, root: Path | None = files.ROOT, cse_text: str | None = None) -> Loaded:
+    """Read and merge the files under `root`, or none of them if that is None.
+
+    `main` stands in for config.json, and `cse_text` for the file that the CSE's variables make.
+    """
     directory, parts = paths.CSE_CONFIG.parent, dict[str, Path | None]()
     if root:
         names = _names_in(files.inside(root, str(directory)))
         parts = {
             n: files.inside(root, f"{directory}/{n}") for n in names if n.endswith(".json") and n[0] != "."
         }
-    parts |= {paths.CSE_CONFIG.name: None} if from_cse else {}
+    parts |= {paths.CSE_CONFIG.name: None} if cse_text else {}
     ordered = [parts[name] for name in sorted(parts)]
     if (last := main or (root and files.inside(root, str(paths.CONFIG)))) and (main or last.exists()):
         ordered.append(last)

@@ -1,5 +1,6 @@
 """The driver's device nodes, and their links under /dev/char."""
 
+import glob
 import os
 import re
 import stat
@@ -10,6 +11,8 @@ from nodeagent.system import files, kernel, pci_bus
 from nodeagent.system.units.machines import HOST, Machine
 
 Numbers = tuple[int, int]
+# Every node that a container may have been given, also by somebody else.
+_NODE_PATTERNS = ("/dev/nvidia*", "/dev/nvidia-caps*/*", "/dev/gdrdrv*")
 _CAPABILITIES = Path("/proc/driver/nvidia/capabilities")
 
 
@@ -56,13 +59,12 @@ def make_node(path: str, major: int, minor: int) -> None:
 
 
 def missing_links(machine: Machine = HOST) -> dict[str, str]:
+    """The links that /dev/char lacks, each with the node that it should lead to."""
     nodes = expected()
-    # MIG's and NVSwitch's nodes come and go, so they are linked as they are found.
-    for directory in ("/dev", "/dev/nvidia-caps", f"/dev/{IMEX_CHANNELS}"):
-        for name in files.listing(directory) or []:
-            ours = name.startswith(("nvidia", "channel", "gdrdrv"))
-            if ours and (found := numbers(f"{directory}/{name}")) and found[0]:
-                nodes.setdefault(f"{directory}/{name}", found)
+    # Other nodes come and go, such as the NVSwitches', so they are linked as they are found.
+    for path in (path for pattern in _NODE_PATTERNS for path in sorted(glob.glob(pattern))):
+        if (found := numbers(path)) and found[0]:
+            nodes.setdefault(path, found)
     links = {str(machine.view / f"dev/char/{major}:{minor}"): path for path, (major, minor) in nodes.items()}
     return {link: path for link, path in links.items() if not os.path.islink(link)}
 
@@ -73,7 +75,3 @@ def make_links(machine: Machine = HOST) -> None:
         os.makedirs(os.path.dirname(link), exist_ok=True)
         with suppress(FileExistsError):
             os.symlink(os.path.relpath(path, "/dev/char"), link)
-
-
-IMEX_CHANNELS = "nvidia-caps-imex-channels"
-IMEX_CHANNEL = f"/dev/{IMEX_CHANNELS}/channel0"

@@ -7,7 +7,7 @@ from pathlib import Path
 from nodeagent.model.facts import PciDevice, System
 from nodeagent.system import files
 
-AZURE_ASSET_TAG = "7783-7084-3265-9085-8269-3286-77"
+_AZURE_ASSET_TAG = "7783-7084-3265-9085-8269-3286-77"
 _SECURE_BOOT = "sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
 
 
@@ -44,6 +44,10 @@ def parse_os_release(text: str) -> System:
 
 def boot_id(root: Path = files.ROOT) -> str:
     return text_at(root, "proc/sys/kernel/random/boot_id")
+
+
+def is_azure(root: Path = files.ROOT) -> bool:
+    return text_at(root, "sys/class/dmi/id/chassis_asset_tag") == _AZURE_ASSET_TAG
 
 
 def machine(root: Path = files.ROOT, gpus: tuple[PciDevice, ...] | None = None) -> str:

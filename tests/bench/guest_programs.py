@@ -26,12 +26,15 @@ def passes(count, pid):
 
 
 def tags(repository):
+    from nodeagent.azure.registry_identity import ManagedIdentity
     from nodeagent.config.schema import Registry
     from nodeagent.model.errors import Cause
     from nodeagent.nvidia.driver import sysext_images
     from nodeagent.system.web import oci
 
-    access = oci.Access((Registry(repository.partition("/")[0], plain_http=True),), "http://127.0.0.1:8169")
+    access = oci.Access(
+        (Registry(repository.partition("/")[0], plain_http=True),), ManagedIdentity("http://127.0.0.1:8169")
+    )
     found = oci.Client(repository, access, Cause.SYSEXT_FETCH_FAILED).tags()
     print(len(found), *sysext_images.tags_to_try(found, "3.0.20260809", "x86_64"))
 

@@ -39,7 +39,7 @@ def test_with_no_good_configuration_the_node_is_told_and_a_corrected_file_is_eno
 
 
 def test_a_machine_that_the_planner_refuses_is_still_watched(world, monkeypatch):
-    monkeypatch.setattr("nodeagent.plan.planner.choose_driver", lambda *_: 1 / 0)
+    monkeypatch.setattr("nodeagent.plan.decide.choose_driver", lambda *_: 1 / 0)
     world.tell(RELOAD)
     world.run(5)
     assert (world.status()["error"]["code"], world.plugin_runs) == (1, True)

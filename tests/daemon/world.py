@@ -30,7 +30,7 @@ from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.nvidia.kernel.xids import Event, Tally
 from nodeagent.nvidia.nvml.probe import Nvml
 from nodeagent.outputs import metrics, node, publisher, reboot_sentinel
-from nodeagent.plan import inventory, planner
+from nodeagent.plan import graph, inventory, planner
 from nodeagent.system import files, identity, locks, pci_bus
 from nodeagent.system.stored import records, statusfile
 from nodeagent.system.units import bus
@@ -54,6 +54,8 @@ class StandIn(HostStep):
 class Install(StandIn):
     version: str | None
 
+    role = "install"
+
     def check(self, host):
         return Fine("installed") if self.version in (None, self.world.driver) else Drifted("another version")
 
@@ -72,6 +74,7 @@ class Gpus(StandIn):
 
 
 class Cuda(StandIn):
+    role = "cuda"
     repairs = False
 
     def check(self, host):
@@ -101,6 +104,8 @@ class Layout(StandIn):
 @dataclass(frozen=True, kw_only=True)
 class Plugin(StandIn):
     settings: object
+
+    role = "allocator"
 
     def check(self, host):
         if failure := withhold.withholding(host, self.settings):
@@ -208,7 +213,7 @@ class World:
         real = planner.plan(config, facts)
         wanted, late = real.config, {"world": self, "milestone": "ready"}
         steps = (
-            *planner.watch_steps(config, 2),
+            *graph.watch_steps(config, 2),
             Install(id="driver-packages", world=self, version=wanted.driver.version),
             Gpus(id="persistence", world=self, after=("driver-packages",)),
             Cuda(id="cuda", world=self, after=("persistence",)),
@@ -291,7 +296,7 @@ class World:
         log = SimpleNamespace(seen=lambda: dict(self._log.seen), counts=dict, position=0, blind=None)
         host = Host(SimulatedNvml(self), log, self.clock)
         reporter = SimpleNamespace(tell=self._report, take_leave=self.take_leave, warning=None)
-        sink = publisher.Outputs(host, reporter, self.wake, lambda _: None)
+        sink = publisher.Outputs(reporter, self.wake, lambda _: None)
         self.is_frozen, self._hung_visits, self._events = False, [], set()
         self.daemon = Daemon(host, self.clock, self, Planning(self.facts, self.plan), sink, self._spawn)
 

@@ -73,7 +73,7 @@ class Rig:
         self.world.stall, self.stalled_step = stall, step
         if phase == "apply":
             self.world.made.discard(step)
-        self.engine.doubt("poke")
+        self.engine.mark_due("poke")
         self.settle()
         assert reached.wait(10)
         yield
@@ -152,7 +152,7 @@ def test_new_evidence_or_a_new_start_ends_the_pause(rig):
     rig.settle()
     for verdict in (None, Drifted("otherwise")):
         rig.world.verdicts["a"] = verdict
-        rig.engine.doubt("poke")
+        rig.engine.mark_due("poke")
         rig.settle()
     assert rig.world.applied.count("a") == 2
     del rig.world.verdicts["a"]
@@ -200,7 +200,7 @@ def test_the_loss_of_what_was_there_degrades_at_once(rig):
     rig.settle()
     rig.world.verdicts["a"] = Waiting("for it", patience=30, then=broken(severity="degraded"))
 
-    rig.engine.doubt("poke")
+    rig.engine.mark_due("poke")
 
     assert rig.settle() == ["degraded", "done", "done"]
 
@@ -209,7 +209,7 @@ def test_a_step_below_one_that_no_longer_holds_is_not_shown_as_done(rig):
     rig.settle()
     rig.world.verdicts["a"] = Waiting("for it")
 
-    rig.engine.doubt("poke")
+    rig.engine.mark_due("poke")
 
     assert rig.settle() == ["waiting", "pending", "done"]
 
@@ -225,7 +225,7 @@ def test_a_new_plan_keeps_the_progress_of_equal_steps(rig):
 
 def undo(rig, later=1):
     rig.world.made.discard("a")
-    rig.engine.doubt("poke")
+    rig.engine.mark_due("poke")
     return rig.settle(later)
 
 
@@ -255,7 +255,7 @@ def test_a_paused_engine_checks_and_does_not_apply(rig):
 def test_failed_checks_do_not_put_the_repair_off(rig):
     rig.settle()
     rig.world.verdicts["a"] = broken()
-    rig.engine.doubt("poke")
+    rig.engine.mark_due("poke")
     assert {rig.settle(later=10)[0] for _ in range(9)} == {"failed"}
     del rig.world.verdicts["a"]
 
@@ -321,7 +321,7 @@ def test_a_drift_in_the_ordinary_course_is_no_repair(rig):
     rig.world.verdicts["c"] = Drifted("restarted", repair=False)
     rig.world.during_apply = rig.world.verdicts.clear
 
-    rig.engine.doubt("poke")
+    rig.engine.mark_due("poke")
 
     assert (rig.settle(), rig.engine.progress["c"].repaired) == (["done"] * 3, 0)
 

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 from nodeagent.allocators import dra
 from nodeagent.azure import cse, imds
+from nodeagent.azure.registry_identity import ManagedIdentity
 from nodeagent.cli import status as status_command
 from nodeagent.config import jsonc, layers
 from nodeagent.config.schema import Health
@@ -24,7 +25,7 @@ from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.gpus import Gpu, Survey
 from nodeagent.nvidia.container import cdi
 from nodeagent.nvidia.driver import driverfiles, sysext_images
-from nodeagent.nvidia.kernel import follower, logs
+from nodeagent.nvidia.kernel import logs
 from nodeagent.operations.bundle import secrets
 from nodeagent.operations.doctor import diagnosis, log_files, observations
 from nodeagent.system import identity, kernel_log, pci_bus, programs
@@ -100,7 +101,7 @@ def ticket(_, path):
 
 
 def kmsg(_, path):
-    with patch.object(follower, "_PATH", path):
+    with patch.object(kernel_log, "PATH", path):
         logs.read(kernel_log.records())
 
 
@@ -136,7 +137,7 @@ def key_file(data, _):
 
 def registry(data, _):
     reply = SimpleNamespace(status=200, headers={}, checked=lambda: reply, body=lambda _: data)
-    client = oci.Client("r.example/a", oci.Access((), ""), Cause.SYSEXT_FETCH_FAILED)
+    client = oci.Client("r.example/a", oci.Access((), ManagedIdentity("")), Cause.SYSEXT_FETCH_FAILED)
     with patch.object(client, "_opened", lambda *_, **__: nullcontext(reply)):
         tags = client.tags()
         chosen = sysext_images.tags_to_try(tags, "3.0", "x86_64")
@@ -225,6 +226,7 @@ def status_file(_, path):
 KEY = b"\x98\x03\x04ab\xcd\x04name\xce\xff\0\0\0\x01s"
 ERROR = Failure(Cause.CDI_FAILED, "why").document()
 STEP = {"id": "cdi", "summary": "CDI", "milestone": "driver", "state": "done", "seconds": 0.5, "message": ""}
+STEP |= {"role": None, "heldByPause": False}
 STATUS = status.stopped(None, "now") | {
     "state": "failed",
     "story": ["8 GPUs"],

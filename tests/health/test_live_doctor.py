@@ -72,7 +72,7 @@ def test_units_that_cannot_be_asked_are_an_error_unless_that_needs_root(monkeypa
 
 def test_a_refused_configuration_is_one_finding_although_the_daemon_tells_of_it_too():
     typo = Failure(Cause.INVALID_CONFIGURATION, "unknown key").document()
-    step = {"id": "configuration", "state": "warning", "message": "unknown key", "error": typo}
+    step = {"role": "configuration", "state": "warning", "message": "unknown key", "error": typo}
     seen = Observations(
         settings=Health(),
         facts=machine(gpus=(GPU,), driver=Driver(MODULE, MODULE, MODULE.version)),

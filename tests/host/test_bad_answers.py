@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from nodeagent.azure import imds
+from nodeagent.azure.registry_identity import ManagedIdentity
 from nodeagent.config.schema import Registry
 from nodeagent.kube import kubeapi
 from nodeagent.kube.kubeconfig import Unreachable
@@ -78,7 +79,7 @@ def download(web, tmp_path):
 @pytest.fixture
 def clients(web, kubeconfig, download):
     host, config = web.url.removeprefix("http://"), kubeconfig()
-    access = oci.Access((Registry(host, plain_http=True),), web.url)
+    access = oci.Access((Registry(host, plain_http=True),), ManagedIdentity(web.url))
     registry = oci.Client(f"{host}/r", access, Cause.DOWNLOAD_FAILED)
     return {
         "size": lambda: imds.ask(web.url, http._SECONDS),

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from nodeagent.azure.registry_identity import ManagedIdentity
 from nodeagent.config.schema import Registry
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
@@ -66,7 +67,9 @@ class Server(ThreadingHTTPServer):
         return f"/v2/r/gpu/blobs/{layer['digest']}"
 
     def access(self, **settings):
-        return oci.Access((Registry(self.host, plain_http=True, **settings),), f"http://{self.host}")
+        return oci.Access(
+            (Registry(self.host, plain_http=True, **settings),), ManagedIdentity(f"http://{self.host}")
+        )
 
     def fetch(self, **settings):
         source = Source(

@@ -89,7 +89,7 @@ def test_sysexts_keep_their_tag_meanwhile_and_the_version_of_the_os_needs_none(w
     found = steps(serving(NEW, system=ACL, upgrade=record, sysexts_by_agent=ours), wanted)
 
     assert found["driver-sysexts"].source.tag == NEW
-    assert found["upgrade"].download.installs[0].source.tag == tag
+    assert found["upgrade"].download.sources[0].source.tag == tag
 
 
 def test_a_record_of_the_first_release_still_overrides_the_setting():

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from nodeagent.allocators.sharing import document
 from nodeagent.config.schema import MigRule, TimeSlicing
 from nodeagent.features.mig import layouts
+from nodeagent.features.mig.feature import ConfiguredStrategy
 from nodeagent.features.mig.partition import wanted_layouts
 from nodeagent.model.errors import Failure
 from tests.gpus import PROFILES, h200s
@@ -114,7 +115,7 @@ def test_a_layout_is_placed_without_overlap_exactly_when_any_placement_exists(pr
     ],
 )
 def test_the_strategy_is_one_that_the_plugin_can_serve_the_layout_with(asked, there, strategy):
-    assert layouts.strategy(mig(strategy=asked), h200s(*there)) == strategy
+    assert ConfiguredStrategy(mig(strategy=asked))(h200s(*there)) == strategy
 
 
 def test_time_slicing_covers_each_mig_resource():

@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from nodeagent.features.mig import partition
-from nodeagent.health.ruling import Ruling
 from nodeagent.kube.distributions import flex
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.nvidia import cuda
+from nodeagent.nvidia.host import Host
 from nodeagent.system import identity
 from nodeagent.system.stored import state
 from tests.gpus import h200s
@@ -34,9 +34,7 @@ def verdict(monkeypatch):
             id="mig", summary="", mig=config.mig, reboot=config.reboot, kubelet=config.kubelet, nvml_seconds=1
         )
         try:
-            found = step.check(
-                SimpleNamespace(ruling=Ruling(), nvml=SimpleNamespace(survey=lambda seconds: survey))
-            )
+            found = step.check(Host(nvml=SimpleNamespace(survey=lambda seconds: survey)))
         except Failure as failure:
             return failure.cause, failure.severity
         return (found.then.cause, found.then.severity) if hasattr(found, "then") else "applies"

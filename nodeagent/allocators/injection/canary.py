@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from nodeagent.allocators.injection import fit, trials
 from nodeagent.allocators.injection.strategy import Wishes
+from nodeagent.engine.memory import CostlyVerdicts
 from nodeagent.engine.step import Fine, Verdict, Waiting, held
 from nodeagent.health import paused
 from nodeagent.kube import canary, cri, grants, kubelet, plugins
@@ -13,6 +14,7 @@ from nodeagent.kube.kubelet import Kubelet
 from nodeagent.kube.plugins import DEVICE_PLUGIN, DRA_DRIVER
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.gpus import Gpu, Survey
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.container import podfiles, toolkit
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import files
@@ -39,9 +41,13 @@ def _not_run(why: object) -> Waiting:
 
 @dataclass(frozen=True, kw_only=True)
 class CanarySeesGpu(HostStep):
+    id: str = "canary"
+    summary: str = "test container"
+    milestone: Milestone = "ready"
     wishes: Wishes
     extra_nodes: tuple[str, ...]  # Those that the device plugin is to give with every GPU.
     nvml_seconds: float
+    role = "allocator"
     cause = Cause.CANARY_FAILED
     watches = trials.WATCHES
     interval = 60
@@ -55,12 +61,14 @@ class CanarySeesGpu(HostStep):
             return fit.silence(running.startup.socket, running.machine)
         circumstances = trials.circumstances(running, runtime)
         if records.pause():
-            if verdict := host.trials.still_fine(self, circumstances):
+            if verdict := host.memory(CostlyVerdicts).still_fine(self, circumstances):
                 return verdict
             if not paused.may_open_gpus():
                 return paused.NOT_ASKED
         try:
-            return host.trials.verdict(self, circumstances, lambda: self._try(host, running, runtime))
+            return host.memory(CostlyVerdicts).verdict(
+                self, circumstances, lambda: self._try(host, running, runtime)
+            )
         except Failure as failure:  # kubelet or the plugin may just be restarting.
             return Waiting(failure.message, patience=5, then=failure)
 

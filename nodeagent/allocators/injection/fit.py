@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from nodeagent.allocators.injection import strategy
 from nodeagent.allocators.injection.strategy import KEY, Strategy, Wishes
-from nodeagent.engine.step import Fine, Verdict, Waiting, held
+from nodeagent.engine.step import Fine, Seen, Verdict, Waiting, held
 from nodeagent.kube import cri, grpc, kubelet
 from nodeagent.kube.kubelet_startup import Startup
 from nodeagent.kube.plugins import DEVICE_PLUGIN
@@ -14,6 +14,7 @@ from nodeagent.kube.runtimes.containerd_change import CRI_SECONDS
 from nodeagent.kube.runtimes.containerd_config import Configuration, Runtimes
 from nodeagent.model import events
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.container import podfiles, toolkit
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import processes
@@ -108,6 +109,9 @@ def describe(chosen: Strategy, runtime: cri.Runtime) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class InjectionFits(HostStep):
+    id: str = "injection"
+    summary: str = "GPU injection"
+    milestone: Milestone = "ready"
     wishes: Wishes
     cause = Cause.RUNTIME_MISMATCH
     watches = (*RUNTIME_UNITS, *podfiles.RUNTIME_FILES, events.RUNTIME_ANSWERS, events.POD_FILES)
@@ -122,7 +126,7 @@ class InjectionFits(HostStep):
         chosen = strategy.in_force(self.wishes)
         if not strategy.is_overridden(self.wishes, chosen, running.startup):
             refuse_misfit(self.wishes, chosen, running.startup, runtime)
-        seen = {"containerd": runtime.version} if runtime.name == cri.CONTAINERD else {}
+        seen = Seen(containerd_version=runtime.version if runtime.name == cri.CONTAINERD else None)
         if self.wishes.runtime_class and runtime.handlers and not runtime.handlers.nvidia:
             where = _where_to_change(self.wishes, running.startup)
             why = f"toolkit.runtimeClass is true, but {runtime} has no runtime of NVIDIA's; add one {where}"

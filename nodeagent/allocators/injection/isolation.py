@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from nodeagent.allocators import foreign
 from nodeagent.allocators.injection import strategy, trials
 from nodeagent.allocators.injection.strategy import KEY, Strategy, Wishes
+from nodeagent.engine.memory import CostlyVerdicts, GivenUp
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.kube import canary, cri, grants, kubelet
 from nodeagent.kube.grants import Grant
@@ -14,6 +15,7 @@ from nodeagent.kube.runtimes import containerd, containerd_change, containerd_ed
 from nodeagent.kube.runtimes.containerd_config import Runtimes
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.log import log
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.container import toolkit
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system.stored import records, state
@@ -54,6 +56,9 @@ def _postponed(why: str) -> Waiting:
 class GpusIsolated(HostStep):
     """Takes back the default runtime that the agent set for `envvar`, and tries a container with no GPU."""
 
+    id: str = "isolation"
+    summary: str = "GPU isolation"
+    milestone: Milestone = "ready"
     wishes: Wishes
     cause = Cause.GPUS_EXPOSED
     watches = trials.WATCHES
@@ -93,9 +98,9 @@ class GpusIsolated(HostStep):
             if chosen.is_cdi and (verdict := self._judge_default(host, running, runtime, replaced)):
                 return verdict
         if records.pause():
-            verdict = host.trials.last(self) or self._by_settings(runtime)
+            verdict = host.memory(CostlyVerdicts).last(self) or self._by_settings(runtime)
         else:
-            verdict = host.trials.verdict(
+            verdict = host.memory(CostlyVerdicts).verdict(
                 self, trials.circumstances(running, runtime), lambda: self._try(runtime)
             )
         if isinstance(verdict, _Exposed):
@@ -107,7 +112,7 @@ class GpusIsolated(HostStep):
     ) -> Verdict | None:
         """None once nothing is left of the agent's own default."""
         noted, behind = state.load().replaced_default, self._is_behind_its_files(running, runtime)
-        if failure := host.given_up.get(self):
+        if failure := host.memory(GivenUp).failures.get(self):
             return _postponed(f"because NVIDIA's runtime could not be taken back: {failure.message}")
         if replaced and (why := self._why_plugin_needs_default(running)):
             return _postponed(f"because {why}")
@@ -164,7 +169,7 @@ class GpusIsolated(HostStep):
             except Failure as failure:
                 if failure.transient:
                     raise
-                host.given_up[self] = failure  # The GPUs work, so this is only a warning.
+                host.memory(GivenUp).failures[self] = failure  # The GPUs work, so this is only a warning.
             else:
                 state.update(replaced_default=None)
                 log.info(f"a pod that has already taken GPUs by {grants.VARIABLE} keeps them until it ends")

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from nodeagent.allocators.injection import fit, strategy
 from nodeagent.allocators.injection.strategy import Wishes
-from nodeagent.engine.step import Drifted, Fine, Verdict, held
+from nodeagent.engine.memory import GivenUp
+from nodeagent.engine.step import Drifted, Fine, Seen, Verdict, held
 from nodeagent.kube import canary, cri, kubelet
 from nodeagent.kube.runtimes import containerd, containerd_change, containerd_edits
 from nodeagent.kube.runtimes.containerd import UNIT
@@ -97,6 +98,8 @@ def _refuse_unfit_default(runtimes: Runtimes, installed: str | None) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ContainerdRuntime(HostStep):
+    id: str = "containerd"
+    summary: str = "containerd runtime"
     wishes: Wishes
     cause = Cause.CONTAINERD_FAILED
     watches = (UNIT, *kubelet.UNITS, f"{kubelet.DEVICE_PLUGINS}/kubelet.sock", events.RUNTIME_ANSWERS)
@@ -157,7 +160,7 @@ class ContainerdRuntime(HostStep):
         ):
             return fit.silence(socket)
         if lack := needs.lack(written):
-            if failure := host.given_up.get(self._attempt(configuration, needs)):
+            if failure := host.memory(GivenUp).failures.get(self._attempt(configuration, needs)):
                 return held(failure, poll=10)
             if unapplied := unapplied_edit(configuration, needs):
                 planned_edit(
@@ -189,7 +192,7 @@ class ContainerdRuntime(HostStep):
         runtimes = live or written
         return Fine(
             f"the default runtime is {runtimes.default}, and CDI is {'on' if runtimes.cdi else 'off'}",
-            seen={"containerd": containerd.version() or ""},
+            seen=Seen(containerd_version=containerd.version() or ""),
         )
 
     def apply(self, host: Host) -> None:
@@ -208,7 +211,7 @@ class ContainerdRuntime(HostStep):
                     containerd_change.edit(file, text)
                 containerd_change.put_in_force(containerd.socket(), lambda live: not needs.lack(live))
             except containerd_change.Futile as failure:
-                host.given_up[self._attempt(containerd.configuration(), needs)] = failure
+                host.memory(GivenUp).failures[self._attempt(containerd.configuration(), needs)] = failure
                 raise
             except Failure as failure:
                 if failure.cause is not Cause.RESTART_OWED:

@@ -26,7 +26,7 @@ class Wishes:
     plugin: Plugin | None
     strategy: Literal["auto"] | Name
     may_edit: bool  # Whether the host's containerd is the agent's to configure.
-    needs_cdi: bool = False  # Compute domains do, whatever the allocator does.
+    needs_cdi: bool = False  # Whether a feature does, whatever the allocator does.
     runtime_class: bool = False
 
 

@@ -2,12 +2,13 @@
 
 import socket
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.driver.packages.companions import Installed
-from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.nvidia.host import Host, HostStep, PendingInstall
 from nodeagent.system import files, programs
 from nodeagent.system.stored import state
 from nodeagent.system.units import systemd
@@ -31,21 +32,26 @@ class Service:
     cause: Cause
 
 
-DCGM = Service("nvidia-dcgm.service", "nv-hostengine", Cause.DCGM_FAILED)
+HOST_ENGINE = Service("nvidia-dcgm.service", "nv-hostengine", Cause.DCGM_FAILED)
 EXPORTER = Service("nvidia-dcgm-exporter.service", "dcgm-exporter", Cause.DCGM_EXPORTER_FAILED)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Monitors(HostStep):
+    milestone: Milestone = "none"
     service: Service
     packages: Installed
     port: int
     cause = Cause.DCGM_FAILED
-    watches = (DCGM.unit, EXPORTER.unit, *(str(systemd.drop_in(each.unit)) for each in (DCGM, EXPORTER)))
+    watches = (
+        HOST_ENGINE.unit,
+        EXPORTER.unit,
+        *(str(systemd.drop_in(each.unit)) for each in (HOST_ENGINE, EXPORTER)),
+    )
     backoff = 30
 
     def _drop_in(self) -> str:
-        if self.service is DCGM:
+        if self.service is HOST_ENGINE:
             return _DROP_IN.format(settings="")
         program = programs.find(self.service.program) or self.service.program
         words = (program, "-f", "/etc/dcgm-exporter/default-counters.csv", "--address", f":{self.port}")
@@ -53,7 +59,7 @@ class Monitors(HostStep):
 
     def _answers(self) -> bool:
         try:
-            if self.service is DCGM:
+            if self.service is HOST_ENGINE:
                 socket.create_connection(("127.0.0.1", self.port), 2).close()
                 return True
             url = f"http://127.0.0.1:{self.port}/metrics"
@@ -81,11 +87,18 @@ class Monitors(HostStep):
             failure = Failure.of(error)
             raise Failure(self.service.cause, failure.message, transient=failure.transient) from None
 
+    def for_image(self) -> HostStep | None:
+        return self.packages if self.packages.manager else None
+
+    def pending_install(self) -> PendingInstall | None:
+        pending = self.packages.pending_install()
+        return replace(pending, warns_with=self.service.cause) if pending else None
+
     def _start(self) -> None:
         unit, deadline = self.service.unit, time.monotonic() + _START_SECONDS
         state.owe(unit)
         files.write(systemd.drop_in(unit), self._drop_in())
-        if not (self.service is DCGM and systemd.unit(unit).active and self._answers()):
+        if not (self.service is HOST_ENGINE and systemd.unit(unit).active and self._answers()):
             systemd.start(unit, self.service.cause, restart=True)
         state.settle(unit)
         while not self._answers():

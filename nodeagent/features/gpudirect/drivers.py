@@ -32,6 +32,8 @@ RDMA = Extra(
 
 @dataclass(frozen=True, kw_only=True)
 class ExtraDrivers(HostStep):
+    id: str = "extra-drivers"
+    summary: str = "extra drivers"
     enabled: tuple[Extra, ...]
     cause = Cause.EXTRA_DRIVER_FAILED
     watches = (HARDWARE, str(FLAGS_FILE), *(f"/sys/module/{each.module}" for each in (GDRCOPY, GDS, RDMA)))

@@ -3,12 +3,28 @@
 import os
 from dataclasses import dataclass
 
+from nodeagent.allocators.pod_devices import PodDevice
 from nodeagent.engine.step import Drifted, Fine, Verdict
+from nodeagent.kube.grants import Grant
 from nodeagent.model.errors import Cause
 from nodeagent.model.events import HARDWARE
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import device_nodes, programs
-from nodeagent.system.device_nodes import IMEX_CHANNEL, IMEX_CHANNELS, major_of, make_node
+from nodeagent.system.device_nodes import major_of, make_node
+
+IMEX_CHANNELS = "nvidia-caps-imex-channels"
+
+IMEX_CHANNEL = f"/dev/{IMEX_CHANNELS}/channel0"
+
+
+def _is_granted(grant: Grant) -> bool:
+    by_cdi = any("/imex-channel=" in name for name in grant.cdi_devices)
+    return by_cdi or "NVIDIA_IMEX_CHANNELS" in grant.variables
+
+
+POD_DEVICE = PodDevice(
+    title="IMEX channel", node=IMEX_CHANNEL, variable="IMEX_CHANNEL_IDS=0", is_granted=_is_granted
+)
 
 
 def make_imex_channel() -> None:
@@ -21,6 +37,8 @@ def make_imex_channel() -> None:
 class ChannelMade(HostStep):
     """Before the device plugin, which looks for the channel only as it starts, and does not wait for IMEX."""
 
+    id: str = "imex-channel"
+    summary: str = "IMEX channel"
     cause = Cause.IMEX_FAILED
     watches = (HARDWARE, IMEX_CHANNEL)
 
@@ -34,3 +52,6 @@ class ChannelMade(HostStep):
     def apply(self, host: Host) -> None:
         make_imex_channel()
         device_nodes.make_links()
+
+    def for_image(self) -> HostStep:
+        return self

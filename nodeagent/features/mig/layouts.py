@@ -3,10 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from nodeagent.allocators.sharing import Strategy
 from nodeagent.config.schema import Mig, MigRule
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.model.gpus import Profile, Survey
+from nodeagent.model.gpus import Profile
 
 Placed = tuple[Profile, tuple[int, int]]
 
@@ -60,13 +59,3 @@ def arrange(rule: MigRule, profiles: Sequence[Profile]) -> list[Placed]:
     if few and (placed := _place(wanted, frozenset())) is not None:
         return placed
     raise Failure(Cause.IMPOSSIBLE_MIG, f"{' + '.join(p.name for p in wanted)} do not fit on one GPU")
-
-
-def strategy(mig: Mig, survey: Survey) -> Strategy:
-    """For the layout that is there. Under `single`, the device plugin exits over any but a uniform one."""
-    if mig.strategy == "mixed":
-        return "mixed"
-    if not any(gpu.mig for gpu in survey.gpus):
-        return "single" if mig.strategy == "single" else "none"
-    kinds = {each.profile for gpu in survey.gpus for each in gpu.slices}
-    return "single" if len(kinds) == 1 and all(gpu.slices for gpu in survey.gpus) else "mixed"

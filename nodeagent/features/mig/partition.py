@@ -1,14 +1,14 @@
 """MIG: the mode, and the instances, which no GPU keeps across a reboot."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nodeagent.allocators import exclusive
 from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.config.schema import Mig, Reboot
 from nodeagent.engine.step import Drifted, Fine, Verdict, held
-from nodeagent.features.dcgm.services import DCGM, EXPORTER
 from nodeagent.features.mig import layouts
+from nodeagent.health.memory import HealthMemory
 from nodeagent.kube import kubelet
 from nodeagent.kube.distributions import flex
 from nodeagent.kube.plugins import ALLOCATORS, DRA_DRIVER
@@ -17,15 +17,16 @@ from nodeagent.model.events import HARDWARE
 from nodeagent.model.gpus import Gpu, Survey
 from nodeagent.model.log import note
 from nodeagent.nvidia import cuda
+from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
 from nodeagent.nvidia.host import NVML_INTERVAL, Host, HostStep
 from nodeagent.nvidia.kernel import devices
 from nodeagent.nvidia.nvml import gpu_reset, sessions
-from nodeagent.plan import inventory
 from nodeagent.system import device_nodes, identity, processes
 from nodeagent.system.stored import state
 from nodeagent.system.units import jobs, systemd
 
+_CHILD = "nodeagent.features.mig.partition_child"
 # AgentBaker enables kubelet after its GPU steps, so a node that reboots before this exists may never join.
 _PROVISIONED = "/opt/azure/containers/provision.complete"
 Layout = list[layouts.Placed] | None  # None is MIG off. Empty is MIG on, before the GPU tells its profiles.
@@ -91,11 +92,14 @@ def _mode_is_pending(addresses: list[str]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class MigLayout(HostStep):
+    id: str = "mig"
+    summary: str = "MIG layout"
     mig: Mig
     reboot: Reboot
     kubelet: KubeletSettings
     nvml_seconds: float
     on_aks: bool = False
+    users: DriverUsers = field(default_factory=DriverUsers)
     cause = Cause.MIG_FAILED
     interval = NVML_INTERVAL
     watches = (HARDWARE, *flex.UNITS)
@@ -125,7 +129,7 @@ class MigLayout(HostStep):
             if self._serves_until_reboot(host, busy):
                 why = _mode_is_pending([gpu.address for gpu, _ in wrong]) + self._no_reboot_while(busy)
                 return Failure(Cause.REBOOT_REQUIRED, why, severity="pending")
-        if (bar := host.ruling.bar) and _can_serve(host.nvml.survey(self.nvml_seconds)):
+        if (bar := host.memory(HealthMemory).ruling.bar) and _can_serve(host.nvml.survey(self.nvml_seconds)):
             # A GPU with a fault may destroy its instances, and then make no new ones.
             why = f"the MIG layout stays until this fault ends: {bar.message}"
             return Failure(bar.cause, why, severity="pending")
@@ -169,7 +173,7 @@ class MigLayout(HostStep):
         """Whether a mode is pending, and a reset can set it with no reboot and no harm to any work."""
         if not any(_is_pending(gpu, layout) for gpu, layout in self._wrong(host)):
             return False
-        if inventory.gather().azure:  # It gives a guest no way to reset its GPUs.
+        if identity.is_azure():  # It gives a guest no way to reset its GPUs.
             return False
         if _allocator_units() or systemd.unit(FABRIC_MANAGER).running:
             return False
@@ -212,7 +216,8 @@ class MigLayout(HostStep):
         state.update(mig=True)
         if (running := kubelet.find()) and systemd.drop_in(DRA_DRIVER.unit).exists():
             exclusive.withdraw(running, DRA_DRIVER, self.kubelet)
-        for unit in (*_allocator_units(), EXPORTER.unit, DCGM.unit):
+        monitors = [unit.name for unit in self.users.units if not unit.serves_jobs]
+        for unit in (*_allocator_units(), *monitors):
             if systemd.drop_in(unit).exists():
                 systemd.stop(unit, self.cause)
         # With the allocators stopped no pod can get a GPU, but one may have got it just before.
@@ -221,11 +226,12 @@ class MigLayout(HostStep):
             why = f"the GPUs are used by {', '.join(users[:8])}"
             raise Failure(Cause.GPUS_BUSY, why, severity=self._severity_of_waiting(host))
         note(f"changing the layout of {len(changes)} GPUs")
+        # Each GPU's instances as (profile id, start, size), by its UUID. None turns MIG off.
         places = {
             uuid: None if layout is None else [(profile.id, *place) for profile, place in layout]
             for uuid, layout in changes.items()
         }
-        host.nvml.partition(places, 10 * self.nvml_seconds)
+        host.nvml.change(_CHILD, places, self.cause, 10 * self.nvml_seconds)
         for unit in _allocator_units():
             state.owe(unit)
 

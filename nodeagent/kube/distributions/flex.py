@@ -34,6 +34,11 @@ def is_flex_host(root: Path) -> bool:
     return has(*_FLEX_PROGRAMS) and not unit_files.can_start(root, "kubelet.service")
 
 
+def has_start_hooks(machine: Machine) -> bool:
+    """Whether Flex Node finds the devices and libraries anew each time that the machine starts."""
+    return unit_files.can_start(files.ROOT, f"unbounded-agent-regenerate-config@{machine.name}.service")
+
+
 def has_toolkit(machine: Machine) -> bool:
     """Flex Node takes its image with the toolkit only if the host has a GPU's device node at the time."""
     return machine.file("/usr/bin/nvidia-ctk").exists()
@@ -41,7 +46,7 @@ def has_toolkit(machine: Machine) -> bool:
 
 def misfit(machine: Machine, why: str, severity: Severity = "error") -> Failure:
     """Error 246, under the name whose remedy works for this machine: a restart, or a rebuild."""
-    if machine.has_start_hooks and has_toolkit(machine):
+    if has_start_hooks(machine) and has_toolkit(machine):
         return Failure(Cause.MACHINE_NEEDS_RESTART, why, severity=severity)
     return Failure(Cause.MACHINE_OUTDATED, why, severity=severity)
 
@@ -50,10 +55,10 @@ def start_failure(unit: str) -> Failure:
     """Why the unit of kubelet, or of the machine that kubelet lives in, has failed."""
     why = systemd.exit_summary(unit)
     machine = next((each for each in map(Machine, FLEX_NAMES) if each.host_unit == unit), None)
-    if machine and machine.has_start_hooks and not has_toolkit(machine):
+    if machine and has_start_hooks(machine) and not has_toolkit(machine):
         why = f"the machine {machine.name} cannot start, because it was built without the GPUs: {why}"
         return Failure(Cause.MACHINE_OUTDATED, why)
-    if machine and not machine.has_start_hooks and lost_binds(machine):
+    if machine and not has_start_hooks(machine) and lost_binds(machine):
         return Failure(Cause.MACHINE_OUTDATED, why)
     return Failure(Cause.KUBELET_DOWN, why)
 

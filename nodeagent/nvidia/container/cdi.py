@@ -56,6 +56,8 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], device_nodes.N
 
 @dataclass(frozen=True, kw_only=True)
 class CdiSpec(HostStep):
+    id: str = "cdi"
+    summary: str = "CDI specification"
     nvml_seconds: float
     cause = Cause.CDI_FAILED
     watches = (HARDWARE, *_REFRESH, str(SPEC), events.POD_FILES)

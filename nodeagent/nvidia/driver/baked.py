@@ -6,7 +6,8 @@ from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.nvidia.driver import aks_bake, driverfiles, users
+from nodeagent.nvidia.driver import aks_bake, driverfiles
+from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import files, programs
 
@@ -29,7 +30,7 @@ def is_in_the_way() -> bool:
     return bool(_versions()) and aks_bake.is_uncontested()
 
 
-def remove() -> None:
+def remove(users: DriverUsers) -> None:
     for version in _versions():
         if (loaded := driverfiles.find_driver().loaded) and loaded.version == version:
             users.unload()
@@ -61,6 +62,8 @@ def _remove_libraries(version: str) -> None:
 class BakedDriverLinked(HostStep):
     """Puts the image's libraries on the linker's path."""
 
+    id: str = "baked-libraries"
+    summary: str = "AKS's baked driver"
     cause = Cause.FILE_ACCESS_FAILED
     watches = (str(_LINKER_FILE),)
 
@@ -75,10 +78,17 @@ class BakedDriverLinked(HostStep):
         if not (result := programs.run("ldconfig")).ok:
             raise Failure(self.cause, result.why)
 
+    def for_image(self) -> HostStep:
+        return self
+
 
 @dataclass(frozen=True, kw_only=True)
 class BakedDriverGone(HostStep):
     """For a GRID driver that was installed over it."""
+
+    id: str = "baked-driver"
+    summary: str = "no baked CUDA driver"
+    users: DriverUsers
 
     cause = Cause.GPU_CLAIMED
 
@@ -88,4 +98,7 @@ class BakedDriverGone(HostStep):
         return Fine("the image carries no CUDA driver")
 
     def apply(self, host: Host) -> None:
-        remove()
+        remove(self.users)
+
+    def for_image(self) -> HostStep:
+        return self

@@ -1,17 +1,16 @@
 """Which driver, and whether fabric manager, each with its reason."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from nodeagent.config.rules import needs_open_module
 from nodeagent.config.schema import Config
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts, Module, branch_of
 from nodeagent.nvidia import gpu_table
 from nodeagent.nvidia.driver import systems
 from nodeagent.nvidia.gpu_table import Gpu
-
-if TYPE_CHECKING:  # Which cards count depends on the choice of driver, so that module imports this one.
-    from nodeagent.nvidia.hardware import Hardware
+from nodeagent.nvidia.hardware import Hardware
 
 Source = Literal["packages", "sysext", "runfile", "preinstalled", "none"]
 _FIRST_OPEN_BRANCH = 515
@@ -55,25 +54,37 @@ def objection(kinds: tuple[Gpu, ...], module: Module | None, branch: int | None)
     return None
 
 
-def _module(config: Config, kinds: tuple[Gpu, ...]) -> tuple[Module, str]:
+def _module_set_by(config: Config) -> tuple[Module, str] | None:
+    """The module that the configuration names, and the key under `driver` that does."""
     for key, asked in (
         ("flavor", config.driver.flavor),
         ("kernelModuleType", config.driver.kernel_module_type),
     ):
         if asked == "open" or asked == "proprietary":
-            return asked, f"driver.{key} says so"
+            return asked, key
+    return None
+
+
+def _module(config: Config, facts: Facts, kinds: tuple[Gpu, ...]) -> tuple[Module, str]:
+    """The kernel module for these GPUs, and the reason."""
+    if named := _module_set_by(config):
+        module, key = named
+        # An upgrade's record is laid over the configuration as driver.kernelModuleType.
+        if key == "kernelModuleType" and facts.upgrade and facts.upgrade.decides_version:
+            return module, "an upgrade keeps the module that it found"
+        return module, f"driver.{key} says so"
     only = {gpu.modules[0]: gpu for gpu in kinds if len(gpu.modules) == 1}
     for module, gpu in only.items():
         return module, f"{_title(gpu)} runs no other"
     for gpu in kinds:
-        if gpu.modules[0] == "proprietary" and config.gds.enabled:
-            return "open", "GPUDirect Storage needs it"
+        if gpu.modules[0] == "proprietary" and (name := needs_open_module(config)):
+            return "open", f"{name} needs it"
         if gpu.modules[0] == "proprietary":
             return "proprietary", f"it is the one that clouds run on {_title(gpu)}"
     return "open", f"{_title(kinds[0])} supports it"
 
 
-def _grid_reason(config: Config, hardware: "Hardware") -> str | None:
+def _grid_reason(config: Config, hardware: Hardware) -> str | None:
     family, flavor = hardware.family, config.driver.flavor
     if family and family.grid == "required":
         reason = f"{hardware.sku} is a vGPU size"
@@ -134,10 +145,10 @@ def is_set_by_operator(config: Config) -> bool:
 
 def best_for(config: Config, facts: Facts, kinds: tuple[Gpu, ...]) -> tuple[Module, int]:
     """The module and the branch that these GPUs would get if they were the only ones."""
-    return _module(config, kinds)[0], branch_of(_version(config, facts, kinds, grid=False)[0])
+    return _module(config, facts, kinds)[0], branch_of(_version(config, facts, kinds, grid=False)[0])
 
 
-def _refuse_conflict(config: Config, facts: Facts, hardware: "Hardware") -> None:
+def _refuse_conflict(config: Config, facts: Facts, hardware: Hardware) -> None:
     """Raises where no driver runs all of the cards, whatever the configuration asks for."""
     kinds = hardware.kinds
     oldest, newest = min(kinds, key=lambda gpu: gpu.max_branch), max(kinds, key=lambda gpu: gpu.min_branch)
@@ -158,7 +169,7 @@ def _refuse_conflict(config: Config, facts: Facts, hardware: "Hardware") -> None
     raise Failure(Cause.GPUS_CONFLICT, f"{located(oldest)} {old}, and {located(newest)} {new}")
 
 
-def choose_driver(config: Config, facts: Facts, hardware: "Hardware") -> DriverChoice:
+def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverChoice:
     kinds = hardware.kinds
     if not kinds:
         reason = "this machine has no NVIDIA GPU"
@@ -172,7 +183,7 @@ def choose_driver(config: Config, facts: Facts, hardware: "Hardware") -> DriverC
 
     _refuse_conflict(config, facts, hardware)
     grid = _grid_reason(config, hardware)
-    module, reason = _module(config, kinds)
+    module, reason = _module(config, facts, kinds)
     if grid and config.driver.kernel_module_type == "auto" and all("proprietary" in g.modules for g in kinds):
         module = "proprietary"
     version, version_reason = _version(config, facts, kinds, bool(grid))
@@ -188,12 +199,12 @@ def choose_driver(config: Config, facts: Facts, hardware: "Hardware") -> DriverC
         module=module,
         version=version,
         version_reason=version_reason,
-        may_replace=bool(config.driver.version) or reason.startswith("driver."),
+        may_replace=config.driver.version is not None or _module_set_by(config) is not None,
         warnings=(*hardware.warnings, *unlisted, *doubts_about_branch(config, facts)),
     )
 
 
-def choose_fabric(config: Config, facts: Facts, hardware: "Hardware") -> FabricChoice:
+def choose_fabric(config: Config, facts: Facts, hardware: Hardware) -> FabricChoice:
     if not hardware.kinds:
         return FabricChoice(False, "there is no NVIDIA GPU")
     if board := next((gpu for gpu in hardware.kinds if gpu.external_fabric), None):

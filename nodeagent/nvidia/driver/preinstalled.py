@@ -6,13 +6,16 @@ from nodeagent.engine.step import Fine, Verdict
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.events import HARDWARE
 from nodeagent.model.facts import Module, satisfies
+from nodeagent.nvidia.driver.contract import DriverSource
 from nodeagent.nvidia.driver.driverfiles import find_driver
-from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.nvidia.host import Host
 from nodeagent.system import programs
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProgramsPresent(HostStep):
+class ProgramsPresent(DriverSource):
+    id: str = "driver-packages"
+    summary: str = "preinstalled driver"
     version: str
     module: Module
     programs: tuple[str, ...]
@@ -28,3 +31,6 @@ class ProgramsPresent(HostStep):
         if missing := [name for name in self.programs if not programs.find(name)]:
             raise Failure(self.cause, f"{' and '.join(missing)} must be installed beside the driver")
         return Fine(f"driver {found.version} is adopted")
+
+    def refuse_if_absent(self) -> None:
+        self.check(Host())

@@ -1,4 +1,4 @@
-"""Takes a loaded driver out of the way of another, but only where nothing is using it."""
+"""The rules for replacing one driver with another."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Driver
 from nodeagent.nvidia.driver import driverfiles
-from nodeagent.nvidia.driver.users import unload
+from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system.packages.contract import Manager
 from nodeagent.system.stored import state
@@ -54,6 +54,11 @@ def refuse_foreign(found: Driver, manager: Manager) -> None:
 class OldModuleOut(HostStep):
     """For an upgrade to packages that somebody else has already installed."""
 
+    id: str = "old-module"
+    summary: str = "no old module"
+    users: DriverUsers
+
+    role = "install"
     cause = Cause.GPUS_BUSY
 
     def check(self, host: Host) -> Verdict:
@@ -63,4 +68,4 @@ class OldModuleOut(HostStep):
         return Fine("no other version is loaded")
 
     def apply(self, host: Host) -> None:
-        unload()
+        self.users.unload()

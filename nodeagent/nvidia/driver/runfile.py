@@ -1,7 +1,7 @@
-"""GRID: Azure's runfile, and the licence."""
+"""A GRID driver from Azure's runfile."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -10,12 +10,14 @@ from nodeagent.config.schema import Runfile
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.model.facts import Module, satisfies
+from nodeagent.model.facts import Module, Release, satisfies
 from nodeagent.model.log import note
-from nodeagent.nvidia.driver import baked, driverfiles, replacement, users
+from nodeagent.nvidia.driver import baked, driverfiles, replacement
+from nodeagent.nvidia.driver.contract import DriverSource, Staging
 from nodeagent.nvidia.driver.packages import toolchain
 from nodeagent.nvidia.driver.packages.recipes import driver_packages
 from nodeagent.nvidia.driver.packages.transactions import build_tools, install, vetted
+from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import disk, files, kernel, programs
 from nodeagent.system.packages.contract import Manager, Request, quote
@@ -46,7 +48,10 @@ def installer_environment(directory: Path) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunfileInstalled(HostStep):
+class RunfileInstalled(DriverSource):
+    id: str = "driver-runfile"
+    summary: str = "GRID runfile"
+    users: DriverUsers
     runfile: Runfile
     wanted: str
     module: Module
@@ -90,12 +95,31 @@ class RunfileInstalled(HostStep):
                 self._make_way()
                 self._install()
 
-    def rehearse(self) -> None:
-        """Changes nothing. Raises the failure that `apply` would meet, as far as the host shows it."""
+    def for_image(self) -> HostStep:
+        """Only the download, because the installer builds for the running kernel."""
+        return replace(self, cache_only=True)
+
+    def stage(self, staging: Staging) -> Release:
+        if staging.keep_old:
+            if not staging.old_runfile:
+                why = f"sources.runfiles has no GRID {staging.old.driver} to go back to"
+                raise replacement.no_way_back(why, staging.target.driver)
+            self._cache(staging.old_runfile)
+        self._cache(self.runfile)
+        return Release(self.runfile.version)
+
+    def _cache(self, runfile: Runfile) -> None:
+        download, host = replace(self, runfile=runfile, cache_only=True, stopgap=False), Host()
+        if isinstance(download.check(host), Drifted):
+            download.apply(host)
+
+    def rehearse_download(self) -> None:
+        if isinstance(self.check(Host()), Fine):
+            return
         self._require_source()
         disk.require({str(work_directory()): disk.RUNFILE_MIB})
         if kernel.has_loaded("nvidia") and os.geteuid() == 0:  # Only root can see who has the GPUs open.
-            users.refuse_if_busy()
+            self.users.refuse_if_busy()
 
     def _require_source(self) -> None:
         if not self.file.exists() and (not self.reachable or self.runfile.url.startswith("file:")):
@@ -121,8 +145,8 @@ class RunfileInstalled(HostStep):
     def _make_way(self) -> None:
         """The installer replaces another runfile's driver by itself, but not a package's."""
         if kernel.has_loaded("nvidia"):
-            users.unload()
-        baked.remove()
+            self.users.unload()
+        baked.remove(self.users)
         if (library := driverfiles.library()) and self.manager.owns(library):
             with self.manager.session():
                 self.manager.update()

@@ -4,20 +4,34 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from nodeagent.engine.memory import Memory
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.facts import Release
 from nodeagent.model.log import note
-from nodeagent.nvidia.driver import driverfiles, replacement, users
+from nodeagent.nvidia.driver import driverfiles, replacement
+from nodeagent.nvidia.driver.contract import DriverSource, Staging
 from nodeagent.nvidia.driver.packages.recipes import Versions
 from nodeagent.nvidia.driver.sysext_images import Source
+from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import device_nodes, disk, kernel, programs, sysext
 from nodeagent.system.stored import state
 from nodeagent.system.units import jobs, systemd
 
 
+class _Rejected(Memory):
+    """The sets of images that were merged under a loaded driver, and had to be taken back."""
+
+    def __init__(self) -> None:
+        self.reasons: dict[object, str] = {}
+
+
 @dataclass(frozen=True, kw_only=True)
-class SysextsMerged(HostStep):
+class SysextsMerged(DriverSource):
+    id: str = "driver-sysexts"
+    summary: str = "driver sysexts"
+    users: DriverUsers
     source: Source
     driver: str | None  # None where the driver is adopted.
     other_drivers: tuple[str, ...]
@@ -103,13 +117,25 @@ class SysextsMerged(HostStep):
                 return
             # Trying a set costs the node its driver for a moment, so one that was no good is not tried again.
             trial = self, frozenset((path, path.stat().st_ctime_ns) for path in images.values())
-            if why := host.rejected.get(trial):
+            if why := host.memory(_Rejected).reasons.get(trial):
                 raise Failure(self.cause, why)
             serving = kernel.has_loaded("nvidia")
             if why := self._swap(names, dict.fromkeys(self.other_drivers if self.driver else ()) | images):
                 if serving:
-                    host.rejected[trial] = why
+                    host.memory(_Rejected).reasons[trial] = why
                 raise Failure(self.cause, why)
+
+    def for_image(self) -> HostStep:
+        """Only the download, because a sysext goes with the kernel that the image will boot."""
+        return replace(self, cache_only=True)
+
+    def stage(self, staging: Staging) -> Release | None:
+        if not self.driver:
+            return None
+        download, host = replace(self, cache_only=True, stopgap=False), Host()
+        if isinstance(download.check(host), Drifted):
+            download.apply(host)
+        return staging.target
 
     def _swap(self, names: list[str], wanted: dict[str, Path | None]) -> str | None:
         """Returns why the set was taken back."""
@@ -125,7 +151,7 @@ class SysextsMerged(HostStep):
         interrupted = state.load().sysexts_before
         if interrupted or before != wanted or not sysext.merged().issuperset(names):
             if self.driver and kernel.has_loaded("nvidia") and before[self.driver] != wanted[self.driver]:
-                users.unload()
+                self.users.unload()
             device_nodes.make_links()
             back = {name: str(image) if image else None for name, image in before.items()}
             back |= interrupted

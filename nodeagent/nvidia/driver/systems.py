@@ -42,21 +42,11 @@ class SystemRule(Section, frozen=True):
         return "apt" if self.family in ("ubuntu", "debian") else "dnf"
 
 
-class Extras(Section, frozen=True):
-    gds: dict[str, str]
-    gdrcopy: dict[str, str]
-    dcgm: tuple[str, ...]
-    exporter: dict[str, str]
-    nscq: str
-    nvsdm: str
-
-
 class _Table(Section, frozen=True):
     systems: dict[str, SystemRule]
     packages: tuple[PackageRule, ...]
     toolkit: str
     open_only_from_branch: int
-    extras: Extras
     apt: Repositories
     dnf: Repositories
     sysext: Sysexts

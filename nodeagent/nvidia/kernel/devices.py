@@ -1,4 +1,4 @@
-"""NVIDIA's device nodes, and their links under /dev/char."""
+"""Makes the driver's device nodes."""
 
 import os
 from dataclasses import dataclass
@@ -34,14 +34,16 @@ def make_nodes() -> None:
             raise Failure(Cause.DEVICE_NODES_FAILED, result.why)
 
 
-def only_migs_are_missing() -> bool:
-    """A new MIG layout brings nodes and links that nothing has made yet."""
+def only_capabilities_are_missing() -> bool:
+    """New slices of a GPU bring capability nodes and links that nothing has made yet."""
     nodes = (*missing_nodes(), *missing_links().values())
     return all(node.startswith("/dev/nvidia-caps/") for node in nodes)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceNodes(HostStep):
+    id: str = "device-nodes"
+    summary: str = "device nodes"
     cause = Cause.DEVICE_NODES_FAILED
     watches = (HARDWARE, "/dev/nvidiactl", "/dev/nvidia0", "/dev/nvidia-uvm", "/dev/char", events.POD_FILES)
 
@@ -50,7 +52,7 @@ class DeviceNodes(HostStep):
             raise Failure(self.cause, "/proc/devices does not list the driver")
         if missing := [*missing_nodes(), *device_nodes.missing_links()]:
             why = f"{len(missing)} nodes and links are missing, {missing[0]} among them"
-            return Drifted(why, repair=not only_migs_are_missing())
+            return Drifted(why, repair=not only_capabilities_are_missing())
         return Fine(f"{len(expected)} nodes, each with its /dev/char link")
 
     def apply(self, host: Host) -> None:

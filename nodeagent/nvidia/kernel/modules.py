@@ -1,4 +1,4 @@
-"""The kernel's side of the driver: nouveau, the modules and the device nodes."""
+"""Loads the driver's kernel modules, with their options."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,8 @@ _BOOT_FILE = Path("/etc/modules-load.d/nodeagent.conf")
 class ModuleOptions(HostStep):
     """Written before the install, because a udev rule or a path unit may load the module as it arrives."""
 
+    id: str = "driver-options"
+    summary: str = "module options"
     options: str
     cause = Cause.FILE_ACCESS_FAILED
     watches = (str(_OPTIONS_FILE),)
@@ -37,6 +39,9 @@ class ModuleOptions(HostStep):
 
     def apply(self, host: Host) -> None:
         files.write(_OPTIONS_FILE, self._text())
+
+    def for_image(self) -> HostStep:
+        return self
 
 
 def refuse_lost_libraries() -> None:
@@ -66,6 +71,8 @@ def _option_warning(option: str) -> Failure:
 
 @dataclass(frozen=True, kw_only=True)
 class ModulesLoaded(HostStep):
+    id: str = "kernel-modules"
+    summary: str = "kernel modules"
     modules: tuple[str, ...]
     at_boot: bool  # So that the driver's own units find it, also once the agent is removed.
     options: str = ""  # Those that the loaded nvidia module should show.

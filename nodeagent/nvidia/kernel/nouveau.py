@@ -36,6 +36,8 @@ def _unload(rival: str) -> str | None:
 class NouveauOut(HostStep):
     """Keeps the kernel's own drivers, nouveau and nova_core, away from the GPUs."""
 
+    id: str = "nouveau"
+    summary: str = "nouveau kept out"
     always_block: bool  # An adopted driver came with its own block, unless nouveau shows otherwise.
     rebuild: bool  # An immutable OS ships its initramfs, and has none to rebuild.
     ignored: frozenset[str] = frozenset()
@@ -77,3 +79,6 @@ class NouveauOut(HostStep):
         for rival in _RIVAL_MODULES.keys() - in_use:
             if kernel.has_loaded(rival) and not kernel.has_loaded("nvidia"):
                 _unload(rival)  # It has no GPU now, so it is in nobody's way if it stays.
+
+    def for_image(self) -> HostStep:
+        return self

@@ -15,7 +15,9 @@ Action = XidAction | Literal["lost"]
 HARMLESS = ("ignore", "application")
 OFF_THE_BUS = 79
 # The recovery actions that the driver ends by itself, with no reset.
-DRAIN_PEERS, RECOVER_IMEX = PASSING_RECOVERY = (3, 5)
+DRAIN_PEERS = 3
+RECOVER_DOMAIN = 5  # Of GPUs that share memory across nodes.
+PASSING_RECOVERY = (DRAIN_PEERS, RECOVER_DOMAIN)
 
 _TABLES = tomllib.loads((files(__package__) / "xids.toml").read_text())
 _ACTIONS: dict[str, dict[int, Action]] = {

@@ -182,15 +182,13 @@ class Nvml:
         self._strangers = uuids - survey.uuids
         return survey
 
-    def partition(self, changes: dict[str, list[tuple[int, int, int]] | None], seconds: float) -> None:
-        """Gives each GPU, by UUID, its instances as (profile id, start, size). None turns MIG off."""
+    def change(self, child: str, order: object, cause: Cause, seconds: float) -> None:
+        """Run a child module that changes the GPUs, and give it `order` as JSON. Raises `cause`."""
         with self._turn:
             self.forget()
-            answer = self._ask(
-                seconds, Cause.MIG_FAILED, "nodeagent.features.mig.partition_child", json.dumps(changes)
-            )
+            answer = self._ask(seconds, cause, child, json.dumps(order))
         if "error" in answer:
-            raise Failure(Cause.MIG_FAILED, answer["text"])
+            raise Failure(cause, answer["text"])
 
     def cuda(self, seconds: float) -> tuple[int, str]:
         """What cuInit returns, and that in words. It makes no context, so it takes nothing from any job."""

@@ -11,10 +11,12 @@ import msgspec
 
 from nodeagent.health import ledger
 from nodeagent.model import paths
-from nodeagent.operations.bundle.collectors import Entries
+from nodeagent.model.errors import Failure
+from nodeagent.operations import inputs
+from nodeagent.operations.bundle.collectors import Entries, collectors
 from nodeagent.operations.doctor import diagnosis, observing
 from nodeagent.operations.doctor.diagnosis import diagnose
-from nodeagent.system import files
+from nodeagent.system import files, parallel
 from nodeagent.system.stored import records
 
 _SECONDS = 10
@@ -43,7 +45,7 @@ def _diagnosis(clean: Callable[[str], str]) -> Entries:
     return {name: json.dumps(_cleaned(document, clean), indent=2) for name, document in plain.items()}
 
 
-def archive(entries: Entries) -> bytes:
+def _archive(entries: Entries) -> bytes:
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
         for name, content in sorted(entries.items()):
             member = tarfile.TarInfo(name)
@@ -55,3 +57,21 @@ def archive(entries: Entries) -> bytes:
                 member.size = len(data := content.encode(errors="replace"))
                 archive.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
+
+
+def write(path: Path) -> dict[str, str]:
+    """Write the bundle. Returns why each part that it lacks is left out."""
+    config, _ = inputs.configuration_in_force(files.ROOT)
+    jobs, clean = collectors(config, _SECONDS - 1)
+    jobs["doctor"] = lambda: _diagnosis(clean)
+    results = parallel.together(jobs, _SECONDS)
+    entries: Entries = {}
+    missing = {name: f"it did not finish in {_SECONDS} s" for name in jobs if name not in results}
+    for name, result in results.items():
+        if isinstance(result, Failure):
+            missing[name] = clean(result.message)
+        else:
+            entries |= result
+    entries["reports/missing.json"] = json.dumps(missing, indent=2)
+    files.write(path, _archive(entries), 0o600)
+    return missing

@@ -5,14 +5,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from nodeagent.health import faults
+from nodeagent.health import checks, faults
 from nodeagent.health.findings import Finding, Level
 from nodeagent.model.errors import Cause, ErrorDocument, Failure
 from nodeagent.model.facts import Driver, Facts
-from nodeagent.nvidia.kernel import rules, xids
-from nodeagent.nvidia.kernel.logs import Boot
+from nodeagent.model.status import PAUSED_PREFIX
+from nodeagent.nvidia.kernel import rules
 from nodeagent.nvidia.kernel.rules import Obstacle
+from nodeagent.nvidia.presence import shortfall
 from nodeagent.operations.doctor.observations import Expectation, Observations, Probes
+from nodeagent.plan import features
 
 
 def _reported(error: ErrorDocument, severity: Level = "error") -> Finding:
@@ -40,12 +42,9 @@ def _with_unstarted_gpus(seen: Observations, roots: list[Finding]) -> list[Findi
 
 def _hardware(seen: Observations) -> Iterator[Finding]:
     """One finding for each GPU: its worst fault, with the others as evidence."""
-    gpus = [gpu for gpu in (seen.facts and seen.facts.gpus) or () if not gpu.reserved]
-    gpus = [gpu for gpu in gpus if gpu.address not in seen.ignored]
-    *before, now = seen.boots or [Boot()]
-    standing = [fault for fault in seen.noted if faults.lasts(fault)]
-    standing += faults.in_log(now.tally.seen, seen.settings, seen.cleared_at)
-    standing += faults.in_survey(seen.probes.survey, (g.address for g in gpus)) if seen.probes.survey else []
+    results = checks.run(seen.snapshot, features.WARNINGS)
+    before = seen.boots[:-1] if seen.boots else []
+    standing = [fault for fault in seen.noted if faults.lasts(fault)] + results.faults
     earlier = [fault for fault in seen.earlier if faults.lasts(fault)] + [
         replace(fault, boot_id=str(number))
         for number, boot in enumerate(before)
@@ -62,13 +61,7 @@ def _hardware(seen: Observations) -> Iterator[Finding]:
     for fault in {each.pci: each for each in earlier if each.pci not in by_gpu and each.spoils_gpu}.values():
         why = f"in an earlier boot, {faults.words(fault)}"
         yield Finding("warning", Cause.GPU_SUSPECT, why, fault.pci, fault.xid)
-    if waiting := faults.imex_recovery(seen.probes.survey):
-        yield Finding("warning", waiting.cause, waiting.message)
-    for fault in faults.doubts(now.tally.seen, seen.probes.survey, seen.settings):
-        yield Finding("warning", Cause.GPU_SUSPECT, faults.words(fault), fault.pci, fault.xid)
-    for event, each in now.tally.seen.items():
-        if xids.action_of(event, seen.settings) in xids.HARMLESS:
-            yield Finding("info", Cause.HARMLESS_XID, f"{each.count} × {each.text}", event.pci, event.number)
+    yield from results.remarks
 
 
 def versions(driver: Driver, probes: Probes) -> str:
@@ -100,7 +93,7 @@ def _driver(seen: Observations, facts: Facts, expectation: Expectation) -> Itera
         if driver.library and not driver.on_disk:
             cause, why = Cause.NO_KERNEL_PACKAGE, f"the kernel {facts.kernel} has no NVIDIA module"
         yield Finding("error", cause, why, evidence=[side_by_side, *changed])
-    elif driver.library and driver.library != driver.loaded.version:
+    elif driver.is_mismatched:
         futile = driver.on_disk and driver.on_disk.version != driver.library
         evidence = [*changed, "a reboot will not help"] if futile else changed
         yield Finding("error", Cause.DRIVER_MISMATCH, side_by_side, evidence=evidence)
@@ -119,11 +112,7 @@ def _services(seen: Observations, expectation: Expectation, vouched: bool) -> It
         # A bundle's probes had little time, and a daemon that was content had seen an answer in more.
         is_late = error["name"] in (Cause.NVML_HUNG.label, Cause.CHECK_OVERDUE.label)
         yield _reported(error, "warning" if is_late and vouched and not seen.is_live else "error")
-    for gpu in probes.survey.gpus if probes.survey else ():
-        if gpu.is_off_fabric:
-            yield Finding("error", Cause.FABRIC_NOT_READY, f"{gpu.address} has not joined it", gpu.address)
-        if not gpu.licensed:
-            yield Finding("error", Cause.UNLICENSED, f"{gpu.address} has no licence", gpu.address)
+    yield from checks.run(seen.snapshot).outages
     if probes.cuda_error:
         yield _reported(probes.cuda_error)
     wanted = len(probes.survey.gpus) if probes.survey else 0
@@ -136,7 +125,7 @@ def _software(seen: Observations, facts: Facts, expectation: Expectation) -> lis
     status = seen.status
     watched = bool(status and status["state"] != "stopped")
     seen_here = ("health", "configuration") if seen.probes.configuration_error else ("health",)
-    steps = [step for step in status["steps"] if step["id"] not in seen_here] if status and watched else []
+    steps = [step for step in status["steps"] if step["role"] not in seen_here] if status and watched else []
     told = [
         _reported(error, "warning" if step["state"] == "warning" else "error")
         for step in steps
@@ -208,8 +197,7 @@ def _diagnose(seen: Observations) -> list[Finding]:
     if not (expectation.unsuitable or wrong_library):
         roots = _with_unstarted_gpus(seen, roots)
     count, chain = len(facts.gpus or ()), _software(seen, facts, expectation)
-    if facts.gpus is not None and count < (expectation.gpus or 1):
-        why = f"{expectation.promised_by} promises {expectation.gpus or 'some'}, and the PCI bus has {count}"
+    if facts.gpus is not None and (why := shortfall(count, expectation.gpus, expectation.promised_by)):
         chain.insert(0, Finding("error", Cause.GPUS_MISSING, why))
     for gpu in facts.gpus or ():
         if gpu.reserved and gpu.address not in seen.ignored:
@@ -226,8 +214,8 @@ def _diagnose(seen: Observations) -> list[Finding]:
     elif seen.status and seen.status["state"] == "stopped":
         chain.append(Finding("warning", Cause.AGENT_NOT_RUNNING, "nothing repairs or watches this node"))
     elif seen.status and seen.status["state"] == "paused":
-        undone = [step["message"] for step in seen.status["steps"] if step["message"].startswith("paused:")]
-        why = undone[0].removeprefix("paused: ") if undone else "nothing is repaired"
+        undone = [step["message"] for step in seen.status["steps"] if step["heldByPause"]]
+        why = undone[0].removeprefix(PAUSED_PREFIX) if undone else "nothing is repaired"
         chain.insert(0, Finding("error" if undone else "warning", Cause.PAUSED, why))
     findings = _fold(roots, chain)
     if wrong_library and not expectation.unsuitable:

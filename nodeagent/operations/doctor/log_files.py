@@ -2,11 +2,12 @@
 
 import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+from requests.utils import guess_json_utf
 
 from nodeagent.model import terminal
 from nodeagent.model.errors import Cause, Failure
@@ -28,8 +29,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             raise Failure(Cause.FILE_ACCESS_FAILED, f"{path} is neither text nor gzip; unpack it first")
         stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
         try:
-            # A log that was truncated under its writer begins with zeros.
-            encoding = json.detect_encoding(stream.peek(4)[:4].lstrip(b"\0"))
+            encoding = guess_json_utf(stream.peek(4)[:4]) or "utf-8"
             text, size = io.TextIOWrapper(stream, encoding, errors="replace"), 0
             while line := text.readline(65536):
                 if (size := size + len(line)) > _LARGEST_LOG:

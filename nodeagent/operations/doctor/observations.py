@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from nodeagent.config.schema import Health
 from nodeagent.health.faults import Fault
+from nodeagent.health.snapshot import Snapshot
 from nodeagent.model.errors import Cause, ErrorDocument, Failure
 from nodeagent.model.facts import Driver, Facts
 from nodeagent.model.gpus import Survey
@@ -65,3 +66,16 @@ class Observations:
     @property
     def complaints(self) -> Complaints:
         return self.boots[-1].complaints if self.boots else Complaints()
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The part that the daemon's own checks judge."""
+        gpus = (self.facts and self.facts.gpus) or ()
+        return Snapshot(
+            settings=self.settings,
+            xids=self.boots[-1].tally.seen if self.boots else {},
+            cleared_at=self.cleared_at,
+            survey=self.probes.survey,
+            on_bus=tuple(gpu.address for gpu in gpus if not gpu.reserved and gpu.address not in self.ignored),
+            ignored=self.ignored,
+        )

@@ -30,6 +30,7 @@ from nodeagent.operations.doctor.log_files import boots
 from nodeagent.operations.doctor.observations import Expectation, Observations, Probes
 from nodeagent.operations.inputs import configuration_in_force
 from nodeagent.plan import inventory, planner
+from nodeagent.plan.features import PLUGINS
 from nodeagent.system import files, identity, kernel
 from nodeagent.system.stored import statusfile
 
@@ -67,7 +68,7 @@ def _may_try_cuda(status: Status) -> bool:
 
 def _silent_plugin(seconds: float) -> Failure | None:
     running = kubelet.find()
-    return lookout.plugin_silence(running, seconds) if running else None
+    return lookout.plugin_silence(running, seconds, PLUGINS) if running else None
 
 
 def _checks(expectation: Expectation, seconds: float) -> dict[str, Callable[[], Failure | None]]:
@@ -100,6 +101,7 @@ def observe(root: Path | None, log: Path | None, seconds: float, *, try_cuda: bo
             # Which other units should run is then only the daemon's to say.
             expectation = replace(expectation, units={kubelet.UNIT: Cause.KUBELET_DOWN})
         counts, wishes = DEVICE_PLUGIN.unit in expectation.units, planner.plan(config, facts).wishes
+        assert wishes
         found = probes.probe(
             facts,
             expectation.units,

@@ -2,8 +2,6 @@
 
 import os
 import re
-import threading
-import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,32 +14,15 @@ from nodeagent.kube.distributions import flex
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts
 from nodeagent.nvidia.nvml import probe as nvml
+from nodeagent.nvidia.persistence import PERSISTENCED
 from nodeagent.operations.doctor.observations import Probes
 from nodeagent.system import files
+from nodeagent.system.parallel import together
 from nodeagent.system.units import systemd
 from nodeagent.system.units.bus import Denied
 from nodeagent.system.units.machines import HOST
 
 _UNITS, _LISTED, _RUNTIME = "the units", "kubelet's list of GPUs", "the container runtime"
-
-
-def together(jobs: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, Any]:
-    """Each job's result or Failure. One that is still running is left behind, and has no entry."""
-    results: dict[str, Any] = {}
-
-    def work(name: str) -> None:
-        try:
-            results[name] = jobs[name]()
-        except Exception as error:
-            results[name] = Failure.of(error)
-
-    threads = [threading.Thread(target=work, args=(name,), daemon=True) for name in jobs]
-    deadline = time.monotonic() + seconds
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
-    return dict(results)
 
 
 def _down(units: Iterable[str]) -> dict[str, str]:
@@ -55,7 +36,7 @@ def _down(units: Iterable[str]) -> dict[str, str]:
         unit = kubelet.unit_name() if name == kubelet.UNIT else name
         places = {HOST, running.machine} if running else {HOST}
         found = max((systemd.unit(place.unit(unit)) for place in places), key=lambda u: (u.active, u.exists))
-        if not found.active and (found.exists or "persistenced" not in name):
+        if not found.active and (found.exists or name != PERSISTENCED):
             down[name] = systemd.exit_summary(found.name) if found.crashed else f"{name} is not running"
     return down
 

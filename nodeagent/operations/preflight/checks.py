@@ -7,18 +7,15 @@ from dataclasses import replace
 from nodeagent.allocators.injection import foresight
 from nodeagent.azure import size_lookup
 from nodeagent.config.schema import Config
-from nodeagent.features.mig import rules
 from nodeagent.kube import kubelet
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.nvidia.driver import choice
 from nodeagent.nvidia.driver.packages.next_kernel import survives_reboot
-from nodeagent.nvidia.driver.preinstalled import ProgramsPresent
-from nodeagent.nvidia.host import Host
 from nodeagent.nvidia.presence import shortfall
 from nodeagent.operations.preflight import driver_checks, package_checks
 from nodeagent.plan import inventory, planner
-from nodeagent.plan.planner import Plan
+from nodeagent.plan.plan import Plan
 from nodeagent.system import disk
 from nodeagent.system.units import systemd
 
@@ -45,10 +42,10 @@ def _driver(config: Config, plan: Plan) -> str:
     if problem and problem.severity == "error":
         raise problem
     for step in plan.steps:
-        if isinstance(step, ProgramsPresent):
-            step.check(Host())
+        if step.role == "install":
+            step.refuse_if_absent()
     driver = plan.facts.driver
-    if driver.loaded and driver.library and driver.loaded.version != driver.library:
+    if driver.is_mismatched:
         raise Failure(Cause.DRIVER_MISMATCH, str(driver))
     if problem:
         raise problem
@@ -69,6 +66,7 @@ def _disk(config: Config, plan: Plan) -> str:
 
 
 def _containerd(config: Config, plan: Plan) -> str:
+    assert plan.wishes
     try:
         return foresight.runtime_outlook(plan.wishes)
     except Failure as failure:
@@ -89,8 +87,8 @@ def _plan(plan: Plan) -> str | Failure:
     summary = "; ".join([*plan.story()[:2], *plan.warnings])
     if plan.hardware.kinds and choice.doubts_about_branch(plan.config, plan.facts):
         return _warning(Cause.NO_DRIVER_FOR_OS, summary)
-    if plan.hardware.kinds and rules.check(plan.config, plan.hardware):
-        return _warning(Cause.IMPOSSIBLE_MIG, summary)
+    if plan.doubts:
+        return _warning(plan.doubts[0].cause, summary)
     return summary
 
 

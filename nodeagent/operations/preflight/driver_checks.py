@@ -3,7 +3,7 @@
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.nvidia.kernel import first_cause, obstacles
 from nodeagent.nvidia.kernel.rules import Obstacle
-from nodeagent.plan.planner import Plan
+from nodeagent.plan.plan import Plan
 
 # The agent replaces these files itself when it installs a driver.
 _MENDED_BY_INSTALL = (Cause.DRIVER_FILES_MISSING, Cause.GSP_FIRMWARE_MISSING)

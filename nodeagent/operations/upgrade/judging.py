@@ -11,12 +11,10 @@ from nodeagent.model.errors import Cause, ErrorDocument, Failure
 from nodeagent.model.facts import Upgrade
 from nodeagent.model.log import log
 from nodeagent.model.status import PASSED, Status, StepStatus
-from nodeagent.nvidia.driver.change.swap import ALLOCATORS, judged_steps
+from nodeagent.nvidia.driver.change.swap import judged_steps
 from nodeagent.plan import inputs, inventory
 from nodeagent.system.stored import records, state, store
 
-# The steps that put the driver in place. Until they are done, the others show how the old driver does.
-_INSTALLS = ("driver-packages", "driver-sysexts", "driver-runfile", "old-module")
 # No driver version causes these.
 _BLAMELESS = {
     cause.code
@@ -47,7 +45,7 @@ def try_again(config: Config) -> None:
 
 def _was_troubled(upgrade: Upgrade, step: StepStatus) -> bool:
     """Whether the step did no better under the old driver."""
-    if step["id"] in ALLOCATORS and not upgrade.judges_allocator:
+    if step["role"] == "allocator" and not upgrade.judges_allocator:
         return True
     before = upgrade.troubled.get(step["id"])
     return before is not None and (before, step["state"]) != ("degraded", "failed")
@@ -58,8 +56,9 @@ def _is_to_blame(step: StepStatus) -> bool:
 
 
 def _install_that_failed(upgrade: Upgrade, status: Status) -> StepStatus | None:
+    """Until the installs are done, the other steps show how the old driver does."""
     for step in status["steps"]:
-        if step["id"] in _INSTALLS and _is_to_blame(step):
+        if step["role"] == "install" and _is_to_blame(step):
             loaded = status["versions"]["driver"]
             is_back_as_it_was = upgrade.phase == "undoing" and loaded == upgrade.now.driver
             if not (is_back_as_it_was and _was_troubled(upgrade, step)):
@@ -91,9 +90,9 @@ def _is_proven(upgrade: Upgrade, status: Status) -> bool:
     def has_ended(step: StepStatus) -> bool:
         if step["state"] in PASSED:
             return True
-        if step["id"] in _INSTALLS and step["state"] != "failed":
+        if step["role"] == "install" and step["state"] != "failed":
             return False
-        if step["id"] in ALLOCATORS and step["state"] == "pending" and allocator_is_blocked:
+        if step["role"] == "allocator" and step["state"] == "pending" and allocator_is_blocked:
             return True
         is_at_rest = step["state"] == "failed" or (step["state"] != "running" and bool(stopped))
         return is_at_rest and _was_troubled(upgrade, step)
@@ -144,7 +143,7 @@ def following(upgrade: Upgrade, status: Status) -> Upgrade:
             return _put_off(upgrade.before, error["message"])
         return _after_error(upgrade, error)
     if error := _new_error(upgrade, status):
-        is_installed = [step["state"] == "done" for step in status["steps"] if step["id"] in _INSTALLS]
+        is_installed = [step["state"] == "done" for step in status["steps"] if step["role"] == "install"]
         if upgrade.phase == "undoing" and is_installed and all(is_installed):
             why = f"{upgrade.failure}; that may not be its fault, because {_words(upgrade, error)}"
             return _ended(replace(upgrade, failure=why))

@@ -1,23 +1,21 @@
 """Stages a driver and records the wish for it. The daemon swaps it in, and goes on after a crash."""
 
 import time
-from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from nodeagent.cli import render
-from nodeagent.cli.follow import Story
 from nodeagent.config.schema import Config
 from nodeagent.engine.retry import retried
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts, Release, Upgrade
 from nodeagent.model.status import Status
-from nodeagent.nvidia.driver import users
 from nodeagent.nvidia.driver.change import swap
 from nodeagent.operations.control import nudge, refuse_if_paused, require_daemon
 from nodeagent.operations.privileges import require_root
 from nodeagent.plan import changes, inputs, inventory, planner
+from nodeagent.plan.features import DRIVER_USERS
 from nodeagent.system import configfiles, locks
 from nodeagent.system.stored import records, statusfile
 
@@ -87,25 +85,22 @@ def _status_before(deadline: float) -> Status:
     return status
 
 
-def _await_end(target: Release, deadline: float) -> Upgrade:
+def _await_end(target: Release, deadline: float, show: Callable[[Status], None]) -> Upgrade:
     """Follows the swap, and returns the record that it leaves."""
-    began, story, what = _wake_daemon(), Story(), f"the change to driver {target.driver}"
-    try:
-        while (record := records.upgrade()) and record.is_under_way and not record.put_off:
-            _require_agent(what)
-            if record.stuck:
-                parts = (record.failure, record.stuck, "there is no way back")
-                raise Failure(Cause.UPGRADE_FAILED, "; ".join(filter(None, parts)))
-            if (status := statusfile.current())["checkedSince"] >= began:
-                story.tell(status, "ready")
-                if status["state"] == "reboot-required" and status["error"]:
-                    reasons = (record.failure, status["error"]["message"])
-                    raise Failure(Cause.REBOOT_REQUIRED, "; ".join(filter(None, reasons)))
-            if time.monotonic() > deadline:
-                raise Failure(Cause.WAIT_TIMED_OUT, f"the change to {record.now.driver} goes on")
-            time.sleep(_POLL_SECONDS)
-    finally:
-        story.clear()
+    began, what = _wake_daemon(), f"the change to driver {target.driver}"
+    while (record := records.upgrade()) and record.is_under_way and not record.put_off:
+        _require_agent(what)
+        if record.stuck:
+            parts = (record.failure, record.stuck, "there is no way back")
+            raise Failure(Cause.UPGRADE_FAILED, "; ".join(filter(None, parts)))
+        if (status := statusfile.current())["checkedSince"] >= began:
+            show(status)
+            if status["state"] == "reboot-required" and status["error"]:
+                reasons = (record.failure, status["error"]["message"])
+                raise Failure(Cause.REBOOT_REQUIRED, "; ".join(filter(None, reasons)))
+        if time.monotonic() > deadline:
+            raise Failure(Cause.WAIT_TIMED_OUT, f"the change to {record.now.driver} goes on")
+        time.sleep(_POLL_SECONDS)
     if not record:
         _require_agent(what)
         raise Failure(Cause.UPGRADE_FAILED, f"{paths.UPGRADE} was removed during {what}")
@@ -116,12 +111,14 @@ def carry_out(
     context: UpgradeContext,
     target: Release,
     way_back: Release | None,
-    options: Namespace,
+    *,
+    seconds: float,
     must_be_tried: bool,
-) -> int:
+    show: Callable[[Status], None],
+) -> Upgrade:
     """Has the daemon swap a staged driver in. `must_be_tried` refuses where no driver could prove itself."""
-    deadline = time.monotonic() + options.timeout
-    users.refuse_if_busy(upgrading=True)
+    deadline = time.monotonic() + seconds
+    DRIVER_USERS.refuse_if_busy(upgrading=True)
     if context.record.is_under_way:
         status = statusfile.current()
     else:
@@ -131,16 +128,13 @@ def carry_out(
     _require_agent("the change of driver")
     swap.begin(context.record, target, way_back, status, by_command=True)
 
-    record = _await_end(target, deadline)
+    record = _await_end(target, deadline, show)
     if record.put_off:
         raise Failure(Cause.GPUS_BUSY, record.put_off)
     if record.failure or record.now != target:
         why = record.failure or f"driver {target.driver} failed"
         raise Failure(Cause.UPGRADE_FAILED, f"{why}; driver {record.now.driver} is back")
-    previous = record.previous.driver if record.previous else None
-    document = {"driver": record.now.driver, "previous": previous, "changed": True}
-    render.report(options.output, document, [f"driver {record.now.driver} is in use"])
-    return 0
+    return record
 
 
 def stage(context: UpgradeContext, wanted: str, keep_old: bool) -> Release:

@@ -6,10 +6,28 @@ from contextlib import suppress
 from pathlib import Path
 
 from nodeagent.model import paths
-from nodeagent.model.status import Status, blank, expired, stopped
+from nodeagent.model.status import Role, Status, StepStatus, blank, expired, stopped
 from nodeagent.system import files, locks
 
 RENEW_SECONDS, VALID_SECONDS = 10, 30
+
+
+# Version 0.1.0 wrote no roles. Its status is still read from bundles, and while its daemon is being replaced.
+_ROLES_IN_FIRST_RELEASE: dict[str, Role] = {
+    "vm-size": "size",
+    "driver-packages": "install",
+    "driver-sysexts": "install",
+    "driver-runfile": "install",
+    "old-module": "install",
+    "cuda": "cuda",
+    "kubelet": "kubelet",
+    "device-plugin": "allocator",
+    "dra-driver": "allocator",
+    "canary": "allocator",
+    "gpus-listed": "foreign-allocator",
+    "health": "health",
+    "configuration": "configuration",
+}
 
 
 def timestamp(moment: float | None = None) -> str:
@@ -34,9 +52,17 @@ def last(path: Path | None = None) -> Status | None:
         if status["version"] != 1:
             return None
         status = blank("stopped") | status
+        for step in status["steps"]:
+            _add_later_keys(step)
         return status if path == paths.STATUS else _checked(status)
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
+
+
+def _add_later_keys(step: StepStatus) -> None:
+    """Migrate a step from a status that an earlier release wrote."""
+    step.setdefault("role", _ROLES_IN_FIRST_RELEASE.get(step["id"]))
+    step.setdefault("heldByPause", step["message"].startswith("paused:"))
 
 
 def _checked(status: Status) -> Status | None:

@@ -1,11 +1,10 @@
-"""Where kubelet lives: on the host, or in one of AKS Flex Node's nspawn machines."""
+"""The host, or an nspawn machine on it that has a systemd of its own."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from nodeagent.system import files
-from nodeagent.system.units import unit_files
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,6 @@ class Machine:
         """The host's unit that runs this machine."""
         return f"systemd-nspawn@{self.name}.service"
 
-    @property
-    def has_start_hooks(self) -> bool:
-        """Whether Flex Node finds the devices and libraries anew each time that this machine starts."""
-        return unit_files.can_start(files.ROOT, f"unbounded-agent-regenerate-config@{self.name}.service")
-
     def file(self, path: Path | str) -> Path:
         """Where the host finds a file on its disk."""
         return files.inside(self.disk, str(path)) if self.name else Path(path)
@@ -45,7 +39,7 @@ class Machine:
         return files.inside(self.view, str(path)) if self.name else Path(path)
 
     def unit(self, name: str) -> str:
-        """The name by which `host.systemd` knows a unit of this machine."""
+        """The name by which `systemd` knows a unit of this machine."""
         return f"{self.name}/{name}" if self.name else name
 
 

@@ -4,17 +4,16 @@ import base64
 import hashlib
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from urllib.parse import quote, urljoin
 
 import msgspec
 
-from nodeagent.azure import imds
 from nodeagent.config.schema import Registry
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.system.web import http
@@ -26,6 +25,8 @@ _MANIFESTS = (
 )
 _PAGE, _LIST_BYTES, _LIST_SECONDS = 1000, 4 << 20, 120
 T = TypeVar("T")
+# Posts a form to a path of the registry, and returns the token that the answer has under that key.
+PostForToken = Callable[[str, dict[str, str], str], str]
 
 
 class Descriptor(msgspec.Struct):
@@ -44,12 +45,19 @@ class _Tags(msgspec.Struct):
     tags: list[str] | None = None
 
 
+class Identity(Protocol):
+    """A cloud's identity for this machine, with which a registry may let it log in."""
+
+    def login(self, registry: Registry, post_for_token: PostForToken) -> tuple[str, str]:
+        """The user and the password."""
+
+
 @dataclass(frozen=True)
 class Access:
     """How registries are reached."""
 
     registries: tuple[Registry, ...]
-    imds_endpoint: str
+    identity: Identity
 
 
 def split(reference: str) -> tuple[str, str]:
@@ -183,20 +191,15 @@ class Client:
     def _basic(self) -> dict[str, str]:
         settings = self._settings
         if settings.managed_identity:
-            # ACR trades the VM's token for one of its own, which is then the password of a user of zeros.
-            identity = imds.token(
-                self._access.imds_endpoint, "https://containerregistry.azure.net", settings.client_id
-            )
-            form = {"grant_type": "access_token", "service": self._host, "access_token": identity}
-            user = "00000000-0000-0000-0000-000000000000"
-            password = self._token(
-                f"{self._base}/oauth2/exchange", ("refresh_token",), data=form, allow_redirects=False
-            )
+            user, password = self._access.identity.login(settings, self._post_for_token)
         elif settings.username and settings.password_file:
             user, password = settings.username, Path(settings.password_file).read_text().strip()
         else:
             return {}
         return {"Authorization": f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"}
+
+    def _post_for_token(self, path: str, form: dict[str, str], key: str) -> str:
+        return self._token(f"{self._base}{path}", (key,), data=form, allow_redirects=False)
 
     def _token(self, url: str, keys: tuple[str, ...], **options: Any) -> str:
         with http.opened(url, Cause.REGISTRY_UNREACHABLE, **options) as reply:

@@ -14,9 +14,9 @@ from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Release, Upgrade
 from nodeagent.model.status import Milestone
-from nodeagent.nvidia.driver import users
 from nodeagent.nvidia.driver.change import swap
 from nodeagent.nvidia.driver.change.staging import Download
+from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import locks
 from nodeagent.system.stored import records, statusfile, store
@@ -82,6 +82,7 @@ class SwapBegun(_Change):
     record: Upgrade
     target: Release
     needs_reboot: bool
+    users: DriverUsers
 
     def check(self, host: Host) -> Verdict:
         if records.is_upgrading():
@@ -90,7 +91,7 @@ class SwapBegun(_Change):
             return Waiting(_BY_COMMAND)
         status = statusfile.current()
         try:
-            users.refuse_if_busy(upgrading=True)
+            self.users.refuse_if_busy(upgrading=True)
             swap.refuse_if_untestable(status)
         except Failure as failure:
             why = f"driver {self.target.driver} is downloaded, but {failure.message}"

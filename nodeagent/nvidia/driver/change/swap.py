@@ -11,14 +11,13 @@ from nodeagent.model.status import Status, StepStatus, outcome, steps_of
 from nodeagent.system.stored import store
 from nodeagent.system.units import systemd
 
-ALLOCATORS = ("device-plugin", "dra-driver", "canary")  # The steps that hand a GPU to a container.
 # While one of these stands no driver can be tried, and another version would not end it.
 _OBSTACLES = (Cause.GPU_LOST.label, Cause.REBOOT_REQUIRED.label)
 
 
 def judged_steps(status: Status) -> list[StepStatus]:
     """The steps that show whether a driver works."""
-    return [step for step in status["steps"] if step["milestone"] == "driver" or step["id"] in ALLOCATORS]
+    return [step for step in status["steps"] if step["milestone"] == "driver" or step["role"] == "allocator"]
 
 
 def _kubelet_is_starting() -> bool:
@@ -29,14 +28,14 @@ def _kubelet_is_starting() -> bool:
 def is_settled(status: Status) -> bool:
     """Whether the daemon has got as far as it can, so that the status shows how well the old driver does."""
     steps = steps_of(status, "ready")
-    states = {step["id"]: step["state"] for step in steps}
-    if status["state"] == "stopped" or "running" in states.values() or not outcome(status, "driver"):
+    states = {step["state"] for step in steps}
+    if status["state"] == "stopped" or "running" in states or not outcome(status, "driver"):
         return False
     if any(step["state"] == "waiting" for step in judged_steps(status)):
         return False
-    if states.get("kubelet") == "waiting":
+    if any(step["role"] == "kubelet" and step["state"] == "waiting" for step in steps):
         return not _kubelet_is_starting()
-    return "pending" not in states.values() or bool({"failed", "waiting"} & set(states.values()))
+    return "pending" not in states or bool({"failed", "waiting"} & states)
 
 
 def refuse_if_untestable(status: Status) -> None:

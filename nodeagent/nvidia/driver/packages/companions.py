@@ -16,7 +16,7 @@ from nodeagent.nvidia.driver.packages.transactions import (
     unavailable,
     vetted,
 )
-from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.nvidia.host import Host, HostStep, PendingInstall
 from nodeagent.system import disk
 from nodeagent.system.packages.contract import Manager, Origin, Request, Transaction, upstream
 from nodeagent.system.units import systemd
@@ -43,6 +43,8 @@ class Installed(HostStep):
     ] = ()  # Packages that must have one exact version, with that version.
     builds_for: str | None = None
     units: tuple[str, ...] = ()  # Their packages enable them, and at boot they would start before the driver.
+    in_image: bool = True  # False for packages that need a driver which an image only caches.
+
     cause = Cause.PACKAGE_INSTALL_FAILED
 
     def missing(self) -> list[str]:
@@ -70,6 +72,19 @@ class Installed(HostStep):
             self.install_with(self.manager)
         for unit in self.units:
             systemd.set_enabled(unit, False)
+
+    def for_image(self) -> HostStep | None:
+        return self if self.in_image else None
+
+    def refuse_if_absent(self) -> None:
+        if not self.manager:
+            self.check(Host())
+
+    def pending_install(self) -> PendingInstall | None:
+        if not self.manager or self.milestone == "none" or not self.missing():
+            return None
+        follows_driver = self.locked is not None
+        return PendingInstall(manager=self.manager, rehearse=self.rehearse, follows_driver=follows_driver)
 
     def rehearse(self) -> Transaction:
         """Works out the install and changes nothing. Raises the failure that `apply` would meet."""

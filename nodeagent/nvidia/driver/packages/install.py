@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model import events, paths
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.model.facts import Driver, version_key
+from nodeagent.model.facts import Driver, Release, version_key
 from nodeagent.model.log import note
 from nodeagent.nvidia.container import podfiles
-from nodeagent.nvidia.driver import baked, driverfiles, replacement, users
+from nodeagent.nvidia.driver import baked, driverfiles, replacement
+from nodeagent.nvidia.driver.contract import DriverSource, Staging
 from nodeagent.nvidia.driver.packages import reinstall
 from nodeagent.nvidia.driver.packages.recipes import Offers, Recipe, Versions, driver_packages, is_of_driver
 from nodeagent.nvidia.driver.packages.transactions import (
@@ -24,8 +25,9 @@ from nodeagent.nvidia.driver.packages.transactions import (
     unavailable,
     vetted,
 )
+from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
-from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.nvidia.host import Host, PendingInstall
 from nodeagent.system import device_nodes, disk, files, kernel
 from nodeagent.system.packages.contract import Manager, Package, Request, Transaction, upstream
 from nodeagent.system.stored import records, state
@@ -38,14 +40,16 @@ _MODULE_PACKAGE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class DriverPackages(HostStep):
+class DriverPackages(DriverSource):
+    id: str = "driver-packages"
+    summary: str = "driver packages"
+    users: DriverUsers
     manager: Manager
     kernel: str
     recipes: tuple[Recipe, ...]  # The preferred one first.
     versions: Versions
     installs_driver: bool  # Otherwise the driver is adopted, or comes from a runfile.
     fabric_manager: bool
-    imex: bool = field(compare=False)  # It narrows the choice of a new driver; another step adds it later.
     wants: tuple[Want, ...]
     later: tuple[Want, ...]  # Other steps' packages, so that all that the cache lacks is told at once.
     secure_boot: bool
@@ -147,7 +151,10 @@ class DriverPackages(HostStep):
             if unheld := self._unheld():
                 self.manager.hold(unheld)
 
-    def stage(self, keep_old: bool) -> str:
+    def stage(self, staging: Staging) -> Release | None:
+        return Release(self._download(staging.keep_old)) if self.installs_driver else None
+
+    def _download(self, keep_old: bool) -> str:
         """Downloads the new driver, and the installed one for the way back. Returns the new one's version."""
         manager = self.manager
         with manager.session():
@@ -181,6 +188,11 @@ class DriverPackages(HostStep):
                 manager.keep_installed(old, paths.KEPT / str(self._found().library))
             return str(request.driver)
 
+    def pending_install(self) -> PendingInstall | None:
+        if not self.missing():
+            return None
+        return PendingInstall(manager=self.manager, rehearse=self.rehearse, is_of_driver=True)
+
     def rehearse(self) -> Transaction:
         """Works out the install and changes nothing. Raises the failure that `apply` would meet."""
         with self.manager.rehearsal() as manager:
@@ -189,7 +201,7 @@ class DriverPackages(HostStep):
             )
         # Only root can see who has the GPUs open.
         if driver and self._needs_unload(request, transaction) and os.geteuid() == 0:
-            users.refuse_if_busy(upgrading=request.driver != self._found().library)
+            self.users.refuse_if_busy(upgrading=request.driver != self._found().library)
         return transaction
 
     def _needs_unload(self, request: Request, transaction: Transaction) -> bool:
@@ -230,7 +242,7 @@ class DriverPackages(HostStep):
         """A power cut in the agent's own transaction can leave parts of two drivers."""
         manager, loaded = self.manager, self._found().loaded
         if loaded and loaded.version != request.driver:
-            users.unload()
+            self.users.unload()
         note("mending an interrupted install")
         upgrade, added, installed = records.upgrade(), state.load().packages, manager.installed()
         previous = upgrade.previous.driver if upgrade and upgrade.previous else None
@@ -256,11 +268,11 @@ class DriverPackages(HostStep):
             self.manager, lambda each: replace(self, manager=each)._transaction(may_mend=True)
         )
         if driver and self._needs_unload(request, transaction):
-            users.refuse_if_busy()
+            self.users.refuse_if_busy()
             manager.carry_out(request, download_only=True)
-            users.unload()
+            self.users.unload()
         if driver and baked.is_in_the_way():
-            baked.remove()
+            baked.remove(self.users)
         if driver:
             state.update(driver=request.driver)
         purpose = f" for driver {request.driver}" if request.driver else ""
@@ -282,8 +294,8 @@ class DriverPackages(HostStep):
             names = recipe.names(self.kernel) if driver else []
             if fabric_manager:
                 names.append(recipe.fabric_manager)
-            if driver and self.imex:
-                names.append(recipe.imex)
+            if driver:
+                names += recipe.companions
             offers = recipe.offers(self.manager, names, self.kernel)
             newest, for_dkms = self._lacks_wants(installed), headers(self.manager, self.kernel)
             if driver and not recipe.precompiled and for_dkms.is_missing(installed):

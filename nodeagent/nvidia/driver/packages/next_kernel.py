@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.status import Milestone
 from nodeagent.nvidia.driver import driverfiles
 from nodeagent.nvidia.driver.packages.recipes import Recipe
 from nodeagent.nvidia.driver.packages.transactions import (
@@ -40,6 +41,9 @@ def _warning(failure: Failure, why: str = "") -> Failure:
 
 @dataclass(frozen=True, kw_only=True)
 class NextKernelReady(HostStep):
+    id: str = "next-kernel"
+    summary: str = "next kernel"
+    milestone: Milestone = "none"
     manager: Manager | None  # None where the driver is not the agent's to extend.
     recipes: tuple[Recipe, ...]
     cause = Cause.NO_KERNEL_PACKAGE

@@ -1,7 +1,7 @@
 """The ways of getting a driver from packages, and the choice among what is on offer."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nodeagent.model.facts import branch_of, satisfies, version_key
 from nodeagent.system.packages.contract import Manager, Origin, Package, upstream
@@ -16,9 +16,10 @@ class Recipe:
     userspace: tuple[str, ...]
     unversioned: tuple[str, ...]
     fabric_manager: str
-    imex: str
     precompiled: bool
     origin: Origin
+    # Features' packages that a new driver must come with. Their own steps add them to an installed one.
+    companions: tuple[str, ...] = field(default=(), compare=False)
 
     def names(self, kernel: str) -> list[str]:
         return [self.module.replace("{kernel}", kernel), *self.userspace]

@@ -5,29 +5,36 @@ from pathlib import Path
 
 from nodeagent.allocators import exclusive
 from nodeagent.allocators.withhold import WITHHELD
+from nodeagent.config.schema import Config
 from nodeagent.config.schema import Kubelet as KubeletSettings
-from nodeagent.features.dcgm.services import DCGM, EXPORTER
-from nodeagent.features.gpudirect.drivers import FLAGS_FILE
-from nodeagent.features.imex.host_daemon import IMEX
 from nodeagent.kube import kubelet, plugins
-from nodeagent.kube.distributions import flex
-from nodeagent.kube.plugins import PLUGINS
+from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.runtimes import containerd, containerd_change, containerd_edits
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.nvidia import handover
 from nodeagent.nvidia.container.cdi import SPEC
-from nodeagent.nvidia.driver import users
+from nodeagent.nvidia.driver import systems
+from nodeagent.nvidia.driver.packages.managers import manager_for
 from nodeagent.nvidia.persistence import PERSISTENCED
+from nodeagent.operations import inputs
+from nodeagent.operations.privileges import require_root
+from nodeagent.outputs import metrics, node
+from nodeagent.outputs.reboot_sentinel import REBOOT_MARK
+from nodeagent.plan import inventory
+from nodeagent.plan.features import DRIVER_USERS, FEATURES, PLUGINS
 from nodeagent.system import files, kernel, programs, sysext
 from nodeagent.system.packages.contract import Manager, Request
 from nodeagent.system.stored import state
-from nodeagent.system.units import jobs, machines, systemd
+from nodeagent.system.units import jobs, systemd
 
 _CAUSE = Cause.UNIT_START_FAILED
-_KUBERNETES_SIDE = r"nvidia-device-plugin|dra-driver|datacenter-gpu-manager|dcgm"
+_KUBERNETES_SIDE = "|".join(
+    ["nvidia-device-plugin", "dra-driver", *(word for feature in FEATURES for word in feature.packages)]
+)
 # Compilers, headers and DKMS stay, since other modules may have come to need them.
-_DRIVER_SIDE = r"nvidia|cuda|nvcuvid|nvoptix|nvlsm|nvsdm|gdr"
+_DRIVER_WORDS = ("nvidia", "cuda", "nvcuvid", "nvoptix", "nvlsm")
+_DRIVER_SIDE = "|".join([*_DRIVER_WORDS, *(word for feature in FEATURES for word in feature.driver_packages)])
 _TOOLKIT = "container"
 
 
@@ -35,9 +42,9 @@ def _owns_driver() -> bool:
     return bool((stored := state.load()).driver or stored.sysexts)
 
 
-def refuse_if_busy(keep_driver: bool) -> None:
+def _refuse_if_busy(keep_driver: bool) -> None:
     if not keep_driver and _owns_driver():
-        users.refuse_if_busy(upgrading=True)
+        DRIVER_USERS.refuse_if_busy(upgrading=True)
     if running := kubelet.find():
         ours = [each for each in PLUGINS if plugins.is_ours(running, each)]
         if pods := [pod for plugin in ours for pod in plugins.pods_using_gpus(running, plugin)]:
@@ -53,11 +60,12 @@ def _remove_marked(path: Path) -> bool:
 
 
 def _remove_units(names: list[str]) -> None:
-    for machine in (machines.HOST, *flex.running()):
+    maskable = [unit.name for unit in DRIVER_USERS.units if unit.may_be_masked]
+    for machine in kubelet.places():
         for unit in map(machine.unit, names):
             if (drop_in := systemd.drop_in(unit)).exists():
                 systemd.stop(unit, _CAUSE)
-                if unit == IMEX:
+                if unit in maskable:
                     systemd.set_masked(unit, False)
                 drop_in.unlink()
                 files.remove_if_empty(drop_in.parent)
@@ -99,7 +107,7 @@ def _restore_containerd() -> str | None:
 def _remove_driver(manager: Manager | None) -> list[str]:
     stored, stays = state.load(), _restore_containerd()
     if _owns_driver() and kernel.has_loaded("nvidia"):
-        users.unload(upgrading=True)
+        DRIVER_USERS.unload(upgrading=True)
     _remove_units([PERSISTENCED])
     files.remove(handover.LINK)
     _remove_marked(handover.UNIT_FILE)
@@ -126,14 +134,14 @@ def _remove_driver(manager: Manager | None) -> list[str]:
     return [f"NVIDIA's container runtime, because {stays}"] if stays else []
 
 
-def remove(manager: Manager | None, settings: KubeletSettings, keep_driver: bool) -> list[str]:
+def _remove(manager: Manager | None, settings: KubeletSettings, keep_driver: bool) -> list[str]:
     """Returns what had to stay."""
-    sliced = state.load().mig
+    by_features = [feature.left_by_reset() for feature in FEATURES if feature.left_by_reset]
     if running := kubelet.find():
         for plugin in PLUGINS:
             if plugins.is_ours(running, plugin):
                 exclusive.withdraw(running, plugin, settings)
-    _remove_units([*(plugin.unit for plugin in PLUGINS), EXPORTER.unit, DCGM.unit, IMEX])
+    _remove_units([*(plugin.unit for plugin in PLUGINS), *(unit.name for unit in DRIVER_USERS.units)])
     systemd.stop(jobs.REBOOT, _CAUSE)
     if manager:
         _remove_packages(manager, _KUBERNETES_SIDE)
@@ -142,11 +150,12 @@ def remove(manager: Manager | None, settings: KubeletSettings, keep_driver: bool
         if not systemd.is_masked(unit):
             systemd.set_enabled(unit, False)
             _remove_marked(paths.UNITS / unit)
-    for machine in (machines.HOST, *flex.running()):
+    for machine in kubelet.places():
         files.remove(machine.file(paths.PROGRAMS.parent))
         (machine.view / WITHHELD[1:]).unlink(missing_ok=True)
         systemd.reload(machine)
-    for path in (FLAGS_FILE, paths.PRESET, paths.CSE_CONFIG, paths.STATUS, paths.TAGS, paths.PAUSE):
+    features_files = [path for feature in FEATURES for path in feature.files]
+    for path in (*features_files, paths.PRESET, paths.CSE_CONFIG, paths.STATUS, paths.TAGS, paths.PAUSE):
         files.remove(path)
     if not keep_driver:  # Otherwise a later reset needs the records.
         linked = any(sysext.linked(name) for name in state.load().sysexts)
@@ -154,6 +163,33 @@ def remove(manager: Manager | None, settings: KubeletSettings, keep_driver: bool
             if not (linked and path == paths.SYSEXTS):
                 files.remove(path)
     files.remove_if_empty(paths.STATE.parent)
-    if sliced:
-        left.append("the MIG mode, which `nvidia-smi -mig 0` turns off")
+    return left + [text for text in by_features if text]
+
+
+def _withdraw_reports(config: Config) -> list[str]:
+    """Take back the metrics, the reboot signal and all that the Node was told. Returns what had to stay."""
+    left = []
+    try:
+        files.remove_file(metrics.file_for(config))
+    except OSError as error:
+        left.append(f"the metrics file: {error}")
+    if files.read(config.reboot.sentinel) == REBOOT_MARK:
+        files.remove_file(config.reboot.sentinel)
+    try:
+        if running := kubelet.find():
+            kubeconfig, name = running.kubeconfig(config.kubelet), running.node_name(config.kubelet)
+            node.update(kubeconfig, name, node.NOTHING, None)
+    except (Unreachable, Failure) as error:
+        left.append(f"the Node's labels and condition: {error}")
     return left
+
+
+def reset(keep_driver: bool) -> list[str]:
+    """Stop the agent and remove what it wrote. Returns what had to stay."""
+    require_root("reset")
+    config, _ = inputs.configuration_in_force(files.ROOT)
+    facts = inventory.gather()
+    manager = manager_for(config, facts, "nvidia") if systems.system(facts).family else None
+    _refuse_if_busy(keep_driver)
+    systemd.stop(paths.SERVICE, _CAUSE)
+    return _remove(manager, config.kubelet, keep_driver) + _withdraw_reports(config)

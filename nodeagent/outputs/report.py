@@ -1,0 +1,39 @@
+"""All that the daemon knows after one turn of its loop. Every output is made from this alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nodeagent.config.schema import Config, TimeSlicing
+from nodeagent.engine.progress import Progress
+from nodeagent.health.ruling import Ruling
+from nodeagent.model.errors import Failure
+from nodeagent.model.gpus import Survey
+from nodeagent.model.status import PASSED, Status
+from nodeagent.nvidia.kernel.xids import Event
+from nodeagent.plan.plan import Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    now: float  # On the monotonic clock.
+    config: Config
+    plan: Plan | None
+    status: Status
+    progress: Sequence[Progress]
+    troubles: Mapping[str, Failure]  # The daemon's own, which belong to no step, by what it was doing.
+    ruling: Ruling
+    survey: Survey | None  # NVML's last answer.
+    time_slicing: TimeSlicing | None  # As it is served, which may lag behind the configuration.
+    xid_counts: Mapping[Event, int]
+
+    @property
+    def cuda_works(self) -> bool:
+        return any(entry.step.role == "cuda" and entry.state in PASSED for entry in self.progress)
+
+    @property
+    def warnings(self) -> dict[str, Failure]:
+        """The failures that leave the node ready, by their step or by what the daemon was doing."""
+        failures = {entry.step.id: entry.error for entry in self.progress if entry.error} | dict(
+            self.troubles
+        )
+        return {name: each for name, each in failures.items() if each.severity in ("pending", "warning")}
