@@ -37,7 +37,7 @@ def attempt(
         step.apply(host)
         verdict = step.check(host)
         if isinstance(verdict, Drifted):
-            raise Failure(step.cause, verdict.message, severity=verdict.severity)
+            raise Failure(step.cause, verdict.message)
         return verdict
 
     def say(text: str, emit: Callable[[str], None]) -> None:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
-from nodeagent.model.errors import Cause, Failure, Severity
+from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.status import Milestone, Role
 
 H = TypeVar("H")
@@ -34,7 +34,6 @@ class Drifted(Verdict):
     """The outcome does not hold, and `apply` can bring it about. A changed message is new evidence."""
 
     repair: bool = True  # False for a drift that is in the ordinary course, as after kubelet's restart.
-    severity: Severity = "error"  # Of the step's failure, if the drift is still there after `apply`.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,20 +1,40 @@
-"""The toolkit's refresh units, whose failure does no harm while the specification is right."""
+"""The toolkit's refresh unit, which writes the CDI specification too, at any moment."""
+
+import json
 
 import pytest
 
 from nodeagent.engine.attempt import converge
-from nodeagent.model.errors import Cause, Failure
+from nodeagent.engine.step import Drifted, Fine
+from nodeagent.model.gpus import Gpu, Slice, Survey
 from nodeagent.nvidia.container import cdi
 from nodeagent.nvidia.host import Host
 from nodeagent.system.units import systemd
 
 
-def test_a_refresh_unit_that_fails_again_once_cleared_is_only_a_warning(monkeypatch):
+def test_a_refresh_unit_that_fails_again_once_cleared_is_not_reported_and_is_cleared_later(monkeypatch):
     monkeypatch.setattr(cdi.CdiSpec, "_staleness", lambda *_: None)
     monkeypatch.setattr(systemd, "unit", lambda name: systemd.Unit(name, True, "failed", "failed", False))
     monkeypatch.setattr(systemd, "reset_failed", lambda _: None)
+    step, host = cdi.CdiSpec(nvml_seconds=1), Host()
 
-    with pytest.raises(Failure) as raised:
-        converge(cdi.CdiSpec(id="cdi", summary="CDI specification", nvml_seconds=1), Host())
+    assert isinstance(converge(step, host), Fine)
+    assert isinstance(step.check(host), Drifted)
 
-    assert (raised.value.cause, raised.value.severity) == (Cause.CDI_FAILED, "warning")
+
+@pytest.mark.parametrize(
+    ("nodes", "why"),
+    [
+        (["/dev/nvidia0", "/dev/nvidia-caps/nvidia-cap12", "/dev/nvidia-caps/nvidia-cap13"], None),
+        (["/dev/nvidia0"], "lacks the capability nodes of MIG-a"),
+    ],
+)
+def test_a_specification_from_before_a_slice_had_its_nodes_is_stale(nodes, why):
+    gpu = Gpu("0001:00:00.0", 0, True, True, 0, 0, slices=(Slice("1g.10gb", "MIG-a"),))
+    device = {"name": "MIG-a", "containerEdits": {"deviceNodes": [{"path": path} for path in nodes]}}
+    spec = {
+        "containerEdits": {"mounts": [{"hostPath": "/usr/lib/libcuda.so.580.65.06"}]},
+        "devices": [device],
+    }
+
+    assert cdi.staleness(json.dumps(spec), Survey("580.65.06", (gpu,)), lambda path: (0, 0)) == why

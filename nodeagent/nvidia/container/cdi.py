@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from nodeagent.engine.memory import Memory
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.kube import plugins
 from nodeagent.kube.plugins import DRA_DRIVER
@@ -35,7 +36,11 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], device_nodes.N
             for node in e.get("deviceNodes") or []
         }
         mounts = [str(mount["hostPath"]) for edit in edits for mount in edit.get("mounts") or []]
-        sliced = {name for device in spec["devices"] if (name := str(device.get("name"))).startswith("MIG-")}
+        slices = {
+            name: [str(node["path"]) for node in device["containerEdits"].get("deviceNodes") or []]
+            for device in spec["devices"]
+            if (name := str(device.get("name"))).startswith("MIG-")
+        }
     except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError):
         return "is not a CDI specification"
     if not any(path.endswith(f".so.{survey.version}") for path in mounts):
@@ -43,8 +48,12 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], device_nodes.N
     for gpu in survey.gpus:
         if not gpu.mig and f"/dev/nvidia{gpu.minor}" not in nodes:
             return f"lacks the GPU {gpu.address}"
-    if sliced != {name for gpu in (*survey.gpus, *survey.ignored) if gpu.mig for name in gpu.devices}:
+    if slices.keys() != {name for gpu in (*survey.gpus, *survey.ignored) if gpu.mig for name in gpu.devices}:
         return "is of another MIG layout"
+    for name, paths in sorted(slices.items()):
+        # nvidia-ctk only warns if it runs after a slice is made, and before the slice's nodes are.
+        if not any(path.startswith("/dev/nvidia-caps/") for path in paths):
+            return f"lacks the capability nodes of {name}"
     for path in (*nodes, *mounts):
         if not (actual := numbers(path)):
             return f"names {path}, which does not exist"
@@ -52,6 +61,10 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], device_nodes.N
         if node.get("major") and (node["major"], node.get("minor", 0)) != actual:
             return f"has the wrong numbers for {path}, which is {actual[0]}:{actual[1]}"
     return None
+
+
+class _Refresh(Memory):
+    was_just_cleared = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,9 +83,13 @@ class CdiSpec(HostStep):
     def check(self, host: Host) -> Verdict:
         if why := self._staleness(host):
             return Drifted(f"{SPEC} {why}")
-        if failed := [name for name in _REFRESH if systemd.unit(name).state == "failed"]:
-            # It often fails during a change of driver. The specification is right, so pods work all the same.
-            return Drifted(f"{failed[0]} has failed", repair=False, severity="warning")
+        # A refresh unit often fails during a change of driver, and may again as soon as it is cleared. The
+        # specification is right, so that is tidied up and never reported.
+        failed = [name for name in _REFRESH if systemd.unit(name).state == "failed"]
+        refresh = host.memory(_Refresh)
+        was_just_cleared, refresh.was_just_cleared = refresh.was_just_cleared, False
+        if failed and not was_just_cleared:
+            return Drifted(f"{failed[0]} has failed", repair=False)
         return Fine(f"{SPEC} matches the driver")
 
     def apply(self, host: Host) -> None:
@@ -89,3 +106,4 @@ class CdiSpec(HostStep):
                 raise Failure(self.cause, result.why, severity="warning" if plugins.serving() else "error")
         for name in _REFRESH:
             systemd.reset_failed(name)
+        host.memory(_Refresh).was_just_cleared = True
