@@ -5,7 +5,7 @@ RELEASE ?= 1
 export MAINTAINER ?= The nodeagent maintainers <maintainers@nodeagent.example>
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
-.PHONY: bench campaign coverage demo fuzz test quick base layers lint venv dist deb generate lock
+.PHONY: bench campaign coverage demo fuzz golden test quick base layers lint venv dist deb generate lock
 
 demo: venv
 	@$(BIN)/python -m tests.demo
@@ -91,6 +91,10 @@ dist/.wheel: pyproject.toml README.md $(SOURCES) $(LISTED) | .venv/installed
 # The journal catalog and the errors page, from the error table.
 generate: venv
 	$(BIN)/python packaging/generate.py
+
+# Rewrites tests/golden/expected/ from what the code does now.
+golden: venv
+	NODEAGENT_REWRITE_GOLDEN=1 $(BIN)/pytest -q tests/golden tests/scenarios/test_golden_outputs.py
 
 # Needs uv.
 LOCK := uv pip compile -q --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
