@@ -1,4 +1,8 @@
-"""The configuration's types, and those of the tables that it can extend. Keys are camelCase."""
+"""The configuration's types, and those of the tables that it can extend. Keys are camelCase.
+
+The docstring under each field describes that key to users. `make generate` copies it to the manual's
+reference pages, and the package build copies it to the JSON Schema.
+"""
 
 from typing import Annotated, Literal
 
@@ -8,6 +12,7 @@ from nodeagent.model.facts import PCI_ADDRESS, SIZE_NAME, Module
 
 
 def _text(pattern: str, description: str) -> Meta:
+    """Limit a string to `pattern`. `description` completes the error message "KEY must be ..."."""
     return Meta(pattern=rf"^(?:{pattern})\Z", description=description)
 
 
@@ -53,70 +58,134 @@ class Section(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
 
 class Imds(Section, frozen=True):
     enabled: Switch = "auto"
+    """`auto` asks only on a machine whose DMI data says Azure. `true` always asks, and makes a failed lookup
+    an error. `false` never asks."""
+
     endpoint: HttpUrl = "http://169.254.169.254"
+    """The address of IMDS. The agent never reaches it through a proxy."""
 
 
 class Feature(Section, frozen=True):
     enabled: bool = False
+    """Turns this feature on."""
 
 
 class Driver(Section, frozen=True):
     flavor: Literal["auto", "open", "proprietary", "grid"] = "auto"
+    """The kind of driver. `auto` chooses from the VM size and the GPUs. `grid` is the driver for vGPUs."""
+
     kernel_module_type: Literal["auto", "open", "proprietary"] = "auto"
+    """The kind of kernel module. Except with GRID, it means the same as `flavor`."""
+
     source: Literal["auto", "packages", "sysext", "runfile", "preinstalled"] = "auto"
+    """Where the driver comes from. `auto` takes the system's usual source. With `preinstalled`, the agent
+    never installs a driver."""
+
     build: Literal["auto", "precompiled", "dkms"] = "auto"
+    """Whether packages bring a precompiled module, or build one with DKMS. `auto` takes a precompiled one
+    where the running kernel has it."""
+
     version: Version | None = None
+    """The driver to run. If it is unset, a working driver stays, and a new node gets its system's default
+    branch. On a node that works, a new value starts an upgrade with rollback."""
+
     rdma: Feature = Feature()
+    """GPUDirect RDMA. The agent loads the module `nvidia_peermem`."""
 
 
 class FabricManager(Section, frozen=True):
     enabled: Switch = "auto"
+    """`auto` runs fabric manager on machines that have NVSwitches. `false` does not stop one that is already
+    running."""
 
 
 class Toolkit(Section, frozen=True):
     enabled: bool = True
+    """`false` leaves the toolkit, the CDI specification and containerd alone."""
+
     runtime_class: bool = False
+    """`true` adds NVIDIA's runtime to containerd under the name `nvidia`, for monitoring pods that need every
+    GPU."""
 
 
 class TimeSlicing(Section, frozen=True):
     replicas: Annotated[int, Meta(ge=1, le=1024)] = 1
+    """How many times each GPU or MIG slice is offered to pods. 1 means no sharing."""
+
     rename_by_default: bool = False
+    """`true` offers shared GPUs as `nvidia.com/gpu.shared`, in place of `nvidia.com/gpu`."""
+
     fail_requests_greater_than_one: bool = False
+    """`true` has the plugin refuse a container that asks for more than one shared GPU."""
 
 
 class DevicePlugin(Section, frozen=True):
     enabled: bool | None = None
+    """Whether the agent runs the device plugin. If it is unset, the plugin runs unless DRA is on. With
+    `false` and no DRA, the node is `ready` once somebody else's plugin serves the GPUs."""
+
     device_list_strategy: Literal["auto", "envvar", "cdi-cri"] = "auto"
+    """How a pod gets its GPU. `auto` uses CDI wherever that works, but a node that already serves with
+    `envvar` keeps it. Under `envvar`, a pod that requests no GPU can take them all."""
+
     time_slicing: TimeSlicing = TimeSlicing()
+    """Lets several pods take turns on one GPU."""
 
 
 class ComputeDomains(Section, frozen=True):
     enabled: bool = False
+    """Runs the compute-domain plugin, beside either allocator. It cannot be combined with `imex.enabled`."""
+
     kubeconfig: AbsolutePath = "/etc/nodeagent/compute-domains.kubeconfig"
+    """The plugin's own credential. It needs more rights than kubelet has."""
+
     namespace: Namespace = "dra-driver-nvidia-gpu"
+    """The namespace of NVIDIA's controller, and of the account that `nodeagent manifests` prints."""
 
 
 class DraDriver(Section, frozen=True):
     gpus: Feature = Feature()
+    """Offers the GPUs through DRA, in place of the device plugin. Setting `devicePlugin.enabled` to `true` as
+    well is error 123 (`both-allocators`)."""
+
     compute_domains: ComputeDomains = ComputeDomains()
+    """NVLink between nodes, with IMEX daemons that NVIDIA's controller manages."""
 
 
 class Imex(Section, frozen=True):
     enabled: bool = False
+    """Installs and runs `nvidia-imex`, and has the device plugin offer channel 0 to pods."""
+
     nodes: tuple[Address, ...] = ()
+    """The nodes of the IMEX domain. If the list is empty, the host's `/etc/nvidia-imex/nodes_config.cfg` is
+    used as it is."""
 
 
 class MigRule(Section, frozen=True):
     indices: tuple[Count, ...]
+    """The GPUs that this rule is for, as NVML numbers them."""
+
     profile: ProfileOrNone | None = None
+    """Fills these GPUs with slices of one profile. `none` keeps them whole."""
+
     layout: tuple[Profile, ...] = ()
+    """The slices of each of these GPUs. A rule has a `profile` or a `layout`, and not both."""
 
 
 class Mig(Section, frozen=True):
     strategy: Literal["auto", "single", "mixed"] = "auto"
+    """How the device plugin names the slices. `single` offers them as `nvidia.com/gpu`, and `mixed` as
+    `nvidia.com/mig-PROFILE`. `auto` is `single` where all slices are alike."""
+
     profile: ProfileOrNone | None = None
+    """Fills every GPU that no rule in `gpus` names with slices of one profile. `none` keeps those GPUs
+    whole."""
+
     layout: tuple[Profile, ...] = ()
-    gpus: tuple[MigRule, ...] = ()  # These come before `profile` and `layout`.
+    """The slices of every GPU that no rule in `gpus` names. It cannot be combined with `profile`."""
+
+    gpus: tuple[MigRule, ...] = ()
+    """Rules for particular GPUs. They take precedence over `profile` and `layout`."""
 
     @property
     def has_layout(self) -> bool:
@@ -124,199 +193,446 @@ class Mig(Section, frozen=True):
 
     @property
     def rules(self) -> tuple[MigRule, ...]:
-        """The last is for every other GPU."""
+        """The rules in `gpus`, and then one rule for every GPU that they do not name."""
         return *self.gpus, MigRule((), self.profile, self.layout)
 
 
 class Reboot(Section, frozen=True):
     automatic: bool = False
+    """`true` lets the agent reboot for a pending MIG mode, and for nothing else. It does not drain the node,
+    and does not reboot while a GPU is in use."""
+
     delay_seconds: Seconds = 60
+    """The wait before an automatic reboot."""
+
     limit: Annotated[int, Meta(ge=1, le=10)] = 2
+    """A MIG mode that is still pending after this many reboots is error 110 (`mig-failed`)."""
+
     signal: bool = True
-    sentinel: AbsolutePath = "/var/run/reboot-required"  # Where kured looks.
+    """Whether the agent writes the file `sentinel` when the node needs a reboot."""
+
+    sentinel: AbsolutePath = "/var/run/reboot-required"
+    """The file that asks for a reboot. The default is the one that kured reads."""
 
 
 class XidRule(Section, frozen=True):
     numbers: tuple[Annotated[int, Meta(ge=0, le=999999)], ...]
+    """The numbers that this rule is for."""
+
     action: XidAction
+    """`ignore` and `application` leave the GPU in service, and `warn` adds a warning. `reset` keeps new pods
+    off the GPU until it is reset. `replace` asks for another machine."""
 
 
 class Health(Section, frozen=True):
     on_fault: Literal["withhold", "report"] = "withhold"
+    """`withhold` stops the plugin at a fault, so that new pods get no GPU. `report` never stops the
+    plugin."""
+
     cordon: bool = False
+    """`true` cordons the Node while a fault blocks new pods, and uncordons it once it is `ready`. A cordon
+    that was there first is never lifted."""
+
     xids: tuple[XidRule, ...] = ()
+    """Overrides the action for some Xids. The built-in actions follow NVIDIA's catalog."""
+
     sxids: tuple[XidRule, ...] = ()
+    """Overrides the action for some SXids, which are the errors of NVSwitches."""
+
     nvml_events: Switch = "auto"
+    """Whether the agent also listens for Xids through NVML's events. `auto` does so only where `/dev/kmsg`
+    cannot be read."""
+
     replace_after_reboots: Annotated[int, Meta(ge=1, le=100)] = 2
+    """A fault that returns after this many reboots is error 248 (`replace-node`)."""
 
 
 class Metrics(Section, frozen=True):
     directory: AbsolutePath | None = None
+    """Where the agent writes `nodeagent.prom`. If it is unset, the agent takes node_exporter's textfile
+    directory if it finds one, and otherwise `/run/nodeagent`."""
 
 
 class Dcgm(Section, frozen=True):
     enabled: bool = False
+    """Installs and runs DCGM and its exporter. Their failures only warn."""
+
     port: Annotated[int, Meta(ge=1, le=65535)] = 19400
+    """The exporter's port. It listens on every address of the host."""
 
 
 class Cluster(Section, frozen=True):
     labels: bool = True
+    """Whether the agent sets GPU Feature Discovery's labels on the Node."""
+
     condition: bool = True
+    """Whether the agent keeps the Node's conditions `GPUReady` and `GPUWarning`."""
+
     events: bool = True
+    """Whether the agent sends an Event when the node becomes ready, or gets an error or a warning."""
 
 
 class Aks(Section, frozen=True):
     """What `--from-cse-env` sets beside the ordinary keys."""
 
     enabled: bool = False
+    """Whether the node is provisioned by AgentBaker's CSE. The agent then uses the package cache of AKS's
+    image, and writes AKS's provisioning events."""
+
     gpu_node: bool = True
+    """With `false`, the agent does nothing, and its state is `no-gpu`."""
 
 
 class Kubelet(Section, frozen=True):
     gate: bool = True
+    """`false` lets kubelet start at boot before the driver is ready."""
+
     kubeconfig: AbsolutePath | None = None
+    """The credential for the DRA driver, and for the reports to the cluster. If it is unset, the agent takes
+    it from the running kubelet's flags."""
+
     node_name: NodeName | None = None
+    """The Node's name. If it is unset, the agent takes the running kubelet's."""
+
     flex_node: bool = False
+    """`true` prepares for AKS Flex Node before that is installed. One that is installed is detected."""
 
 
 class Timeouts(Section, frozen=True):
     imds_seconds: Seconds = 300
+    """How long IMDS is retried. Where the hardware or the last answer settles the choice of driver, the agent
+    goes on after 3 s with a warning, and keeps asking."""
+
     gpu_seconds: Seconds = 60
+    """The wait for the expected GPUs to appear on the PCI bus."""
+
     download_seconds: Seconds = 120
+    """How long a download that may yet succeed is retried."""
+
     package_lock_seconds: Seconds = 900
+    """The wait for dpkg's or rpm's lock."""
+
     install_seconds: Seconds = 1800
+    """The time for one package job. A job that takes longer is reported, and never killed."""
+
     nvml_seconds: Seconds | None = None
+    """The time for one NVML or CUDA probe. If it is unset, that is 20 s plus 5 s for each GPU."""
+
     fabric_seconds: Seconds = 300
+    """The wait for the NVLink fabric to finish training."""
+
     licence_seconds: Seconds = 120
+    """The wait for a GRID licence."""
+
     kubelet_seconds: Seconds = 300
+    """The wait for a kubelet that has started but has no socket. The agent waits without limit for a kubelet
+    that has not been started."""
+
     allocator_seconds: Seconds = 60
+    """The wait from the plugin's start until kubelet lists its GPUs."""
 
 
 class Repository(Section, frozen=True):
-    """What is unset comes from the table of systems."""
+    """A package repository. A key that is unset keeps its built-in value."""
 
     url: Url | None = None
+    """The repository's address. It may hold `{distro}`, `{release}`, `{codename}` and `{arch}`."""
+
     suite: Word | None = None
+    """The suite of an apt repository."""
+
     components: tuple[Word, ...] | None = None
+    """The components of an apt repository."""
+
     key_url: Url | None = None
+    """The address of the repository's signing key."""
+
     fingerprints: tuple[Fingerprint, ...] | None = None
+    """Only keys with these fingerprints are trusted."""
 
 
 class Repositories(Section, frozen=True):
     nvidia: Repository = Repository()
+    """The repository that has the driver. On Azure Linux that is one of Microsoft's."""
+
     microsoft: Repository = Repository()
+    """The repository that has the plugins."""
 
 
 class Sysexts(Section, frozen=True):
     repository: Image | None = None
+    """The registry and the path under which the sysexts are. It may hold `{majorMinor}`, the first two parts
+    of the OS's version."""
+
     open: Name | None = None
+    """The name of the open driver's sysext."""
+
     proprietary: Name | None = None
+    """The name of the proprietary driver's sysext."""
+
     grid: Name | None = None
+    """The name of the GRID driver's sysext."""
+
     toolkit: Name | None = None
+    """The name of the container toolkit's sysext."""
+
     fabric_manager: Name | None = None
+    """The name of fabric manager's sysext."""
 
 
 class Images(Section, frozen=True):
     device_plugin: Image | None = None
+    """The image that has the device plugin."""
+
     dra_driver: Image | None = None
+    """The image that has the DRA driver and the compute-domain plugin."""
 
 
 class Registry(Section, frozen=True):
     host: Host
+    """The registry that this entry is for."""
+
     plain_http: bool = False
+    """`true` reaches the registry without TLS."""
+
     username: Label | None = None
+    """The user to log in as. It needs `passwordFile`."""
+
     password_file: AbsolutePath | None = None
+    """The file that holds the user's password."""
+
     managed_identity: bool = False
+    """`true` logs in to an Azure Container Registry with the VM's managed identity."""
+
     client_id: Label | None = None
+    """The client id of a user-assigned managed identity."""
 
 
 class Runfile(Section, frozen=True):
     version: Version
+    """The driver version that the runfile installs."""
+
     url: Url
+    """The runfile's address."""
+
     sha256: Sha256 | None = None
+    """The runfile's checksum. If it is unset, the agent checks none."""
 
 
 class Sources(Section, frozen=True):
     offline: bool = False
+    """With `true`, the agent uses no built-in address, and none of the host's remote repositories."""
+
     apt: Repositories = Repositories()
+    """The repositories on Ubuntu and Debian. A key that is unset keeps its built-in value."""
+
     dnf: Repositories = Repositories()
+    """The repositories on Azure Linux, Mariner and RHEL. A key that is unset keeps its built-in value."""
+
     sysext: Sysexts = Sysexts()
+    """Where the driver's sysexts come from. A key that is unset keeps its built-in value."""
+
     images: Images = Images()
+    """The container images from which the plugins are copied, on systems that have no package for them."""
+
     registries: tuple[Registry, ...] = ()
+    """How to reach and log in to each registry. One that is not listed is reached over TLS with no login."""
+
     runfiles: tuple[Runfile, ...] = ()
+    """Installers of the GRID driver. They are tried before the built-in ones."""
 
 
 class SizeRule(Section, frozen=True):
     names: tuple[Label, ...]
+    """Globs over the size's name, such as `nd*_h100_*`. The name is taken in lower case, without `Standard_`
+    and `_Promo`."""
+
     nvidia: bool = True
+    """`false` says that these sizes have no NVIDIA GPU."""
+
     device: PciId | None = None
-    gpus: tuple[tuple[Count, Count], ...] = ()  # (vCPUs in the name, GPUs)
+    """The GPU's PCI device id. If it is set, a machine of this size with no GPU has an error."""
+
+    gpus: tuple[tuple[Count, Count], ...] = ()
+    """Pairs of the vCPU count in the size's name and the number of GPUs, such as `[[96, 8]]`. A part of a GPU
+    counts as one."""
+
     grid: Literal["no", "optional", "required"] = "no"
+    """Whether these sizes cannot run the GRID driver, may run it, or must run it."""
+
     fabric_manager: bool = False
+    """Whether these sizes have NVSwitches, and so need fabric manager."""
 
 
 class GpuRule(Section, frozen=True):
     """For each field, the first rule that covers the id and sets the field decides."""
 
     ids: tuple[PciIds, ...]
+    """The PCI device ids that this rule covers."""
+
     model: Label | None = None
+    """The GPU's name, as messages show it."""
+
     architecture: Label | None = None
-    modules: tuple[Module, ...] | None = None  # The preferred one first.
+    """The name of the GPU's architecture, as messages show it."""
+
+    modules: tuple[Module, ...] | None = None
+    """The kernel modules that can run the GPU, with the preferred one first."""
+
     min_branch: Branch | None = None
+    """The oldest driver branch that can run the GPU."""
+
     max_branch: Branch | None = None
+    """The newest driver branch that can run the GPU."""
+
     vgpu_subsystems: tuple[PciIds, ...] | None = None
+    """The PCI subsystem ids that mark the card as a vGPU, which needs the GRID driver."""
+
     grid_branch: Branch | None = None
+    """The default branch of the GRID driver for this GPU."""
+
     fabric_manager: bool | None = None
+    """`true` is for a board that needs fabric manager although the PCI bus shows no NVSwitch."""
+
     external_fabric: bool | None = None
+    """`true` says that fabric manager runs elsewhere. The agent starts none, but waits for the fabric."""
+
     module_options: Label | None = None
-    mig_profiles: tuple[WholeProfile, ...] | None = None  # Any other is refused. Empty: no MIG.
-    usual_mig_profiles: tuple[WholeProfile, ...] | None = None  # Where a driver may have similar ones too.
+    """Options for the `nvidia` module, where the agent installs the driver."""
+
+    mig_profiles: tuple[WholeProfile, ...] | None = None
+    """All of the GPU's MIG profiles. Any other is refused. An empty list means that the GPU has no MIG."""
+
+    usual_mig_profiles: tuple[WholeProfile, ...] | None = None
+    """The GPU's MIG profiles, where their names vary between drivers. Another profile gets a warning if it is
+    within a tenth of a listed one's memory, or differs only in a suffix such as `+gfx`. Any other is
+    refused."""
 
 
 class PackageRule(Section, frozen=True):
     family: Family
+    """The systems that this rule is for."""
+
     from_branch: Branch
+    """The oldest driver branch that this rule is for."""
+
     open: Word
+    """The package that has the open kernel module."""
+
     proprietary: Word
+    """The package that has the proprietary kernel module."""
+
     userspace: tuple[Word, ...]
+    """The packages that have the driver's libraries and programs."""
+
     fabric_manager: Word
+    """Fabric manager's package."""
+
     imex: Word = "nvidia-imex"
+    """IMEX's package."""
+
     grid: Word | None = None
+    """The package that has the GRID module, if there is one."""
+
     precompiled: bool = False
+    """`true` says that the module's package is built for one kernel. `false` says that DKMS builds it."""
+
     arch: Word | None = None
+    """Limits the rule to one architecture, such as `aarch64`."""
+
     unversioned: tuple[Word, ...] = ()
+    """Further packages, which do not follow the driver's version. Each is installed if a repository has
+    it."""
 
 
 class Tables(Section, frozen=True):
     """Rules that are tried before the built-in ones."""
 
     sizes: tuple[SizeRule, ...] = ()
+    """Rules for Azure's VM sizes. The first rule that matches the size decides."""
+
     gpus: tuple[GpuRule, ...] = ()
+    """Rules for GPU models. For each key, the first rule that covers the GPU's id and sets that key
+    decides."""
+
     packages: tuple[PackageRule, ...] = ()
+    """Rules for the names of the driver's packages. A name may hold `{branch}`, and `{open}`, which is
+    `-open` for the open module. The module's package may also hold `{kernel}`."""
 
 
 class Config(Section, frozen=True):
     version: Literal[1] = 1
+    """The version of the configuration's format."""
+
     sku: Size | None = None
+    """The Azure VM size. If it is unset, the agent asks IMDS. If it is set, the agent does not ask for the
+    size or the VM's tags."""
+
     expected_gpus: Count | None = None
+    """How many GPUs the PCI bus should have. If it is unset, the VM size decides. On bare metal, the count of
+    an earlier boot decides."""
+
     ignore_gpus: tuple[PciAddress, ...] = ()
+    """The cards that the agent leaves alone. This does not hide a card from pods."""
+
     imds: Imds = Imds()
+    """Azure's Instance Metadata Service (IMDS), which tells the agent the VM size."""
+
     driver: Driver = Driver()
+    """The NVIDIA driver."""
+
     fabric_manager: FabricManager = FabricManager()
+    """Fabric manager, the daemon that connects GPUs through NVSwitches."""
+
     gds: Feature = Feature()
+    """GPUDirect Storage. The agent installs and loads the module `nvidia_fs`, which needs the open driver."""
+
     gdrcopy: Feature = Feature()
+    """GDRCopy. The agent installs and loads the module `gdrdrv`."""
+
     toolkit: Toolkit = Toolkit()
+    """NVIDIA's container toolkit, which puts a GPU into a container."""
+
     device_plugin: DevicePlugin = DevicePlugin()
+    """NVIDIA's device plugin, which offers the GPUs as the resource `nvidia.com/gpu`."""
+
     dra_driver: DraDriver = DraDriver()
+    """NVIDIA's driver for Dynamic Resource Allocation (DRA), which gives GPUs to ResourceClaims."""
+
     imex: Imex = Imex()
+    """IMEX on the host, for NVLink between nodes. It is the alternative to compute domains."""
+
     mig: Mig = Mig()
+    """Multi-Instance GPU (MIG), which divides a GPU into isolated slices. With no `profile`, `layout` or
+    `gpus`, the agent turns off MIG that it set up itself, and leaves any other MIG as it is."""
+
     dcgm: Dcgm = Dcgm()
+    """NVIDIA's Data Center GPU Manager (DCGM), and its exporter for Prometheus."""
+
     cluster: Cluster = Cluster()
+    """What the agent reports to the Kubernetes API."""
+
     health: Health = Health()
+    """What the agent does about a GPU fault."""
+
     metrics: Metrics = Metrics()
+    """The agent's own metrics."""
+
     reboot: Reboot = Reboot()
+    """What the agent does when the node needs a reboot."""
+
     aks: Aks = Aks()
+    """Settings for a managed AKS node. `nodeagent start --from-cse-env` sets them."""
+
     kubelet: Kubelet = Kubelet()
+    """How the agent works with kubelet."""
+
     sources: Sources = Sources()
+    """Where the agent downloads from."""
+
     timeouts: Timeouts = Timeouts()
+    """Time limits, in seconds."""
+
     tables: Tables = Tables()
+    """Rules for hardware and packages that this release does not know. They are tried before the built-in
+    rules."""
