@@ -88,7 +88,7 @@ dist/.wheel: pyproject.toml README.md $(SOURCES) $(LISTED) | .venv/installed
 	$(BIN)/hatchling build --target wheel --directory dist
 	@touch $@
 
-# The journal catalog and the errors page, from the error table.
+# The journal catalog, the errors page and the configuration's reference pages.
 generate: venv
 	$(BIN)/python packaging/generate.py
 

@@ -25,6 +25,7 @@ CONTENTS = [
     "completions/nodeagent",
     "/_nodeagent",
     "config.schema.json",
+    "doc/nodeagent/how-to/troubleshoot.md",
     *(f"/{name}.txt" for name in ("python", "openssl", "pystemd", "nvidia-ml-py", "lxml")),
 ]
 

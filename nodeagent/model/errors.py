@@ -1,4 +1,4 @@
-"""The error table: the source of exit statuses, `explain`, the journal catalog and docs/errors.md."""
+"""The error table: the source of exit statuses, `explain`, the journal catalog and the errors page."""
 
 import errno
 import re

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -21,14 +22,16 @@ def main(runtime: Path, tree: Path) -> None:
     [site] = home.glob("lib/*/site-packages")
     shutil.copytree(CHECKOUT / "nodeagent", site / "nodeagent", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copytree(runtime / "licenses", tree / "usr/share/licenses/nodeagent/bundled")
+    shutil.copytree(CHECKOUT / "docs", tree / "usr/share/doc/nodeagent")
 
     made = int(os.environ["SOURCE_DATE_EPOCH"])
     manual = references.man_page(time.strftime("%Y-%m-%d", time.gmtime(made)))
+    with_descriptions = runpy.run_path(str(HERE.parent / "generate.py"))["with_descriptions"]
     generated = {
         "usr/share/man/man8/nodeagent.8.gz": gzip.compress(manual.encode(), mtime=0),
         "usr/share/bash-completion/completions/nodeagent": references.completion("bash").encode(),
         "usr/share/zsh/site-functions/_nodeagent": references.completion("zsh").encode(),
-        "usr/share/nodeagent/config.schema.json": references.schema().encode(),
+        "usr/share/nodeagent/config.schema.json": with_descriptions(references.schema()).encode(),
     }
     copied = {
         "usr/bin": [HERE / "nodeagent"],
@@ -36,7 +39,6 @@ def main(runtime: Path, tree: Path) -> None:
         "usr/lib/systemd/system": CHECKOUT.glob("units/*.service"),
         "usr/lib/systemd/catalog": CHECKOUT.glob("units/*.catalog"),
         "usr/lib/systemd/system-preset": HERE.glob("*.preset"),
-        "usr/share/doc/nodeagent": CHECKOUT.glob("docs/*.md"),
         "usr/share/nodeagent/monitoring": CHECKOUT.glob("packaging/monitoring/*"),
         "usr/share/licenses/nodeagent": [CHECKOUT / "LICENSE"],
     }

@@ -1,4 +1,4 @@
-"""Throwaway GPU nodes with real systemd, apt and Kubernetes. docs/lab.md is the manual."""
+"""Throwaway GPU nodes with real systemd, apt and Kubernetes. docs/development/lab.md is the manual."""
 
 from .api import Node
 from .host import why_not

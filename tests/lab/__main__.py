@@ -1,4 +1,4 @@
-"""Throwaway GPU nodes for trying and testing nodeagent. docs/lab.md is the manual."""
+"""Throwaway GPU nodes for trying and testing nodeagent. docs/development/lab.md is the manual."""
 
 import argparse
 import os

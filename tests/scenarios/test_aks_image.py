@@ -1,11 +1,12 @@
-"""AgentBaker's Ubuntu image, brought up by the lines that docs/moving.md gives for the CSE."""
+"""AgentBaker's Ubuntu image, brought up by the lines that the manual gives for the CSE."""
 
 import re
 
 from tests.lab.layers import CHECKOUT
 from tests.scenarios.operator import A10, NC_A100, T4, V100
 
-RECIPE = re.search(r"```sh\n(.*?)```", (CHECKOUT / "docs/moving.md").read_text(), re.S)[1]
+PAGE = CHECKOUT / "docs/how-to/move-from-agentbaker.md"
+RECIPE = re.search(r"```sh\n(.*?)```", PAGE.read_text(), re.S)[1]
 # What the recipe uses of cse_main.sh, and what the rest of that script then goes by.
 CSE = f"""REBOOTREQUIRED=false
 addKubeletNodeLabel() {{ KUBELET_NODE_LABELS=$1; }}

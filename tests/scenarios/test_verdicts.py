@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tests.scenarios import workload
 from tests.scenarios.operator import H100, PLUGIN_UNIT
 
-LIMIT = 30  # Seconds, from docs/health.md.
+LIMIT = 30  # Seconds, from docs/reference/readiness.md.
 EXPIRY = LIMIT + 3  # A status is valid for the whole limit, and must then be read once more.
 POD_SECONDS = 60  # For a pod that should work.
 HANG_SECONDS = 5  # A pod that should not work, and has not ended by then, counts as hung.

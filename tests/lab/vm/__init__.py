@@ -1,1 +1,1 @@
-"""The lab's qemu tier, for what needs a kernel. See docs/lab-vm.md."""
+"""The lab's qemu tier, for what needs a kernel. See docs/development/lab-vm.md."""
