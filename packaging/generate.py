@@ -69,7 +69,7 @@ def catalog() -> str:
         f"{textwrap.fill(cause.remedy, 76, break_on_hyphens=False)}\n"
         for cause in causes()
     ]
-    return "\n".join(["# Written by `make generate` from nodeagent/errors.py.\n", *entries])
+    return "\n".join(["# Written by `make generate` from nodeagent/model/errors.py.\n", *entries])
 
 
 def errors_page() -> str:

@@ -333,7 +333,7 @@ class Timeouts(Section, frozen=True):
 
 
 class Repository(Section, frozen=True):
-    """A package repository. A key that is unset keeps its built-in value."""
+    """What is unset comes from the table of systems."""
 
     url: Url | None = None
     """The repository's address. It may hold `{distro}`, `{release}`, `{codename}` and `{arch}`."""

@@ -14,13 +14,16 @@ import msgspec
 import msgspec.inspect
 
 from nodeagent.cli import arguments, main
-from nodeagent.facts import Upgrade
-from nodeagent.host import configfiles, containerd_edits, records, state, statusfile
+from nodeagent.health.ledger import Ledger
+from nodeagent.kube.runtimes import containerd_edits
+from nodeagent.model.facts import Upgrade
+from nodeagent.system import configfiles
+from nodeagent.system.stored import records, state, statusfile, store
 
 _REFERENCES = Path(__file__).parents[2] / "packaging/tree/references.py"
 _RECORD_TYPES = {
     "state.json": state.State,
-    "faults.json": records.Ledger,
+    "faults.json": Ledger,
     "pause.json": records.Pause,
     "upgrade.json": Upgrade,
     "last-good-config.json": configfiles._LastGood,
@@ -66,5 +69,5 @@ def understood(path):
     """The JSON of all that the agent takes from the record or the status at `path`."""
     if path.name == "status.json":
         return statusfile.last(path)
-    record = state.read(path, _RECORD_TYPES[path.name])
+    record = store.read(path, _RECORD_TYPES[path.name])
     return msgspec.json.decode(msgspec.json.encode(record, order="deterministic"))
