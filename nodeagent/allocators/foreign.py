@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from nodeagent.allocators import lookout, offers
+from nodeagent.allocators import offers
 from nodeagent.allocators.injection.strategy import KEY, Wishes, edits_containerd
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.step import Fine, Seen, Verdict, Waiting, held
+from nodeagent.health import lookout
 from nodeagent.kube import grpc, kubelet
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import DEVICE_PLUGINS, REGISTRY, UNITS, Kubelet

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from nodeagent.allocators import lookout
 from nodeagent.engine.step import Fine, Seen, Verdict, Waiting, held
+from nodeagent.health import lookout
 from nodeagent.kube import kubelet
 from nodeagent.kube.distributions import flex
 from nodeagent.model import events

@@ -51,7 +51,7 @@ class PluginImage(HostStep):
     def apply(self, host: Host) -> None:
         disk.require({str(paths.DOWNLOADS): 300, str(paths.PROGRAMS): 100})
         images.extract(self.image, self.plugin.taken, self.access)
-        state.owe(self.plugin.unit)
+        state.mark_unfinished(self.plugin.unit)
         files.write(paths.UNITS / self.plugin.unit, self.plugin.unit_text(self.image))
 
     def for_image(self) -> HostStep:

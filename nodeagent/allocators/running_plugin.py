@@ -5,12 +5,13 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from nodeagent.allocators import lookout, offers, withhold
+from nodeagent.allocators import offers, withhold
 from nodeagent.allocators.injection.strategy import plugin_uses_variable
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.memory import Memory
 from nodeagent.engine.step import Drifted, Verdict
+from nodeagent.health import lookout
 from nodeagent.kube import dra_files, kubelet
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import Kubelet
@@ -160,7 +161,7 @@ class RunningPlugin:
             raise self.not_restarted(
                 f"it would offer {', '.join(withdrawn[:8])} again, which it has withdrawn"
             )
-        state.owe(self.unit)
+        state.mark_unfinished(self.unit)
         systemd.signal(self.unit, signal.SIGKILL)
 
     def _grace(self) -> float:
@@ -172,7 +173,7 @@ class RunningPlugin:
 
     def mend_without_restart(self) -> bool:
         """Returns whether that was enough."""
-        if state.owes(self.unit) or not self.is_active():
+        if state.is_unfinished(self.unit) or not self.is_active():
             return False
         if not self.wake():
             self._kill()
@@ -192,7 +193,7 @@ class RunningPlugin:
                     systemd.signal(self.unit, signal.SIGKILL)
 
         systemd.start(self.unit, self.plugin.cause, restart=True, meanwhile=kill_if_stuck)
-        state.settle(self.unit)
+        state.mark_finished(self.unit)
         if not self._registers_within(patience):
             words = programs.last_lines(systemd.output(self.unit), 2)
             why = f"{self.unit} runs, but kubelet has no devices from it after {patience:g} s: {words}"

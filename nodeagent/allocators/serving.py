@@ -122,7 +122,9 @@ class Serves(HostStep):
         """The files to write now, at the cost of a restart."""
         unit, differing = self.unit(running), self._differing(host, running)
         drop_in = systemd.drop_in(unit)
-        stays_up = differing.keys() == {drop_in} and systemd.unit(unit).active and not state.owes(unit)
+        stays_up = (
+            differing.keys() == {drop_in} and systemd.unit(unit).active and not state.is_unfinished(unit)
+        )
         if stays_up and self.can_wait(running, files.read(drop_in) or "", differing[drop_in] or ""):
             return {}
         return differing
@@ -178,7 +180,7 @@ class Serves(HostStep):
             return exclusive.doubling(running, rival) or Drifted(f"{rival.unit} must stop")
         if (
             self._outdated(host, running)
-            or state.owes(own.unit)
+            or state.is_unfinished(own.unit)
             or flex_machine.stale(running.machine, self.plugin)
         ):
             return Drifted(f"{own.unit} needs its settings")
@@ -213,7 +215,7 @@ class Serves(HostStep):
     def _write_files(self, host: Host, running: Kubelet) -> None:
         outdated = self._outdated(host, running)
         if (copies := flex_machine.stale(running.machine, self.plugin)) or outdated:
-            state.owe(self.unit(running))
+            state.mark_unfinished(self.unit(running))
             flex_machine.copy(copies)
             for path, text in outdated.items():
                 if text:

@@ -64,7 +64,7 @@ def _restart_if_short(host: Host) -> None:
         return
     listed = running.allocatable()
     if not survey or survey.whole(listed) + len(listed - survey.uuids) < len(survey.gpus) + len(survey.lost):
-        state.owe(unit)
+        state.mark_unfinished(unit)
 
 
 def clear(host: Host) -> None:

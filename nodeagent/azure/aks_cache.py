@@ -51,7 +51,7 @@ class AksImageUnpacked(HostStep):
     def _lacks_fabric_manager(self) -> bool:
         if not self.fabric_manager_for:
             return False
-        return state.owes(_FABRIC_MANAGER_INSTALL) or not programs.find("nv-fabricmanager")
+        return state.is_unfinished(_FABRIC_MANAGER_INSTALL) or not programs.find("nv-fabricmanager")
 
     def _useful_image(self) -> str | None:
         """The digest of a cached image that has something that the host lacks."""
@@ -102,12 +102,12 @@ class AksImageUnpacked(HostStep):
             _publish_debs(sorted(_UNPACKED.glob("*.deb")))
         installer = _UNPACKED / fabric_manager / "sbin/fm_run_package_installer.sh"
         if self._lacks_fabric_manager() and installer.exists():
-            state.owe(_FABRIC_MANAGER_INSTALL)
+            state.mark_unfinished(_FABRIC_MANAGER_INSTALL)
             command = ["bash", str(installer)]
             result = jobs.run(self.manager.job, [command], self.manager.job_seconds, ["SYSTEMD_OFFLINE=1"])
             if not result.ok:
                 raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why)
-            state.settle(_FABRIC_MANAGER_INSTALL)
+            state.mark_finished(_FABRIC_MANAGER_INSTALL)
         files.remove(_UNPACKED)
 
 

@@ -39,7 +39,7 @@ class AksDriverInstalled(HostStep):
 
     def _is_due(self) -> bool:
         library = driverfiles.library()
-        if state.owes(_INSTALL):
+        if state.is_unfinished(_INSTALL):
             return not (library and self.manager.owns(library))
         agent_has_chosen_packages = state.load().driver is not None
         return self.needed and not agent_has_chosen_packages and (not library or baked.is_in_the_way())
@@ -98,12 +98,12 @@ class AksDriverInstalled(HostStep):
             self.users.unload()
         baked.remove(self.users)
 
-        state.owe(_INSTALL)
+        state.mark_unfinished(_INSTALL)
         command = ["env", f"--chdir={unpacked}", "./nvidia-installer", "--silent", "--no-drm", "--dkms"]
         command.append(f"--kernel-module-type={self.module}")
         environment = runfile.installer_environment(directory)
         result = jobs.run(self.manager.job, [command], self.manager.job_seconds, environment)
-        state.settle(_INSTALL)
+        state.mark_finished(_INSTALL)
         files.remove(directory)
         if not result.ok:
             raise Failure(self.cause, quote(result.errors, "ERROR") or result.why)

@@ -6,8 +6,9 @@ from nodeagent.config.schema import Config
 from nodeagent.kube import kubelet
 from nodeagent.model.errors import Failure
 from nodeagent.model.status import Status, stopped
+from nodeagent.operations import parallel
 from nodeagent.outputs import metrics, node
-from nodeagent.system import configfiles, parallel
+from nodeagent.system import configfiles
 from nodeagent.system.stored import statusfile
 
 _SECONDS = 2  # systemd starts the next daemon only after this has ended.

@@ -9,8 +9,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from nodeagent.allocators import lookout
 from nodeagent.daemon.loop import RELOAD, STOP
+from nodeagent.health import lookout
 from nodeagent.kube.distributions import flex
 from nodeagent.model.errors import Failure
 from nodeagent.model.events import HARDWARE

@@ -1,1 +1,0 @@
-"""Runs any graph of steps. It knows nothing of GPUs."""

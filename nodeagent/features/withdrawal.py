@@ -59,7 +59,7 @@ class Withdrawn(HostStep):
             systemd.stop(name, self.cause)
             if self.unit.may_be_masked and name == self.unit.name:
                 systemd.set_masked(name, False)
-            state.settle(name)
+            state.mark_finished(name)
             systemd.drop_in(name).unlink()
 
 

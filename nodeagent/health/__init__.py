@@ -1,1 +1,0 @@
-"""Pure rules from observations to findings, shared by the daemon and `doctor`."""

@@ -31,7 +31,7 @@ class Licensed(HostStep):
             return Drifted(f"{GRIDD} is not running")
         gpus = host.nvml.survey(self.nvml_seconds).gpus
         if unlicensed := [gpu.address for gpu in gpus if not gpu.licensed]:
-            if state.owes(GRIDD):
+            if state.is_unfinished(GRIDD):
                 return Drifted(f"{GRIDD} was started before the device nodes existed")
             then = Failure(self.cause, f"{', '.join(unlicensed)} has no licence")
             return Waiting("waiting for the licence", patience=self.patience, then=then, poll=1)
@@ -39,5 +39,5 @@ class Licensed(HostStep):
 
     def apply(self, host: Host) -> None:
         systemd.start(GRIDD, self.cause, restart=True)
-        state.settle(GRIDD)
+        state.mark_finished(GRIDD)
         host.nvml.forget()

@@ -1,1 +1,0 @@
-"""Pure decisions: from a configuration and facts to reasons and a graph of steps."""

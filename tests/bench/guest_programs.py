@@ -29,7 +29,7 @@ def tags(repository):
     from nodeagent.azure.registry_identity import ManagedIdentity
     from nodeagent.config.schema import Registry
     from nodeagent.model.errors import Cause
-    from nodeagent.nvidia.driver import sysext_images
+    from nodeagent.nvidia.driver.sysexts import sysext_images
     from nodeagent.system.web import oci
 
     access = oci.Access(

@@ -24,7 +24,8 @@ from nodeagent.model import status
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.gpus import Gpu, Survey
 from nodeagent.nvidia.container import cdi
-from nodeagent.nvidia.driver import driverfiles, sysext_images
+from nodeagent.nvidia.driver import driverfiles
+from nodeagent.nvidia.driver.sysexts import sysext_images
 from nodeagent.nvidia.kernel import logs
 from nodeagent.operations.bundle import secrets
 from nodeagent.operations.doctor import diagnosis, log_files, observations

@@ -170,7 +170,7 @@ class ContainerdRuntime(HostStep):
             return Drifted(lack)
         if self._unnoted_default(written, needs) or containerd_edits.stray_file():
             return Drifted("bringing the records of an earlier release up to date")
-        if state.owes(UNIT):
+        if state.is_unfinished(UNIT):
             return Drifted("a restart of containerd was interrupted")
         live = runtime.handlers if runtime else None
         if live and needs.lack(live):

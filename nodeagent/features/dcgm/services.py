@@ -72,7 +72,7 @@ class Monitors(HostStep):
         unit = self.service.unit
         if missing := self.packages.missing():
             return Drifted(f"installing {', '.join(missing)}")
-        if state.owes(unit) or files.read(systemd.drop_in(unit)) != self._drop_in():
+        if state.is_unfinished(unit) or files.read(systemd.drop_in(unit)) != self._drop_in():
             return Drifted(f"{unit} needs its settings")
         if not (systemd.unit(unit).active and self._answers()):
             return Drifted(f"{unit} does not answer on port {self.port}")
@@ -96,11 +96,11 @@ class Monitors(HostStep):
 
     def _start(self) -> None:
         unit, deadline = self.service.unit, time.monotonic() + _START_SECONDS
-        state.owe(unit)
+        state.mark_unfinished(unit)
         files.write(systemd.drop_in(unit), self._drop_in())
         if not (self.service is HOST_ENGINE and systemd.unit(unit).active and self._answers()):
             systemd.start(unit, self.service.cause, restart=True)
-        state.settle(unit)
+        state.mark_finished(unit)
         while not self._answers():
             if not systemd.unit(unit).active:
                 raise Failure(self.service.cause, systemd.exit_summary(unit))

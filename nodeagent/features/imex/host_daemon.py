@@ -61,7 +61,7 @@ class HostImexRuns(HostStep):
             raise Failure(Cause.NO_IMEX_CHANNELS, f"/proc/devices has no {channel.IMEX_CHANNELS}")
         if not (self.nodes or (files.read(_NODES) or "").strip()):
             return held(Failure(self.cause, f"neither imex.nodes nor {_NODES} names the domain's nodes"))
-        if self._peers_differ() or state.owes(UNIT):
+        if self._peers_differ() or state.is_unfinished(UNIT):
             return held_by_jobs(UNIT, "keeps its peers") or Drifted(f"{UNIT} needs its list of nodes")
         if not systemd.unit(UNIT).active or files.read(systemd.drop_in(UNIT)) != _RUN:
             return Drifted(f"starting {UNIT}")
@@ -69,13 +69,13 @@ class HostImexRuns(HostStep):
 
     def apply(self, host: Host) -> None:
         if self._peers_differ():
-            state.owe(UNIT)
+            state.mark_unfinished(UNIT)
             files.write(_NODES, "".join(f"{node}\n" for node in self.nodes))
         if files.read(systemd.drop_in(UNIT)) == _MASKED:
             systemd.set_masked(UNIT, False)
         files.write(systemd.drop_in(UNIT), _RUN)
-        systemd.start(UNIT, self.cause, restart=state.owes(UNIT))
-        state.settle(UNIT)
+        systemd.start(UNIT, self.cause, restart=state.is_unfinished(UNIT))
+        state.mark_finished(UNIT)
         time.sleep(_STEADY_SECONDS)  # It reads its files only after it has started.
         if not systemd.unit(UNIT).active:
             raise Failure(self.cause, systemd.exit_summary(UNIT))

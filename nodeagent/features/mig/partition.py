@@ -233,7 +233,7 @@ class MigLayout(HostStep):
         }
         host.nvml.change(_CHILD, places, self.cause, 10 * self.nvml_seconds)
         for unit in _allocator_units():
-            state.owe(unit)
+            state.mark_unfinished(unit)
 
     def _no_reboot_while(self, busy: list[str]) -> str:
         if not (self.reboot.automatic and busy):

@@ -34,7 +34,7 @@ def has_unapplied_edit(configuration: Configuration) -> bool:
 
     If that change is bad, the agent has no good file to go back to.
     """
-    is_ours = containerd_edits.is_open() or state.owes(UNIT)
+    is_ours = containerd_edits.is_open() or state.is_unfinished(UNIT)
     serves = systemd.unit(UNIT).active and kubelet.find() is not None
     return serves and not is_ours and not containerd.started_after(configuration)
 
@@ -88,18 +88,20 @@ def put_in_force(socket: str, holds: Callable[[Runtimes], bool]) -> None:
     """
     runtime = cri.ask(socket)
     # One that is down is started only if an interrupted restart of the agent's left it so.
-    needs_restart = not _holds_in(runtime, holds) and (state.owes(UNIT) or systemd.unit(UNIT).running)
+    needs_restart = not _holds_in(runtime, holds) and (
+        state.is_unfinished(UNIT) or systemd.unit(UNIT).running
+    )
     if needs_restart and (refusal := restart_refusal()):
         raise refusal
     broken_before = needs_restart and _starts_no_container(runtime)
     try:
         if needs_restart:
             note("restarting containerd; containers keep running")
-            state.owe(UNIT)
+            state.mark_unfinished(UNIT)
             runtime = restart(socket)
             if not _holds_in(runtime, holds):
                 raise Futile(Cause.CONTAINERD_FAILED, "containerd does not follow the edited file")
-        state.settle(UNIT)
+        state.mark_finished(UNIT)
         if not runtime or not containerd_edits.is_open():
             return
         if not broken_before and (why := canary.why_no_plain_container(runtime)):
@@ -116,7 +118,7 @@ def put_in_force(socket: str, holds: Callable[[Runtimes], bool]) -> None:
 def _go_back(socket: str, failure: Failure) -> None:
     harm = containerd.why_no_restart(has_pods=bool(kubelet.find()))
     if not harm:
-        state.owe(UNIT)
+        state.mark_unfinished(UNIT)
     if not containerd_edits.undo():
         containerd_edits.close()  # Somebody has changed the file since, so it is theirs.
         raise failure
@@ -124,7 +126,7 @@ def _go_back(socket: str, failure: Failure) -> None:
         containerd_edits.close()
         raise Futile(Cause.RESTART_OWED, f"{failure.message}; the old file is back, but {harm}")
     restart(socket)
-    state.settle(UNIT)
+    state.mark_finished(UNIT)
     containerd_edits.close()
     why = f"{failure.message}; it runs again with its old configuration"
     # A containerd that did not start may have had a passing cause, so that edit gets another try.

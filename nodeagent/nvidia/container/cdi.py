@@ -96,7 +96,7 @@ class CdiSpec(HostStep):
         if self._staleness(host):
             old = podfiles.read_spec(str(SPEC))
             if old and podfiles.missing(old.mounts) and systemd.unit(DRA_DRIVER.unit).active:
-                state.owe(DRA_DRIVER.unit)  # It keeps a list of its own of the files to mount.
+                state.mark_unfinished(DRA_DRIVER.unit)  # It keeps a list of its own of the files to mount.
             SPEC.parent.mkdir(parents=True, exist_ok=True)
             result = programs.run(
                 "nvidia-ctk", "cdi", "generate", f"--output={SPEC}", seconds=2 * self.nvml_seconds

@@ -79,7 +79,7 @@ class RunfileInstalled(DriverSource):
             and found.grid
             and found.library
             and satisfies(found.library, self.wanted)
-            and not state.owes(_JOB)
+            and not state.is_unfinished(_JOB)
         ):
             return Fine(f"GRID {found.library} is installed")
         return Drifted(f"GRID {self.runfile.version} is not installed")
@@ -156,7 +156,7 @@ class RunfileInstalled(DriverSource):
 
     def _install(self) -> None:
         state.update(driver=self.runfile.version)
-        state.owe(_JOB)
+        state.mark_unfinished(_JOB)
         command = ["sh", str(self.file), "--silent", "--dkms", f"--kernel-module-type={self.module}"]
         directory = work_directory()
         directory.mkdir(parents=True, exist_ok=True)
@@ -168,4 +168,4 @@ class RunfileInstalled(DriverSource):
             raise Failure(Cause.DOWNLOAD_FAILED, f"{self.runfile.url} is corrupt: {why}")
         if not result.ok:
             raise Failure(self.cause, quote(result.errors, "ERROR") or result.why)
-        state.settle(_JOB)
+        state.mark_finished(_JOB)

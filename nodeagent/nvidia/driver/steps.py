@@ -12,8 +12,8 @@ from nodeagent.nvidia.driver.packages.steps import acceptable_versions, driver_p
 from nodeagent.nvidia.driver.packages.transactions import Want
 from nodeagent.nvidia.driver.preinstalled import ProgramsPresent
 from nodeagent.nvidia.driver.runfile import RunfileInstalled
-from nodeagent.nvidia.driver.sysext_images import Source
-from nodeagent.nvidia.driver.sysexts import SysextsMerged
+from nodeagent.nvidia.driver.sysexts.merge import SysextsMerged
+from nodeagent.nvidia.driver.sysexts.sysext_images import Source
 from nodeagent.nvidia.host import HostStep
 
 

@@ -99,12 +99,12 @@ def _note_reset_for_switches() -> None:
     if identity.is_azure():  # Azure gives a guest no way to reset its GPUs.
         state.update(reboot_after=identity.boot_id())
     else:
-        state.owe(GPU_RESET)
+        state.mark_unfinished(GPU_RESET)
 
 
 def _put_back(modules: list[str], units: list[str]) -> None:
     state.update(reboot_after=None)
-    state.settle(GPU_RESET)
+    state.mark_finished(GPU_RESET)
     for module in reversed(modules):
         modprobe.load(module)
     for unit in reversed(units):

@@ -59,7 +59,7 @@ class DeviceNodes(HostStep):
         try:
             if missing_nodes():
                 if systemd.unit(GRIDD).running:
-                    state.owe(GRIDD)  # It looks for the nodes only as it starts.
+                    state.mark_unfinished(GRIDD)  # It looks for the nodes only as it starts.
                 make_nodes()
             device_nodes.make_links()
         except OSError as error:

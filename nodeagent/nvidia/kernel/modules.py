@@ -91,7 +91,7 @@ class ModulesLoaded(HostStep):
             return Drifted(f"loading {', '.join(missing)}")
         if "nvidia" in self.modules:
             refuse_lost_libraries()
-        if state.owes(GPU_RESET):
+        if state.is_unfinished(GPU_RESET):
             return Drifted("resetting the GPUs, as NVSwitches need after a change of driver")
         if self.at_boot and files.read(_BOOT_FILE) != self._boot_list():
             return Drifted("the modules are not loaded at boot")
@@ -113,9 +113,9 @@ class ModulesLoaded(HostStep):
         for module in self.modules:
             if not kernel.has_loaded(module):
                 self._load(host, module)
-        if state.owes(GPU_RESET):
+        if state.is_unfinished(GPU_RESET):
             if not gpu_reset.reset_all(host.nvml).ok:
                 state.update(reboot_after=identity.boot_id())
-            state.settle(GPU_RESET)
+            state.mark_finished(GPU_RESET)
         if self.at_boot:
             files.write(_BOOT_FILE, self._boot_list())

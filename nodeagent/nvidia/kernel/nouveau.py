@@ -57,21 +57,21 @@ class NouveauOut(HostStep):
             return Drifted("; ".join(owned.values()))
         # An earlier release's block stays until nova_core takes a GPU, to spare a working node the rebuild.
         blocked = files.read(_BLOCK_FILE) in (_BLOCK, _BLOCK_OF_NOUVEAU)
-        if state.owes("initramfs") or (self.always_block and not blocked):
+        if state.is_unfinished("initramfs") or (self.always_block and not blocked):
             return Drifted("blocking nouveau, in the initramfs too")
         return Fine("nouveau owns no GPU")
 
     def apply(self, host: Host) -> None:
         if files.read(_BLOCK_FILE) != _BLOCK:
-            state.owe("initramfs")
+            state.mark_unfinished("initramfs")
             files.write(_BLOCK_FILE, _BLOCK)
-        if state.owes("initramfs"):
+        if state.is_unfinished("initramfs"):
             command = next((c for c in _REBUILDERS if self.rebuild and programs.find(c[0])), None)
             if command:
                 disk.require({"/boot": 50})
             if command and not (result := jobs.run("nodeagent-initramfs.service", [command], 900)).ok:
                 raise Failure(self.cause, f"{command[0]} failed: {result.why}")
-            state.settle("initramfs")
+            state.mark_finished("initramfs")
         for rival, owns in self._owned().items():
             if why := _unload(rival):
                 raise Failure(Cause.REBOOT_REQUIRED, f"{owns} and is blocked from the next boot on; {why}")

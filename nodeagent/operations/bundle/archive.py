@@ -12,11 +12,11 @@ import msgspec
 from nodeagent.health import ledger
 from nodeagent.model import paths
 from nodeagent.model.errors import Failure
-from nodeagent.operations import inputs
+from nodeagent.operations import inputs, parallel
 from nodeagent.operations.bundle.collectors import Entries, collectors
 from nodeagent.operations.doctor import diagnosis, observing
 from nodeagent.operations.doctor.diagnosis import diagnose
-from nodeagent.system import files, parallel
+from nodeagent.system import files
 from nodeagent.system.stored import records
 
 _SECONDS = 10

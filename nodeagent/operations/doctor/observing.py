@@ -9,10 +9,10 @@ from pathlib import Path
 
 import msgspec
 
-from nodeagent.allocators import lookout
 from nodeagent.allocators.injection import foresight
 from nodeagent.config.schema import Config
 from nodeagent.health import ledger as health_ledger
+from nodeagent.health import lookout
 from nodeagent.kube import kubelet
 from nodeagent.kube.plugins import DEVICE_PLUGIN, DRA_DRIVER
 from nodeagent.model import paths

@@ -16,8 +16,8 @@ from nodeagent.model.facts import Facts
 from nodeagent.nvidia.nvml import probe as nvml
 from nodeagent.nvidia.persistence import PERSISTENCED
 from nodeagent.operations.doctor.observations import Probes
+from nodeagent.operations.parallel import together
 from nodeagent.system import files
-from nodeagent.system.parallel import together
 from nodeagent.system.units import systemd
 from nodeagent.system.units.bus import Denied
 from nodeagent.system.units.machines import HOST

@@ -56,13 +56,13 @@ def add_packages(names: frozenset[str]) -> None:
     change(paths.STATE, State(), lambda state: replace(state, packages=state.packages | names))
 
 
-def owes(what: str) -> bool:
+def is_unfinished(what: str) -> bool:
     return what in load().owed
 
 
-def owe(what: str) -> None:
+def mark_unfinished(what: str) -> None:
     change(paths.STATE, State(), lambda state: replace(state, owed=state.owed | {what}))
 
 
-def settle(what: str) -> None:
+def mark_finished(what: str) -> None:
     change(paths.STATE, State(), lambda state: replace(state, owed=state.owed - {what}))

@@ -12,7 +12,7 @@ from nodeagent.model.log import note
 from nodeagent.nvidia.driver import driverfiles, replacement
 from nodeagent.nvidia.driver.contract import DriverSource, Staging
 from nodeagent.nvidia.driver.packages.recipes import Versions
-from nodeagent.nvidia.driver.sysext_images import Source
+from nodeagent.nvidia.driver.sysexts.sysext_images import Source
 from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import device_nodes, disk, kernel, programs, sysext

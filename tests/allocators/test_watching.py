@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from nodeagent.allocators import lookout, offers
+from nodeagent.allocators import offers
 from nodeagent.config.schema import Health
 from nodeagent.engine.step import Drifted, Fine
+from nodeagent.health import lookout
 from nodeagent.kube import grpc
 from nodeagent.model.errors import Cause
 from nodeagent.model.facts import Driver, KernelModule

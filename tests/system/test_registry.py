@@ -15,7 +15,7 @@ from nodeagent.azure.registry_identity import ManagedIdentity
 from nodeagent.config.schema import Registry
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.nvidia.driver.sysext_images import Source, tags_to_try
+from nodeagent.nvidia.driver.sysexts.sysext_images import Source, tags_to_try
 from nodeagent.system.web import http, images, oci
 
 VERSION = "3.0.20260809"

@@ -111,7 +111,7 @@ def test_a_damaged_backup_of_containerds_file_is_kept_for_root_alone(home):
 def test_a_damaged_record_keeps_its_good_fields_and_is_set_aside(home, capsys, text):
     paths.STATE.write_text(text)
 
-    state.owe("containerd.service")
+    state.mark_unfinished("containerd.service")
 
     assert stored(paths.STATE).items() >= (STATE | {"owed": ["containerd.service"]}).items()
     assert (home / "state.json.damaged").read_text() == text
@@ -198,7 +198,7 @@ def test_a_record_of_a_later_format_is_not_overwritten():
 def test_writers_in_several_processes_lose_nothing():
     def owe(writer):
         for number in range(15):
-            state.owe(f"{writer}-{number}")
+            state.mark_unfinished(f"{writer}-{number}")
 
     writers = [multiprocessing.get_context("fork").Process(target=owe, args=[n]) for n in range(4)]
     for writer in writers:
