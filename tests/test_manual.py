@@ -13,7 +13,6 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 README = CHECKOUT / "README.md"
 DOCS = sorted(CHECKOUT.glob("docs/**/*.md"))
 PAGES = [README, CHECKOUT / "CONTRIBUTING.md", *DOCS]
-ARCHITECTURE = CHECKOUT / "docs/architecture.md"
 COMMAND_OUTPUT_PAGE = CHECKOUT / "docs/reference/status.md"  # Its JSON is what commands print.
 FENCED_BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
 H100_ON_UBUNTU = ["--sku", "Standard_ND96isr_H100_v5", "--os", "ubuntu-24.04"]
@@ -62,10 +61,7 @@ def run(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_every_relative_link_and_anchor_resolves(page, request):
-    if page == ARCHITECTURE:
-        request.applymarker(pytest.mark.xfail(reason="it links to pages that have moved", strict=True))
-
+def test_every_relative_link_and_anchor_resolves(page):
     broken = [
         f"{target}#{anchor}"
         for target, anchor in relative_links_of(page)
