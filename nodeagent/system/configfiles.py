@@ -44,23 +44,34 @@ def _names_in(directory: Path) -> list[str]:
         jsonc.refuse(str(directory), error.strerror or str(error))
 
 
+def _in_merge_order(main: Path | None, root: Path | None, with_cse_text: bool) -> list[Path | None]:
+    """The drop-ins by name, and then the main file. None marks the place of the CSE's text."""
+    directory = paths.CSE_CONFIG.parent
+    drop_ins: dict[str, Path | None] = {}
+    if root:
+        for name in _names_in(files.inside(root, str(directory))):
+            if name.endswith(".json") and not name.startswith("."):
+                drop_ins[name] = files.inside(root, f"{directory}/{name}")
+    if with_cse_text:
+        drop_ins[paths.CSE_CONFIG.name] = None
+    ordered = [drop_ins[name] for name in sorted(drop_ins)]
+    if main:
+        ordered.append(main)
+    elif root:
+        installed = files.inside(root, str(paths.CONFIG))
+        if installed.exists():
+            ordered.append(installed)
+    return ordered
+
+
 def load(main: Path | None = None, root: Path | None = files.ROOT, cse_text: str | None = None) -> Loaded:
     """Read and merge the files under `root`, or none of them if that is None.
 
     `main` stands in for config.json, and `cse_text` for the file that the CSE's variables make.
     """
-    directory, parts = paths.CSE_CONFIG.parent, dict[str, Path | None]()
-    if root:
-        names = _names_in(files.inside(root, str(directory)))
-        parts = {
-            n: files.inside(root, f"{directory}/{n}") for n in names if n.endswith(".json") and n[0] != "."
-        }
-    parts |= {paths.CSE_CONFIG.name: None} if cse_text else {}
-    ordered = [parts[name] for name in sorted(parts)]
-    if (last := main or (root and files.inside(root, str(paths.CONFIG)))) and (main or last.exists()):
-        ordered.append(last)
-    texts, hidden = [], []
-    for path in ordered:
+    texts = []
+    hidden = []
+    for path in _in_merge_order(main, root, with_cse_text=bool(cse_text)):
         if not path:
             texts.append(("--from-cse-env", cse_text or ""))
             continue
@@ -70,15 +81,20 @@ def load(main: Path | None = None, root: Path | None = files.ROOT, cse_text: str
             if path is main or not isinstance(error, PermissionError):
                 jsonc.refuse(str(path), error.strerror or str(error))
             hidden.append(str(path))
-    return Loaded(layers.load(texts), texts[-1][1] if main else None, hidden, cse_text, tuple(texts))
+    main_text = texts[-1][1] if main else None
+    return Loaded(
+        config=layers.load(texts), text=main_text, hidden=hidden, cse_text=cse_text, texts=tuple(texts)
+    )
 
 
 def keep_as_last_good(loaded: Loaded) -> None:
-    """Only root may read it, because an address in it may have a password."""
+    """Save the files for `last_good`. Only root may read them, because an address may have a password."""
     store.save(paths.LAST_GOOD_CONFIG, _LastGood(files=loaded.texts), 0o600)
 
 
 def last_good() -> Loaded | None:
     """The last configuration that the daemon could plan."""
     record = store.read(paths.LAST_GOOD_CONFIG, _LastGood)
-    return Loaded(layers.load(record.files), None, [], None, record.files) if record else None
+    if not record:
+        return None
+    return Loaded(config=layers.load(record.files), text=None, hidden=[], cse_text=None, texts=record.files)

@@ -10,7 +10,7 @@ from pathlib import Path
 from nodeagent.system import files, kernel, pci_bus
 from nodeagent.system.units.machines import HOST, Machine
 
-Numbers = tuple[int, int]
+Numbers = tuple[int, int]  # Major and minor.
 # Every node that a container may have been given, also by somebody else.
 _NODE_PATTERNS = ("/dev/nvidia*", "/dev/nvidia-caps*/*", "/dev/gdrdrv*")
 _CAPABILITIES = Path("/proc/driver/nvidia/capabilities")
@@ -18,13 +18,17 @@ _CAPABILITIES = Path("/proc/driver/nvidia/capabilities")
 
 def major_of(name: str) -> int | None:
     characters = (files.read("/proc/devices") or "").partition("Block devices")[0]
-    return int(found[1]) if (found := re.search(rf"^ *([0-9]+) {name}$", characters, re.M)) else None
+    found = re.search(rf"^ *([0-9]+) {name}$", characters, re.M)
+    return int(found[1]) if found else None
 
 
 def capabilities() -> dict[int, Path]:
-    """Those of the MIG instances, by minor number. Making an instance makes no node for it."""
-    texts = {path: files.read(path) or "" for path in _CAPABILITIES.glob("gpu*/mig/gi*/**/access")}
-    return {int(m[1]): path for path, text in texts.items() if (m := re.search(r"Minor: ([0-9]+)", text))}
+    """The capability files of the MIG instances, by minor number. Making an instance makes no node for it."""
+    by_minor = {}
+    for path in _CAPABILITIES.glob("gpu*/mig/gi*/**/access"):
+        if minor := re.search(r"Minor: ([0-9]+)", files.read(path) or ""):
+            by_minor[int(minor[1])] = path
+    return by_minor
 
 
 def expected() -> dict[str, Numbers]:
@@ -44,7 +48,7 @@ def expected() -> dict[str, Numbers]:
 
 
 def numbers(path: str) -> Numbers | None:
-    """Those of the file that is there: 0:0 if it is not a device, and None if there is none."""
+    """A file's major and minor numbers: 0:0 if it is not a device, and None if it is missing."""
     try:
         number = os.stat(path).st_rdev
     except (OSError, ValueError):
@@ -62,15 +66,20 @@ def missing_links(machine: Machine = HOST) -> dict[str, str]:
     """The links that /dev/char lacks, each with the node that it should lead to."""
     nodes = expected()
     # Other nodes come and go, such as the NVSwitches', so they are linked as they are found.
-    for path in (path for pattern in _NODE_PATTERNS for path in sorted(glob.glob(pattern))):
-        if (found := numbers(path)) and found[0]:
-            nodes.setdefault(path, found)
+    for pattern in _NODE_PATTERNS:
+        for path in sorted(glob.glob(pattern)):
+            major, minor = numbers(path) or (0, 0)
+            if major:
+                nodes.setdefault(path, (major, minor))
     links = {str(machine.view / f"dev/char/{major}:{minor}"): path for path, (major, minor) in nodes.items()}
     return {link: path for link, path in links.items() if not os.path.islink(link)}
 
 
 def make_links(machine: Machine = HOST) -> None:
-    """systemd knows a container's devices by these links. A reload without them takes its GPUs away."""
+    """Make the missing links under /dev/char.
+
+    systemd knows a container's devices by these links. A reload without them takes its GPUs away.
+    """
     for link, path in missing_links(machine).items():
         os.makedirs(os.path.dirname(link), exist_ok=True)
         with suppress(FileExistsError):

@@ -22,11 +22,12 @@ def allows_programs(path: Path) -> bool:
 
 
 def require(needs: dict[str, int]) -> None:
-    """Places that share a file system add up."""
+    """Raise Failure unless each path has its MiB free. Paths that share a file system add up."""
     total: Counter[Path] = Counter()
     for place, mebibytes in needs.items():
         path = Path(place).resolve()
-        total[next(each for each in (path, *path.parents) if os.path.ismount(each))] += mebibytes
+        mount = next(each for each in (path, *path.parents) if os.path.ismount(each))
+        total[mount] += mebibytes
     short = []
     for mount, mebibytes in total.items():
         room = os.statvfs(mount)
@@ -35,7 +36,8 @@ def require(needs: dict[str, int]) -> None:
             if mount == Path("/usr"):
                 why += ", as it is while a sysext is merged"
             raise Failure(Cause.FILE_ACCESS_FAILED, why)
-        if (free := room.f_bavail * room.f_frsize >> 20) < mebibytes:
+        free = room.f_bavail * room.f_frsize // 2**20
+        if free < mebibytes:
             short.append(f"{mount} needs {mebibytes} MiB and has {free}")
         if room.f_files and room.f_favail < mebibytes * _INODES_PER_MIB:  # btrfs does not count them.
             short.append(f"{mount} needs {mebibytes * _INODES_PER_MIB} inodes and has {room.f_favail}")

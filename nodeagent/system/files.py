@@ -14,6 +14,7 @@ from nodeagent.system import safepath
 
 ROOT = Path("/")
 _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # Opening a FIFO would otherwise wait for a writer.
+_MOST_LINKS = 40
 _TEMPORARY = r"\.nodeagent-([0-9]+)-[0-9a-f]+\.new"  # With its writer's pid.
 
 
@@ -27,6 +28,7 @@ def _opened(path: Path | str, flags: int, directory: int | None = None) -> Itera
 
 
 def _rest(descriptor: int) -> bytes:
+    """Read from the descriptor to the end of the file, or to 64 MiB."""
     # In pieces, because /proc/sys refuses a large read. The limit is for a link to /dev/zero.
     return b"".join(islice(iter(lambda: os.read(descriptor, 32768), b""), 2048))
 
@@ -36,7 +38,7 @@ def _not_regular(path: Path | str) -> OSError:
 
 
 def read(path: Path | str) -> str | None:
-    """None where the file is missing or cannot be read. Records need `read_exactly`."""
+    """A file's text, or None where it is missing or cannot be read. Records need `read_exactly`."""
     try:
         with _opened(path, _READ) as descriptor:
             return _rest(descriptor).decode(errors="replace")
@@ -45,7 +47,7 @@ def read(path: Path | str) -> str | None:
 
 
 def read_exactly(path: Path | str) -> bytes | None:
-    """None only where the file is missing. Any other failure is an OSError."""
+    """A regular file's bytes, or None only where it is missing. Any other failure is an OSError."""
     try:
         with _opened(path, _READ) as descriptor:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -77,7 +79,7 @@ def tail(path: Path, size: int) -> str | None:
 
 
 def remove(path: Path | str) -> None:
-    """A file, a link or a whole directory, if it is there."""
+    """Remove a file, a link or a whole directory, if it is there."""
     with suppress(FileNotFoundError), safepath.parent(path, follow=False) as (directory, name):
         if stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode):
             shutil.rmtree(name, dir_fd=directory)
@@ -86,7 +88,7 @@ def remove(path: Path | str) -> None:
 
 
 def remove_file(path: Path | str) -> None:
-    """Never a directory, which whoever shares the place could have given this name."""
+    """Remove a file or a link, but never a directory, which another user could have given this name."""
     with suppress(FileNotFoundError), safepath.parent(path, follow=False) as (directory, name):
         os.unlink(name, dir_fd=directory)
 
@@ -111,7 +113,7 @@ def write(path: Path, content: str | bytes, mode: int = 0o644) -> bool:
             elif not _is_planted(found, directory):
                 raise _not_regular(path)  # Such as a link to /dev/null.
         with _opened(".", os.O_RDONLY, directory) as readable:
-            _remove_litter(readable)
+            _remove_stale_temporaries(readable)
             _replace(readable, name, data, mode)
     return True
 
@@ -148,7 +150,7 @@ def _replace(directory: int, name: str, data: bytes, mode: int) -> None:
     os.fsync(directory)
 
 
-def _remove_litter(directory: int) -> None:
+def _remove_stale_temporaries(directory: int) -> None:
     """Removes the temporary files of writers that were killed."""
     for name in os.listdir(directory):
         if (found := re.fullmatch(_TEMPORARY, name)) and not os.path.exists(f"/proc/{found[1]}"):
@@ -161,26 +163,31 @@ def inside(root: Path, path: str) -> Path:
     if root == ROOT:
         return root / path
     done: list[str] = []
-    left = path.split("/")[::-1]
+    left = path.split("/")
     links = 0
     while left:
-        part = left.pop()
+        part = left.pop(0)
+        if part in ("", "."):
+            continue
         if part == "..":
             done = done[:-1]
-        elif part not in ("", "."):
-            here = root.joinpath(*done, part)
-            if not os.path.islink(here):
-                done.append(part)
-            elif (links := links + 1) > 40:
-                return root / "\u2205 link loop"
-            else:
-                target = os.readlink(here)
-                done = [] if target.startswith("/") else done
-                left += target.split("/")[::-1]
+            continue
+        here = root.joinpath(*done, part)
+        if not os.path.islink(here):
+            done.append(part)
+            continue
+        links += 1
+        if links > _MOST_LINKS:
+            return root / "\u2205 link loop"  # A path that does not exist.
+        target = os.readlink(here)
+        if target.startswith("/"):
+            done = []
+        left = target.split("/") + left
     return root.joinpath(*done)
 
 
 def listing(directory: Path | str) -> list[str] | None:
+    """The sorted names in a directory, or None where it cannot be listed."""
     try:
         return sorted(os.listdir(directory))
     except OSError:

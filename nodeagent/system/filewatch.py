@@ -10,7 +10,9 @@ from contextlib import suppress
 # IN_ATTRIB, IN_CLOSE_WRITE, IN_MOVED_FROM, IN_MOVED_TO, IN_CREATE, IN_DELETE and IN_DELETE_SELF.
 _CHANGES = 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200 | 0x400
 _TIMER_SECONDS = 30
-_BURST, _PAUSE_SECONDS = 20, 0.4  # A busy directory gets a burst of looks, and then one for each pause.
+# A busy directory gets a burst of checks, and then one for each pause.
+_BURST = 20
+_PAUSE_SECONDS = 0.4
 
 
 def _identity(path: str) -> object:
@@ -24,9 +26,10 @@ def _identity(path: str) -> object:
 def _places(path: str) -> Iterator[str]:
     """The file itself, and the nearest directory in which its arrival or its end would show."""
     yield path
-    while not os.path.isdir(path := os.path.dirname(path)):
-        pass
-    yield path
+    directory = os.path.dirname(path)
+    while not os.path.isdir(directory):
+        directory = os.path.dirname(directory)
+    yield directory
 
 
 class FileWatch:
@@ -44,11 +47,13 @@ class FileWatch:
                 os.write(self._nudge, b"\0")
 
     def follow(self, tell: Callable[..., None]) -> None:
+        """Call `tell` with the names of the files that have changed, for ever."""
         known: dict[str, object] = {}
         rested_at = 0.0
         while True:
             names = self._names
-            armed = [self._arm(place) for place in {place for path in names for place in _places(path)}]
+            places = {place for path in names for place in _places(path)}
+            armed = [self._arm(place) for place in places]
             now = {path: _identity(path) for path in names}
             # Whatever happened to a file before it was watched is unknown.
             if changed := {names[path] for path, _ in now.items() - known.items()}:
@@ -56,7 +61,9 @@ class FileWatch:
             known = now
             # A host can run out of inotify's instances or watches, and is then polled.
             sources = [each for each in (self._inotify, self._nudges) if each >= 0]
-            ready = select.select(sources, [], [], _TIMER_SECONDS if all(armed) else _PAUSE_SECONDS)[0]
+            timeout = _TIMER_SECONDS if all(armed) else _PAUSE_SECONDS
+            ready, _, _ = select.select(sources, [], [], timeout)
+            # Each check costs one pause, and quiet time saves up for at most `_BURST` of them.
             rested_at = max(rested_at, time.monotonic() - _BURST * _PAUSE_SECONDS) + _PAUSE_SECONDS
             time.sleep(max(rested_at - time.monotonic(), 0.01))
             for source in ready:

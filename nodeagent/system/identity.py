@@ -16,6 +16,7 @@ def text_at(root: Path, path: str) -> str:
 
 
 def release_fields(text: str) -> dict[str, str]:
+    """The KEY=VALUE lines of an os-release file, unquoted."""
     fields = {}
     for line in text.lstrip("\ufeff").splitlines():
         key, _, value = line.strip().partition("=")
@@ -37,7 +38,8 @@ def parse_os_release(text: str) -> System:
         # Oracle Linux is a rebuild of RHEL too, but its ID_LIKE names only fedora.
         name = f"rhel-{major}"
     elif name != "flatcar":
-        name = "-".join(filter(None, (name, release if name == "ubuntu" else major)))
+        version = release if name == "ubuntu" else major
+        name = "-".join(filter(None, (name, version)))
     title = fields.get("PRETTY_NAME") or f"{fields.get('NAME', '')} {release}".strip()
     return System(name or "unknown", title or "an unknown OS", release if fields else None)
 
@@ -59,6 +61,9 @@ def machine(root: Path = files.ROOT, gpus: tuple[PciDevice, ...] | None = None) 
 
 
 def secure_boot(root: Path) -> bool | None:
+    """Whether Secure Boot is on. None where the firmware's settings cannot be seen."""
     if variable := files.read(files.inside(root, _SECURE_BOOT)):
         return variable.endswith("\x01")
-    return False if files.listing(files.inside(root, "sys/firmware")) is not None else None
+    if files.listing(files.inside(root, "sys/firmware")) is None:
+        return None
+    return False

@@ -1,4 +1,4 @@
-"""Kernel modules, and the kernel's log."""
+"""The kernel modules that are loaded."""
 
 import os
 
@@ -10,5 +10,5 @@ def has_loaded(module: str) -> bool:
 
 
 def load_id(module: str) -> str:
-    """Differs for each load of the module, because sysfs makes its directory anew."""
+    """An id that differs for each load of the module, because sysfs makes its directory anew."""
     return f"{identity.boot_id()}:{os.stat(f'/sys/module/{module}').st_ino}"

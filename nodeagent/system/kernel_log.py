@@ -8,25 +8,31 @@ PATH = "/dev/kmsg"
 
 
 def read_available(descriptor: int, rest: bytearray) -> Iterator[tuple[int, str]]:
-    """(sequence number, text) of what is there now."""
+    """The sequence number and the text of each record that can be read now.
+
+    `rest` carries an incomplete line from one call to the next.
+    """
     while True:
         try:
-            if not (data := os.read(descriptor, 65536)):
-                return
+            data = os.read(descriptor, 65536)
         except BlockingIOError:
             return
         except BrokenPipeError:  # The ring buffer overtook this reader.
             continue
-        *lines, rest[:] = (bytes(rest) + data).split(b"\n")
-        del rest[65536:]
+        if not data:
+            return
+        *lines, incomplete = (bytes(rest) + data).split(b"\n")
+        rest[:] = incomplete[:65536]
         for line in lines:
+            # A record is PRIORITY,SEQUENCE,TIME,FLAGS;TEXT.
             head, _, text = line.decode(errors="replace").partition(";")
-            if (number := head.partition(",")[2].partition(",")[0]).isdecimal():
+            number = head.partition(",")[2].partition(",")[0]
+            if number.isdecimal():
                 yield int(number[:20]), text.replace("\\x0a", " ")
 
 
 def records() -> Iterator[tuple[int, str]]:
-    """Raises OSError where the log may not be read."""
+    """The sequence number and the text of each record. Raises OSError where the log may not be read."""
     descriptor = os.open(PATH, os.O_RDONLY | os.O_NONBLOCK)
     try:
         yield from read_available(descriptor, bytearray())

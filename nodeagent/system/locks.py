@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_FLOCK = "hhqqi4x"
+_FLOCK = "hhqqi4x"  # struct flock: type, whence, start, length and pid.
 _WHOLE_FILE = struct.pack(_FLOCK, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _PRIVATE = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
 _GUARD_SECONDS = 10
@@ -39,7 +39,8 @@ def exclusive(path: Path, seconds: float, on_wait: Callable[[], None] = lambda: 
     """Keeps other threads and processes out. Raises TimeoutError if one of them stays for `seconds`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + seconds
-    if (descriptor := _try_private(path)) is None:
+    descriptor = _try_private(path)
+    if descriptor is None:
         on_wait()
     pause = 0.002
     while descriptor is None:
@@ -55,7 +56,10 @@ def exclusive(path: Path, seconds: float, on_wait: Callable[[], None] = lambda: 
 
 
 def take(path: Path) -> int | None:
-    """The descriptor that holds the lock until it is closed, or None if another process has it."""
+    """Take a lock that others can inspect with `holder`.
+
+    Returns the descriptor that holds the lock until it is closed, or None if another process has it.
+    """
     with exclusive(path.with_name(f".{path.name}.guard"), _GUARD_SECONDS):
         with suppress(FileNotFoundError):
             if _writer(path) is not None:

@@ -9,7 +9,10 @@ _ARPHRD_INFINIBAND = 32
 
 
 def why_no_route(host: str) -> str | None:
-    """None if there is a route, or if `host` is a name, which only a connection can try."""
+    """Why the kernel has no route to `host`.
+
+    None if there is a route, or if `host` is a name, which only a connection can try.
+    """
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -28,6 +31,7 @@ def why_no_route(host: str) -> str | None:
 
 
 def infiniband_links() -> str:
+    """One line with the state of each InfiniBand link, for a message."""
     from pyroute2.iproute import IPRoute
 
     with IPRoute() as routes:
@@ -52,4 +56,4 @@ class Uevents:
         except OSError as error:
             if error.errno != errno.ENOBUFS:
                 raise
-            return True
+            return True  # Events were lost, and any of them may have mattered.

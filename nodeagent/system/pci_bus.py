@@ -1,4 +1,4 @@
-"""What GPU Feature Discovery reads from sysfs."""
+"""NVIDIA's devices on the PCI bus, and what GPU Feature Discovery reads about them from sysfs."""
 
 import os
 from contextlib import suppress
@@ -7,25 +7,49 @@ from pathlib import Path
 from nodeagent.model.facts import PciDevice
 from nodeagent.system import files
 
-_VENDOR_SPECIFIC = 0x09
+DEVICES = "/sys/bus/pci/devices"
+_NVIDIA = 0x10DE
+_GPU_CLASSES = (0x0300, 0x0302)  # VGA controller and 3D controller.
+_NVSWITCH_CLASS = 0x0680  # Other bridge.
+
+# In the PCI configuration space.
+_STATUS_OFFSET = 0x06
+_HAS_CAPABILITIES = 0x10  # A bit of the status.
+_FIRST_CAPABILITY_OFFSET = 0x34
+_VENDOR_SPECIFIC = 0x09  # The id of a capability.
 
 
 def parse_vgpu_host(config: bytes) -> tuple[str, str] | None:
     """The driver version and branch of a vGPU's host, from the PCI configuration space. None for no vGPU."""
     with suppress(IndexError):
-        at = config[0x34] if config[0x06] & 0x10 else 0
+        if not config[_STATUS_OFFSET] & _HAS_CAPABILITIES:
+            return None
+        # A capability begins with its id, the offset of the next one, and its length.
+        at = config[_FIRST_CAPABILITY_OFFSET]
         for _ in range(48):  # A chain may loop.
-            if at and config[at] == _VENDOR_SPECIFIC and config[at + 3 : at + 5] == b"VF":
-                records = config[at + 5 : at + config[at + 2]]
-                while len(records) > 1 and records[0] and records[1]:
-                    records = records[records[1] :]
-                version, branch = (records[n : n + 10].strip(b"\0").decode(errors="ignore") for n in (2, 12))
-                return (version, branch) if records[:1] == b"\0" else ("", "")
-            at = at and config[at + 1]
+            if not at:
+                break
+            if config[at] == _VENDOR_SPECIFIC and config[at + 3 : at + 5] == b"VF":
+                length = config[at + 2]
+                return _host_driver(config[at + 5 : at + length])
+            at = config[at + 1]
     return None
 
 
+def _host_driver(records: bytes) -> tuple[str, str]:
+    """The version and the branch in the record whose id is 0. A record begins with its id and its length."""
+    while len(records) > 1 and records[0] and records[1]:
+        length = records[1]
+        records = records[length:]
+    if not records.startswith(b"\0"):
+        return "", ""
+    version = records[2:12].strip(b"\0").decode(errors="ignore")
+    branch = records[12:22].strip(b"\0").decode(errors="ignore")
+    return version, branch
+
+
 def vgpu_host(address: str) -> tuple[str, str] | None:
+    """The driver version and branch of the host of the vGPU at that address. None for no vGPU."""
     try:
         with open(Path("/sys/bus/pci/devices", address, "config"), "rb", 0) as file:
             return parse_vgpu_host(file.read(256))
@@ -41,31 +65,36 @@ def product_name() -> str:
     return (files.read("/sys/class/dmi/id/product_name") or "").strip()
 
 
-DEVICES = "/sys/bus/pci/devices"
-
-
 def nvidia_devices(root: Path = files.ROOT) -> tuple[tuple[PciDevice, ...] | None, tuple[PciDevice, ...]]:
-    """NVIDIA's GPUs and NVSwitches. The class tells them from each other and from audio functions."""
+    """NVIDIA's GPUs (None where the bus cannot be seen) and NVSwitches.
+
+    The PCI class tells them from each other and from audio functions.
+    """
     addresses = files.listing(files.inside(root, DEVICES))
     gpus, switches = [], []
     for address in addresses or []:
         directory = files.inside(root, f"{DEVICES}/{address}")
-        if _number(directory / "vendor") != 0x10DE or not (device := _number(directory / "device") & 0xFFFF):
+        if _number(directory / "vendor") != _NVIDIA:
+            continue
+        device = _number(directory / "device") & 0xFFFF
+        if not device:
             continue
         driver = None
         with suppress(OSError):
             driver = os.path.basename(os.readlink(directory / "driver"))
         found = PciDevice(address, device, _number(directory / "subsystem_device"), driver)
         kind = _number(directory / "class") >> 8
-        if kind in (0x0300, 0x0302):
+        if kind in _GPU_CLASSES:
             gpus.append(found)
-        elif kind == 0x0680:
+        elif kind == _NVSWITCH_CLASS:
             switches.append(found)
-    return None if addresses is None else tuple(gpus), tuple(switches)
+    if addresses is None:
+        return None, ()
+    return tuple(gpus), tuple(switches)
 
 
 def gpus() -> tuple[PciDevice, ...]:
-    """This machine's. Empty too where the bus cannot be seen."""
+    """This machine's NVIDIA GPUs. Empty too where the bus cannot be seen."""
     return nvidia_devices()[0] or ()
 
 

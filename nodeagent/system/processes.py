@@ -7,6 +7,15 @@ from contextlib import suppress
 
 from nodeagent.system import files
 
+# Among the fields that `_stat_fields` returns.
+_STATE = 0
+_START_TICKS = 19
+
+
+def _stat_fields(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat after the process's name, which may hold spaces and brackets."""
+    return (files.read(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
+
 
 def unit_of(pid: int) -> str | None:
     parts = (files.read(f"/proc/{pid}/cgroup") or "").replace("\n", "/").split("/")
@@ -14,14 +23,19 @@ def unit_of(pid: int) -> str | None:
 
 
 def pod_of(pid: int) -> str | None:
-    """Its uid is in the cgroup or the mounts, and kubelet's log directories give the name."""
+    """The process's pod as `pod NAMESPACE/NAME` or `pod UID`, or None if it is in no pod.
+
+    The pod's uid is in the cgroup or the mounts, and kubelet's log directories give the name.
+    """
     places = (files.read(f"/proc/{pid}/{name}") or "" for name in ("cgroup", "mountinfo"))
     pattern = r"pod([0-9a-f_-]{36})|/pods/([0-9a-f-]{36})/etc-hosts /etc/hosts "
     if not (found := re.search(pattern, "".join(places))):
         return None
     uid = (found[1] or found[2]).replace("_", "-")
-    names = [name.split("_") for name in files.listing("/var/log/pods") or [] if name.endswith(uid)]
-    return f"pod {'/'.join(names[0][:2]) if names else uid}"
+    for directory in files.listing("/var/log/pods") or []:  # Each is called NAMESPACE_NAME_UID.
+        if directory.endswith(uid):
+            return "pod " + "/".join(directory.split("_")[:2])
+    return f"pod {uid}"
 
 
 def name(pid: int) -> str:
@@ -29,27 +43,32 @@ def name(pid: int) -> str:
 
 
 def describe(pid: int) -> str:
-    return f"pid {pid} ({', '.join(filter(None, (name(pid), unit_of(pid), pod_of(pid)))) or 'unknown'})"
+    """The process for a message: its pid, name, unit and pod."""
+    details = ", ".join(filter(None, (name(pid), unit_of(pid), pod_of(pid))))
+    return f"pid {pid} ({details or 'unknown'})"
 
 
 def started_at(pid: int) -> float:
-    """On the wall clock. 0 for a process that is out of sight."""
-    fields = (files.read(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
+    """When the process started, on the wall clock. 0 for a process that is out of sight."""
+    fields = _stat_fields(pid)
     if not fields:
         return 0
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return booted_at + int(fields[_START_TICKS]) / os.sysconf("SC_CLK_TCK")
 
 
 def is_frozen(pid: int) -> bool:
     """Whether a signal, a debugger or the freezer of its cgroup keeps the process from running."""
-    state = (files.read(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()[:1]
+    fields = _stat_fields(pid)
+    is_stopped = bool(fields) and fields[_STATE] in ("T", "t")
     group = re.search(r"^0::(.*)$", files.read(f"/proc/{pid}/cgroup") or "", re.M)
     places = [f"{top}{group[1]}" for top in ("/sys/fs/cgroup", "/sys/fs/cgroup/unified")] if group else []
     in_freezer = any("frozen 1" in (files.read(f"{place}/cgroup.events") or "") for place in places)
-    return in_freezer or state in (["T"], ["t"])
+    return in_freezer or is_stopped
 
 
 def words(pid: int) -> list[str]:
+    """The process's command line."""
     return (files.read(f"/proc/{pid}/cmdline") or "").split("\0")
 
 
@@ -66,7 +85,9 @@ def flags_in(words: list[str], *names: str) -> list[str]:
 def flag_in(words: list[str], *names: str) -> str | None:
     """The value of a command-line flag. The last one wins."""
     values = flags_in(words, *names)
-    return values[-1] or None if values else None
+    if not values:
+        return None
+    return values[-1] or None
 
 
 def environment(pid: int) -> dict[str, str]:

@@ -21,7 +21,9 @@ class Result:
 
 
 def last_lines(text: str, count: int = 3) -> str:
-    return "; ".join([line.strip()[:300] for line in text.splitlines() if line.strip()][-count:])
+    """The last lines that are not blank, shortened and joined for a message."""
+    lines = [line.strip()[:300] for line in text.splitlines() if line.strip()]
+    return "; ".join(lines[-count:])
 
 
 def find(name: str) -> str | None:
@@ -29,6 +31,7 @@ def find(name: str) -> str | None:
 
 
 def run(*command: str, seconds: float = 60, env: dict[str, str] | None = None) -> Result:
+    """Run a program in a clean environment. A missing program or a timeout is a failed Result too."""
     environment = {"PATH": PATH, "LC_ALL": "C.UTF-8", "HOME": os.environ.get("HOME", "/root")}
     environment |= {key: value for key, value in os.environ.items() if key.lower().endswith("_proxy")}
     environment |= env or {}

@@ -15,12 +15,13 @@ _NO_FOLLOW = os.O_PATH | os.O_NOFOLLOW
 
 
 def others_can_write(directory: int) -> bool:
+    """Whether a user other than root can write to the open directory."""
     found = os.fstat(directory)
     group_can = bool(found.st_mode & stat.S_IWGRP) and found.st_gid != 0
     return found.st_uid != 0 or group_can or bool(found.st_mode & stat.S_IWOTH)
 
 
-def _is_the_kernels(link: os.stat_result) -> bool:
+def _is_in_proc_or_sys(link: os.stat_result) -> bool:
     return any(os.path.ismount(top) and os.stat(top).st_dev == link.st_dev for top in ("/proc", "/sys"))
 
 
@@ -52,7 +53,8 @@ def _walk(path: Path, opened: list[int], create: bool, follow: bool) -> tuple[in
         return descriptor
 
     directory = held(os.open(path.root or ".", os.O_PATH))
-    left, links = list(path.parts), 0
+    left = list(path.parts)
+    links = 0
     while left:
         name = left.pop(0)
         is_last = not left
@@ -69,7 +71,7 @@ def _walk(path: Path, opened: list[int], create: bool, follow: bool) -> tuple[in
             if is_last:
                 return directory, name
             directory = entry
-        elif _is_the_kernels(found) and not is_last:
+        elif _is_in_proc_or_sys(found) and not is_last:
             # The text of /proc/PID/root does not say where it leads.
             directory = held(os.open(name, os.O_PATH, dir_fd=directory))
         elif _may_follow(found, directory):

@@ -11,11 +11,12 @@ JOB = "nodeagent-sysext.service"
 
 
 def merged() -> set[str]:
-    """A refresh skips an extension for another OS in silence, so only this list tells."""
+    """The merged extensions. A refresh skips one for another OS in silence, so only this list tells."""
     return set((files.read("/usr/.systemd-sysext/extensions") or "").split())
 
 
 def linked(name: str) -> Path | None:
+    """The image to which the extension's link in /etc/extensions leads, if it has a link."""
     links = (_LINKS / f"{name}.raw", _LINKS / name)
     return next((Path(os.readlink(link)) for link in links if link.is_symlink()), None)
 
@@ -29,6 +30,7 @@ def is_foreign(name: str, replacing: bool) -> bool:
 
 
 def link(name: str, image: Path | None) -> None:
+    """Link the extension to `image`, or unlink it if that is None. `refresh` puts this into effect."""
     _LINKS.mkdir(exist_ok=True)
     for old in (_LINKS / f"{name}.raw", _LINKS / name):
         if old.is_symlink():
@@ -38,7 +40,10 @@ def link(name: str, image: Path | None) -> None:
 
 
 def refresh(seconds: float) -> programs.Result:
-    """Where the agent is an extension too, its files vanish for a moment, so it only waits on the bus."""
+    """Merge the linked extensions, then update /etc and the linker's cache.
+
+    Where the agent is an extension too, its files vanish for a moment, so it only waits on the bus.
+    """
     # An extension can ask for a reload, and with it start units, before the /dev/char links exist.
     no_reload = ["--no-reload"] if "--no-reload" in programs.run("systemd-sysext", "--help").output else []
     result = jobs.run(JOB, [["systemd-sysext", *no_reload, "refresh"]], seconds)

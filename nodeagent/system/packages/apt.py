@@ -45,9 +45,8 @@ def classify(output: str, otherwise: Cause) -> Failure:
         lasting = re.search(r"\s40[0-7]\s|File not found|[Cc]ertificate", why)
         cause = otherwise if otherwise is Cause.PACKAGE_INDEX_FAILED else Cause.DOWNLOAD_FAILED
         return Failure(cause, why, transient=not lasting)
-    why = quote(output, r"^Error!|^dpkg: error|subprocess returned|Depends:|Conflicts:") or quote(
-        output, "^[EW]: "
-    )
+    why = quote(output, r"^Error!|^dpkg: error|subprocess returned|Depends:|Conflicts:")
+    why = why or quote(output, "^[EW]: ")
     return Failure(otherwise, why or programs.last_lines(output))
 
 
@@ -56,11 +55,16 @@ def without(repository: Repository, name: str, text: str, offline: bool = False)
 
     A second entry under another key would be apt's error "Conflicting values set for option Signed-By".
     """
-    unwanted = re.compile(
-        rf"[:/@]{re.escape(repository.place)}/?(\s|$)" + (r"|https?://|mirror\+" if offline else "")
-    )
-    separator, pattern = ("\n\n", r"\n[ \t\r]*\n") if name.endswith(".sources") else ("\n", "\n")
-    return separator.join(entry for entry in re.split(pattern, text) if not unwanted.search(entry))
+    unwanted = rf"[:/@]{re.escape(repository.place)}/?(\s|$)"
+    if offline:
+        unwanted += r"|https?://|mirror\+"
+    if name.endswith(".sources"):  # In the deb822 format, an entry is a paragraph.
+        separator = "\n\n"
+        entries = re.split(r"\n[ \t\r]*\n", text)
+    else:
+        separator = "\n"
+        entries = text.split("\n")
+    return separator.join(entry for entry in entries if not re.search(unwanted, entry))
 
 
 def parse_exact_requirements(stanza: str) -> dict[str, str]:
@@ -82,7 +86,10 @@ def _host_sources() -> dict[Path, str]:
 
 
 def _index_failure(errors: str) -> Failure:
-    """apt reads no source at all if two entries for one disagree. It names the address, but not the files."""
+    """The failure of `apt-get update`, with the files to correct if two entries for one source disagree.
+
+    apt then reads no source at all, and names the address but not the files.
+    """
     failure = classify(errors, Cause.PACKAGE_INDEX_FAILED)
     if conflict := re.search(
         r"^E: Conflicting values set for option \S+ regarding source (\S+)", errors, re.M
@@ -109,7 +116,8 @@ class Apt(Manager):
     def installed(self) -> dict[str, Package]:
         fields = "${Package} ${Version} ${source:Package} "
         fields += "${db:Status-Want} ${db:Status-Status} ${db:Status-Eflag}\n"
-        if not (result := programs.run("dpkg-query", "-Wf", fields)).ok:
+        result = programs.run("dpkg-query", "-Wf", fields)
+        if not result.ok:
             raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why, transient=True)
         rows = [row for row in map(str.split, result.output.splitlines()) if len(row) == 6]
         return {
@@ -117,7 +125,7 @@ class Apt(Manager):
                 version,
                 held=selection == "hold",
                 whole=status in _WHOLE,
-                torn=not _TORN.isdisjoint((status, flag)),
+                torn=status in _TORN or flag in _TORN,
                 source=source,
             )
             for name, version, source, selection, status, flag in rows
@@ -150,9 +158,11 @@ class Apt(Manager):
         self._change(["dpkg", "--remove", f"--force-{forced}", *names])
 
     def update(self) -> Failure | None:
-        repository, sources = self.repository, {}
+        repository = self.repository
+        sources = {}
         if self.uses_repository:
-            files.write(key := self.home / "key.gpg", fetch_key(repository))
+            key = self.home / "key.gpg"
+            files.write(key, fetch_key(repository))
             words = (f"deb [signed-by={key}]", repository.url, repository.suite, *repository.components)
             sources["nodeagent.list"] = " ".join(words) + "\n"
         if self.offline and (directory := self._index_cache()):
@@ -166,20 +176,23 @@ class Apt(Manager):
         self._pin(Request())
         command = ["apt-get", "update", "-q", "-oAPT::Update::Error-Mode=any", *self._options()]
         if self.scratch:
-            files.write(settings := self.home / "apt.conf", _NO_HOOKS)
+            settings = self.home / "apt.conf"
+            files.write(settings, _NO_HOOKS)
             command.append(f"--config-file={settings}")
         result = self._run_update(command)
         return None if result.ok else _index_failure(result.errors)
 
     def _index_cache(self) -> Path | None:
         """Makes a repository of the cached files, which are trusted as the image that holds them is."""
-        directory, stanzas = self.home / "cache", []
+        directory = self.home / "cache"
         directory.mkdir(parents=True, exist_ok=True)
         for name, target in (("opt", Path("/opt")), ("kept", paths.KEPT)):
             if not (directory / name).is_symlink():
                 (directory / name).symlink_to(target)
+        stanzas = []
         for path in cached(".deb"):
-            if (control := programs.run("dpkg-deb", "--field", str(path))).ok:
+            control = programs.run("dpkg-deb", "--field", str(path))
+            if control.ok:
                 with open(path, "rb") as file:
                     digest = hashlib.file_digest(file, "sha256").hexdigest()
                 name = str(path).removeprefix(str(paths.KEPT.parent))
@@ -191,23 +204,28 @@ class Apt(Manager):
     def offered(self, name: str, origin: Origin = "any") -> list[str]:
         lines = programs.run("apt-cache", "madison", *self._options(), name).output.splitlines()
         rows = [[part.strip() for part in line.split("|", 2)] for line in lines if line.endswith("Packages")]
-        unsuitable = {"own": False, "others": True}.get(origin) if not self.offline else None
-        return [
-            row[1]
-            for row in rows
-            if len(row) == 3 and row[0] == name and (self.repository.place in row[2]) is not unsuitable
-        ]
+        versions = []
+        for row in rows:
+            if len(row) != 3:
+                continue
+            package, version, source = row
+            found_in = "own" if self.repository.place in source else "others"
+            origin_fits = self.offline or origin in ("any", found_in)
+            if package == name and origin_fits:
+                versions.append(version)
+        return versions
 
     def precompiled(self, name: str, kernel: str) -> dict[str, str]:
-        # Such a package has the kernel's version. Only its dependency tells the driver's.
+        # A precompiled module's package has the kernel's version. Only its dependency tells the driver's.
         pattern = r"^Version: (\S+)$(?:\n.+)*?\nDepends: .*nvidia-kernel-common\S* \(>= ([0-9.]+)"
         stanzas = programs.run("apt-cache", "show", *self._options(), name).output.split("\n\n")
-        ordered = (
-            "\n".join(sorted(s.splitlines(), key=lambda line: not line.startswith("Version")))
-            for s in stanzas
-        )
-        matches = [match for stanza in ordered if (match := re.search(pattern, stanza, re.M))]
-        return {match[2]: match[1] for match in reversed(matches)}
+        by_driver = {}
+        for stanza in reversed(stanzas):  # Of two packages for one driver, the first that apt lists wins.
+            version_first = sorted(stanza.splitlines(), key=lambda line: not line.startswith("Version"))
+            if match := re.search(pattern, "\n".join(version_first), re.M):
+                package_version, driver_version = match.groups()
+                by_driver[driver_version] = package_version
+        return by_driver
 
     def exact_requirements(self, name: str, version: str) -> dict[str, str]:
         stanza = programs.run("apt-cache", "show", *self._options(), f"{name}={version}").output
@@ -218,8 +236,12 @@ class Apt(Manager):
         result = programs.run(*self._install(request), "--simulate", seconds=120)
         if not result.ok:
             raise classify(result.output + result.errors, Cause.PACKAGE_INSTALL_FAILED)
-        patterns = (r"^Inst ([^\s:]+)\S* \(", r"^Inst ([^\s:]+)\S* \[", r"^(?:Remv|Purg) ([^\s:]+)")
-        return Transaction(*(frozenset(re.findall(pattern, result.output, re.M)) for pattern in patterns))
+        # The line of a package that is installed already has its old version in square brackets.
+        return Transaction(
+            added=frozenset(re.findall(r"^Inst ([^\s:]+)\S* \(", result.output, re.M)),
+            changed=frozenset(re.findall(r"^Inst ([^\s:]+)\S* \[", result.output, re.M)),
+            removed=frozenset(re.findall(r"^(?:Remv|Purg) ([^\s:]+)", result.output, re.M)),
+        )
 
     def carry_out(self, request: Request, *, download_only: bool = False) -> None:
         if download_only:
@@ -241,7 +263,10 @@ class Apt(Manager):
         )
 
     def _pin(self, request: Request) -> None:
-        """apt would take the newest of each dependency, and two archives have builds of the same version."""
+        """Pin every driver package to the request's driver, and to its exact build where there is one.
+
+        apt would take the newest of each dependency, and two archives have builds of the same version.
+        """
         exact = [version for version in request.exact.values() if upstream(version) == request.driver]
         versions = [*exact[:1], f"{request.driver}-*"] if request.driver else []
         stanzas = [
@@ -281,5 +306,6 @@ class Apt(Manager):
         return ["apt-get", "install", "-qy", *flags, *self._options(), *names]
 
     def _change(self, *commands: list[str]) -> None:
-        if not (result := self._run(*commands)).ok:
+        result = self._run(*commands)
+        if not result.ok:
             raise classify(result.errors, Cause.PACKAGE_INSTALL_FAILED)

@@ -58,7 +58,7 @@ def upstream(version: str) -> str:
 
 
 def quote(output: str, pattern: str) -> str:
-    """The first few lines that match."""
+    """The first three distinct lines of `output` that match, joined for a message."""
     found = dict.fromkeys(line.strip() for line in output.splitlines() if re.search(pattern, line))
     return programs.last_lines("\n".join(list(found)[:3]))
 
@@ -70,7 +70,10 @@ def cached(suffix: str) -> list[Path]:
 
 @dataclass(frozen=True, kw_only=True)
 class Manager(ABC):
-    """Its repository is kept out of the host's own sources, so that no other update ever sees it."""
+    """A package manager, with one repository of the agent's own.
+
+    That repository is kept out of the host's own sources, so that no other update ever sees it.
+    """
 
     repository: Repository
     offline: bool
@@ -80,16 +83,18 @@ class Manager(ABC):
     scratch: Path | None = None  # Set by `rehearsal`: the directory that takes the place of the agent's own.
 
     name: ClassVar[str]
-    holds: ClassVar[bool] = False
+    holds: ClassVar[bool] = False  # Whether `hold` does anything.
     simulation_needs_root: ClassVar[bool] = False
     environment: ClassVar[tuple[str, ...]] = ()
 
     @property
     def job(self) -> str:
+        """The transient unit in which this package manager's long commands run."""
         return f"nodeagent-{self.name}.service"
 
     @property
     def home(self) -> Path:
+        """The directory for the agent's own sources, keys and package index."""
         return (self.scratch or paths.STATE.parent) / self.name / self.repository.name
 
     @property
@@ -108,7 +113,10 @@ class Manager(ABC):
 
     @abstractmethod
     def update(self) -> Failure | None:
-        """Returns the failure of a source that is down. It matters only if something is then missing."""
+        """Write the sources and refresh the package index.
+
+        Returns the failure of a source that is down, which matters only if a package is then missing.
+        """
 
     @abstractmethod
     def offered(self, name: str, origin: Origin = "any") -> list[str]:
@@ -120,7 +128,7 @@ class Manager(ABC):
 
     @abstractmethod
     def exact_requirements(self, name: str, version: str) -> dict[str, str]:
-        """The packages of which that one needs one exact version, with versions as `offered` gives them."""
+        """The dependencies that the package pins to one version, with versions as `offered` gives them."""
 
     @abstractmethod
     def simulate(self, request: Request) -> Transaction: ...
@@ -169,7 +177,7 @@ class Manager(ABC):
             yield replace(self, scratch=scratch)
 
     def forget_sources(self) -> None:
-        """For a removal, which needs none."""
+        """Drop the remote sources before a removal, which needs none."""
         self.cache_only().update()
 
     @contextmanager
@@ -183,14 +191,15 @@ class Manager(ABC):
             yield
 
     def _keep_other_processes_out(self, stack: ExitStack) -> None:
-        path, seconds = paths.LOCK.with_name("packages.lock"), self.lock_seconds + self.job_seconds
+        path = paths.LOCK.with_name("packages.lock")
+        seconds = self.lock_seconds + self.job_seconds
         other = "another nodeagent process"
+
+        def say_waiting() -> None:
+            note(f"waiting for {other} to finish with {self.name}")
+
         try:
-            stack.enter_context(
-                locks.exclusive(
-                    path, seconds, lambda: note(f"waiting for {other} to finish with {self.name}")
-                )
-            )
+            stack.enter_context(locks.exclusive(path, seconds, say_waiting))
         except TimeoutError:
             why = f"{other} has been using {self.name} for more than {seconds:g} s"
             raise Failure(Cause.PACKAGE_LOCK_HELD, why, transient=True) from None
@@ -215,7 +224,8 @@ class Manager(ABC):
         watch = LockWatch(self.lock_file(), self.job)
         seconds = self.job_seconds + (self.lock_seconds if watch.holder() else 0)
         result = jobs.run(self.job, commands, seconds, (*_ENVIRONMENT, *self.environment), watch.look)
-        if not result.ok and watch.waited >= self.lock_seconds - 2 and watch.since:
+        waited_in_vain = watch.since and watch.waited >= self.lock_seconds - 2
+        if not result.ok and waited_in_vain:
             raise watch.failure(self.lock_seconds)
         return result
 
@@ -224,23 +234,32 @@ class LockWatch:
     """Names whoever else holds the package lock. The lock is never broken, and its holder never killed."""
 
     def __init__(self, path: str, job: str) -> None:
-        self._path, self._job = path, job
-        self._pid, self._told = 0, 0.0
-        self.since: float | None = None
+        self._path = path
+        self._job = job
+        self._pid = 0  # The last holder that was seen.
+        self._logged_at = 0.0
+        self.since: float | None = None  # When the wait began. None while the lock is free.
 
     @property
     def waited(self) -> float:
         return time.monotonic() - self.since if self.since else 0
 
     def holder(self) -> int | None:
+        """The pid that holds the lock, unless that is the agent's own job."""
         pid = locks.holder(self._path)
         return pid if pid and processes.unit_of(pid) != self._job else None
 
     def look(self) -> None:
-        pid, now = self.holder(), time.monotonic()
-        self._pid, self.since = pid or self._pid, (self.since or now) if pid else None
-        if self.waited >= 1 and now - self._told >= 30:
-            self._told = now
+        """Check the lock once, and log a wait every 30 seconds."""
+        pid = self.holder()
+        now = time.monotonic()
+        if pid:
+            self._pid = pid
+            self.since = self.since or now
+        else:
+            self.since = None
+        if self.waited >= 1 and now - self._logged_at >= 30:
+            self._logged_at = now
             note(
                 f"waiting for the package lock, held by {processes.describe(self._pid)} ({self.waited:.0f} s)"
             )

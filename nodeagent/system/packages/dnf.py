@@ -5,7 +5,7 @@ import io
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,17 +27,19 @@ from nodeagent.system.packages.contract import (
 from nodeagent.system.packages.repository import fetch_key
 
 _OWN = "nodeagent"
+# The headings in the table of a transaction, each with the field of `Transaction` that its rows go to.
 _SECTIONS = {
-    "Installing": 0,
-    "Upgrading": 1,
-    "Downgrading": 1,
-    "Reinstalling": 1,
-    "Removing": 2,
-    "Obsoleting": 2,
+    "Installing": "added",
+    "Upgrading": "changed",
+    "Downgrading": "changed",
+    "Reinstalling": "changed",
+    "Removing": "removed",
+    "Obsoleting": "removed",
 }
 
 
 def classify(output: str, otherwise: Cause) -> Failure:
+    """The failure that dnf's or tdnf's output describes. `otherwise` is the cause of an unknown one."""
     if why := quote(output, "transaction lock|rpm.lock"):
         return Failure(Cause.PACKAGE_LOCK_HELD, why, transient=True)
     if why := quote(output, "No space left|more space (needed )?on the|Insufficient disk space"):
@@ -57,31 +59,61 @@ def classify(output: str, otherwise: Cause) -> Failure:
 
 
 def parse_versions(name: str, output: str) -> list[str]:
-    """version-release of that very package, newest first. `cuda-open-…` is no version of `cuda`."""
+    """Each version-release of exactly that package, newest first. `cuda-open-…` is no version of `cuda`."""
     pattern = rf"^{re.escape(name)}-(?:[0-9]+:)?([0-9][^-\s]*-[^-\s]+)\.(?:noarch|{os.uname().machine})$"
     return sorted(set(re.findall(pattern, output, re.M)), key=version_key, reverse=True)
 
 
 def parse_transaction(output: str) -> Transaction:
-    groups: tuple[set[str], ...] = (set(), set(), set())
-    group = None
+    """Read the table that dnf or tdnf prints before it asks whether to go ahead."""
+    names: dict[str, set[str]] = {"added": set(), "changed": set(), "removed": set()}
+    section = None
     for line in output.splitlines():
         words = line.split()
         if not words or line.startswith(("Transaction Summary", "Total ")):
-            group = None
+            section = None
         elif line.endswith(":"):
-            index = _SECTIONS.get(words[0].rstrip(":"))
-            group = None if index is None else groups[index]
-        elif group is not None and words[0] == "replacing":
-            groups[2].update(word.rpartition(".")[0] for word in words[1:2])
-        elif group is not None and not line.startswith("  "):  # dnf wraps the rest of a long row, indented.
-            group.add(words[0])
-    return Transaction(*map(frozenset, groups))
+            section = _SECTIONS.get(words[0].rstrip(":"))
+        elif section and words[0] == "replacing":  # Followed by NAME.ARCH.
+            if len(words) > 1:
+                names["removed"].add(words[1].rpartition(".")[0])
+        elif section and not line.startswith("  "):  # dnf wraps the rest of a long row, indented.
+            names[section].add(words[0])
+    return Transaction(
+        added=frozenset(names["added"]),
+        changed=frozenset(names["changed"]),
+        removed=frozenset(names["removed"]),
+    )
 
 
 def parse_exact_requirements(output: str) -> dict[str, str]:
     """The `NAME = VERSION-RELEASE` lines of a list of requirements, without their epochs."""
     return dict(re.findall(r"^([^\s(]+) = (?:[0-9]+:)?([^\s-]+-\S+)$", output, re.M))
+
+
+def _newest_cached(cache: dict[str, Path], name: str) -> Path | None:
+    """The newest cached file for NAME or NAME-VERSION-RELEASE."""
+    matches = []
+    for key in cache:
+        without_architecture = key.rpartition(".")[0]
+        bare_name = key.rsplit("-", 2)[0]
+        if name in (without_architecture, bare_name):
+            matches.append(key)
+    return cache[max(matches, key=version_key)] if matches else None
+
+
+def _cached_requirements(cache: dict[str, Path], rpm_file: str) -> Iterator[tuple[str, Path]]:
+    """The name and the cached file of each package that `rpm_file` requires, where the cache has one."""
+    for line in programs.run("rpm", "-qpR", "--nosignature", rpm_file).output.splitlines():
+        words = line.split()  # NAME, or NAME OPERATOR [EPOCH:]VERSION.
+        name = words[0]
+        path = None
+        if len(words) > 1 and words[1] == "=":
+            version = words[2].rpartition(":")[2]
+            path = _newest_cached(cache, f"{name}-{version}")
+        path = path or _newest_cached(cache, name)
+        if path:
+            yield name, path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,11 +131,11 @@ class Dnf(Manager):
         return f"kernel-devel-uname-r = {kernel}"
 
     def installed(self) -> dict[str, Package]:
-        if not (result := programs.run("rpm", "-qa", "--qf", "%{NAME} %{VERSION}-%{RELEASE}\n")).ok:
+        result = programs.run("rpm", "-qa", "--qf", "%{NAME} %{VERSION}-%{RELEASE}\n")
+        if not result.ok:
             raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why, transient=True)
-        return {
-            row[0]: Package(row[1]) for row in map(str.split, result.output.splitlines()) if len(row) == 2
-        }
+        rows = [row for row in map(str.split, result.output.splitlines()) if len(row) == 2]
+        return {name: Package(version) for name, version in rows}
 
     def owns(self, path: Path) -> bool:
         return programs.run("rpm", "-qf", str(path)).ok
@@ -114,19 +146,9 @@ class Dnf(Manager):
             for path in sorted(Path("/etc/yum.repos.d").glob("*.repo"))
         }
         if self.uses_repository:
-            files.write(key := self.home / "key.asc", openpgp.armoured(fetch_key(self.repository)))
-            # module_hotfixes shows the packages of every stream of NVIDIA's module, with none enabled.
-            settings = (
-                "enabled=1",
-                "gpgcheck=1",
-                f"gpgkey=file://{key}",
-                "module_hotfixes=1",
-                "skip_if_unavailable=0",
-                "retries=1",  # tdnf ignores it on the command line.
-            )
-            sources[f"{_OWN}.repo"] = "\n".join(
-                (f"[{self._id}]", f"name={_OWN}", f"baseurl={self.repository.url}", *settings, "")
-            )
+            key = self.home / "key.asc"
+            files.write(key, openpgp.armoured(fetch_key(self.repository)))
+            sources[f"{_OWN}.repo"] = self._own_repo_file(key)
         self._write_sources(sources)
         if not self._has_sources():
             return None
@@ -134,8 +156,25 @@ class Dnf(Manager):
         result = self._run_update(self._command("makecache", "--refresh", "-y"))
         return None if result.ok else classify(result.errors, Cause.PACKAGE_INDEX_FAILED)
 
+    def _own_repo_file(self, key: Path) -> str:
+        lines = (
+            f"[{self._id}]",
+            f"name={_OWN}",
+            f"baseurl={self.repository.url}",
+            "enabled=1",
+            "gpgcheck=1",
+            f"gpgkey=file://{key}",
+            "module_hotfixes=1",  # Shows the packages of every stream of NVIDIA's module, with none enabled.
+            "skip_if_unavailable=0",
+            "retries=1",  # tdnf ignores this setting on the command line.
+        )
+        return "\n".join(lines) + "\n"
+
     def _of_host(self, path: Path, from_cuda_repository: tuple[str, ...] = ()) -> str:
-        """A repository that is down must not stop the rest. Offline, only local ones stay."""
+        """The text of one of the host's .repo files, adapted for the agent's own use.
+
+        A repository that is down must not stop the rest. Offline, only local ones stay.
+        """
         parser = configparser.ConfigParser(interpolation=None, strict=False)
         try:
             parser.read_string(files.read(path) or "")
@@ -146,11 +185,14 @@ class Dnf(Manager):
             address = parser[name].get("baseurl", "")
             # NVIDIA's repository for Azure Linux has another package called cuda.
             is_cuda = "/compute/cuda/" in address
-            if (is_cuda and not from_cuda_repository) or (self.offline and not address.startswith("file:")):
+            is_unwanted_cuda = is_cuda and not from_cuda_repository
+            is_out_of_reach = self.offline and not address.startswith("file:")
+            if is_unwanted_cuda or is_out_of_reach:
                 parser.remove_section(name)
             elif is_cuda:
                 parser[name]["includepkgs"] = " ".join(from_cuda_repository)
-        parser.write(text := io.StringIO(), space_around_delimiters=False)
+        text = io.StringIO()
+        parser.write(text, space_around_delimiters=False)
         return text.getvalue()
 
     def _has_sources(self) -> bool:
@@ -161,17 +203,17 @@ class Dnf(Manager):
         return f"{_OWN}-{self.repository.name}"
 
     def _cache(self) -> dict[str, Path]:
-        """The cached files, by name-version-release.arch."""
+        """The cached files, by name-version-release.arch. The cache is used only offline."""
+        if not self.offline:
+            return {}
         query = ("rpm", "-qp", "--nosignature", "--qf", "%{NAME}-%{VERSION}-%{RELEASE}.%{ARCH}")
-        return {
-            programs.run(*query, str(path)).output: path for path in (cached(".rpm") if self.offline else ())
-        }
+        return {programs.run(*query, str(path)).output: path for path in cached(".rpm")}
 
     def offered(self, name: str, origin: Origin = "any") -> list[str]:
         only = [f"--repoid={self._id}"] if origin == "own" and not self.offline else []
         query = ["--whatprovides", name] if " = " in name else [name]
         result = programs.run(*self._command("repoquery", "--available", *only, *query), seconds=120)
-        if result.timed_out:  # It waits for any other dnf.
+        if result.timed_out:  # repoquery waits for any other dnf.
             raise Failure(Cause.PACKAGE_INDEX_FAILED, result.why, transient=True)
         return parse_versions(name.partition("-uname-r")[0], "\n".join([result.output, *self._cache()]))
 
@@ -222,13 +264,16 @@ class Dnf(Manager):
 
     def _download(self, command: list[str], directory: Path) -> None:
         """dnf deletes the files that it has downloaded after its next transaction, unless they have moved."""
-        (new := directory / "new").mkdir(exist_ok=True)  # tdnf does not make it.
-        if not (result := self._run([*command, "-y", "--downloadonly", f"--downloaddir={new}"])).ok:
+        new = directory / "new"
+        new.mkdir(exist_ok=True)  # tdnf does not make it.
+        result = self._run([*command, "-y", "--downloadonly", f"--downloaddir={new}"])
+        if not result.ok:
             raise classify(result.errors, Cause.DOWNLOAD_FAILED)
         for path in new.glob("*.rpm"):
             path.replace(directory / path.name)
 
     def _transaction(self, request: Request) -> list[str]:
+        """The dnf command that carries out the request."""
         names = [*(f"{name}-{version}" for name, version in request.exact.items()), *request.newest]
         if request.reinstall:
             module, version = next(iter(request.exact.items()))
@@ -240,27 +285,23 @@ class Dnf(Manager):
             names.append(f"kernel-devel-matched-{release}")
         if not names:
             return self._command("remove", "--noautoremove", *request.remove)
-        # What has to go conflicts with what comes.
+        # The packages to remove conflict with the new ones, so dnf finds them by itself.
         flags = ["--allowerasing"] if request.remove else []
         return self._command("install", *flags, *self._from_cache(names))
 
     def _from_cache(self, names: list[str]) -> list[str]:
-        """With no index of the cache, a file's dependencies there have to be named too."""
-        cache, present = self._cache(), self.installed()
+        """The arguments that install `names`, with a cached file in place of each name that has one.
 
-        def find(name: str) -> Path | None:
-            fits = [key for key in cache if key.rpartition(".")[0] == name or key.rsplit("-", 2)[0] == name]
-            return cache[max(fits, key=version_key)] if fits else None
-
-        wanted = [str(find(name) or name) for name in names]
-        for item in wanted:
-            requires = (
-                programs.run("rpm", "-qpR", "--nosignature", item).output if item.startswith("/") else ""
-            )
-            for words in map(str.split, requires.splitlines()):
-                exact = [f"{words[0]}-{words[2].rpartition(':')[2]}"] if words[1:2] == ["="] else []
-                path = next(filter(None, map(find, [*exact, words[0]])), None)
-                if path and words[0] not in present and str(path) not in wanted:
+        The cache has no index, so a file's dependencies there have to be named too.
+        """
+        cache = self._cache()
+        installed = self.installed()
+        wanted = [str(_newest_cached(cache, name) or name) for name in names]
+        for item in wanted:  # The list grows, so that dependencies of dependencies are found too.
+            if not item.startswith("/"):
+                continue
+            for name, path in _cached_requirements(cache, item):
+                if name not in installed and str(path) not in wanted:
                     wanted.append(str(path))
         return wanted
 

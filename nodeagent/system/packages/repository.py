@@ -27,7 +27,7 @@ class Repository:
 
 
 def fetch_key(repository: Repository) -> bytes:
-    """Only the pinned keys, whatever else the file holds."""
+    """Fetch the repository's key file, and return only the pinned keys in it."""
     url = repository.key_url
     if url.startswith("file:"):
         data = Path(unquote(urlsplit(url).path)).read_bytes()
@@ -40,5 +40,6 @@ def fetch_key(repository: Repository) -> bytes:
         raise Failure(Cause.UNTRUSTED_KEY, f"{url} is no use as a key: {error}") from None
     if trusted := b"".join(keys.get(fingerprint, b"") for fingerprint in repository.fingerprints):
         return trusted
-    found, pinned = (", ".join(list(names)[:4]) or "none" for names in (keys, repository.fingerprints))
+    found = ", ".join(list(keys)[:4]) or "none"
+    pinned = ", ".join(repository.fingerprints[:4]) or "none"
     raise Failure(Cause.UNTRUSTED_KEY, f"{url} holds {found}, but the pinned fingerprint is {pinned}")

@@ -17,8 +17,12 @@ class Pause(msgspec.Struct, frozen=True):
 
 
 def pause() -> Pause | None:
+    """The pause that is in force, if any."""
     found = store.read(paths.PAUSE, Pause)
-    return found if found and (found.until is None or found.until > time.time()) else None
+    if not found:
+        return None
+    in_force = found.until is None or found.until > time.time()
+    return found if in_force else None
 
 
 def upgrade(root: Path = files.ROOT) -> Upgrade | None:
@@ -26,4 +30,5 @@ def upgrade(root: Path = files.ROOT) -> Upgrade | None:
 
 
 def is_upgrading() -> bool:
-    return bool((found := upgrade()) and found.phase != "done")
+    found = upgrade()
+    return found is not None and found.phase != "done"

@@ -15,7 +15,8 @@ _END_OF_VALUE = re.compile(r"\s*[,}]")
 
 def leading_fields(data: bytes) -> Fields:
     """The fields before the place where the JSON breaks."""
-    text, position = data.decode(errors="replace").removeprefix("\ufeff"), 0
+    text = data.decode(errors="replace").removeprefix("\ufeff")
+    position = 0
     fields: Fields = {}
     with suppress(ValueError, msgspec.DecodeError, RecursionError):
         while key := _KEY.match(text, position):
@@ -35,7 +36,7 @@ def fits(fields: Fields, kind: type) -> bool:
 
 
 def good_fields(fields: Fields, kind: type) -> Fields | None:
-    """Without the fields, and the items of lists, that do not fit `kind`. None if it needs one of them."""
+    """`fields` without the values and list items that do not fit `kind`. None if a required one is lost."""
     described = getattr(msgspec.inspect.type_info(kind), "fields", ())
     needed = {each.encode_name: fields.get(each.encode_name) for each in described if each.required}
     if not (needed.keys() <= fields.keys() and fits(needed, kind)):
@@ -50,7 +51,10 @@ def good_fields(fields: Fields, kind: type) -> Fields | None:
 
 
 def with_unknown_keys(new: Any, stored: Any, understood: Any) -> Any:
-    """`new`, with each key of `stored` that is not in `understood`, which is what this release made of it."""
+    """`new`, plus the keys of `stored` that this release does not know.
+
+    `understood` is what this release made of `stored`, so it lacks exactly those keys.
+    """
     if isinstance(new, dict) and isinstance(stored, dict) and isinstance(understood, dict):
         known = {key: with_unknown_keys(new[key], stored.get(key), understood.get(key)) for key in new}
         return known | {key: stored[key] for key in stored if key not in understood and key not in new}

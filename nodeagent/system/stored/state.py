@@ -1,4 +1,4 @@
-"""The few things that the machine itself cannot tell, and how every record is read and written."""
+"""state.json: the few things that the machine itself cannot tell."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ class Size(msgspec.Struct, frozen=True, rename="camel"):
     name: str
     boot_id: str
     machine: str  # The identity of the machine and its PCI devices, which an image or a resize changes.
-    tags: frozenset[str] = frozenset()  # Those of AKS's that are true.
+    tags: frozenset[str] = frozenset()  # The names of AKS's VM tags that are true.
 
 
 class GpuCount(msgspec.Struct, frozen=True):
@@ -31,17 +31,18 @@ class State(msgspec.Struct, frozen=True, rename="camel"):
     # The extensions that the agent linked, each with its VERSION_ID, which is empty until it has worked.
     sysexts: dict[str, str] = {}
     sysexts_before: dict[str, str | None] = {}  # The links to go back to, while new ones are being tried.
-    owed: frozenset[str] = frozenset()  # Noted before the change that makes each of them necessary.
+    # Unfinished work, such as a restart. Noted before the change that makes it necessary.
+    owed: frozenset[str] = frozenset()
     reboot_after: str | None = None  # The boot id of a boot that cannot go on.
     cuda_passed: str | None = None  # The load of the driver on which cuInit last succeeded.
     mig: bool = False  # Whether the agent has sliced the GPUs. Noted before it does.
     mig_reboots: tuple[str, ...] = ()  # The boots that ended with the MIG mode pending.
-    allocator: str | None = None  # The unit of the one that served last.
+    allocator: str | None = None  # The unit of the allocator that served last.
     # The run of fabric manager under which this load of the driver first worked.
     fabric_run: str | None = None
     # containerd's default runtime before the agent made NVIDIA's the default. Noted before it does.
     replaced_default: str | None = None
-    packages: frozenset[str] = frozenset()  # Those that the agent has added. Noted before it does.
+    packages: frozenset[str] = frozenset()  # The packages that the agent added. Noted before it does.
 
 
 def load(root: Path = files.ROOT) -> State:

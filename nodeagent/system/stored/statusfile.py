@@ -9,8 +9,8 @@ from nodeagent.model import paths
 from nodeagent.model.status import Role, Status, StepStatus, blank, expired, stopped
 from nodeagent.system import files, locks
 
-RENEW_SECONDS, VALID_SECONDS = 10, 30
-
+RENEW_SECONDS = 10
+VALID_SECONDS = 30
 
 # Version 0.1.0 wrote no roles. Its status is still read from bundles, and while its daemon is being replaced.
 _ROLES_IN_FIRST_RELEASE: dict[str, Role] = {
@@ -35,7 +35,7 @@ def timestamp(moment: float | None = None) -> str:
 
 
 def publish(status: Status, now: float | None = None) -> None:
-    """Raises OSError, and then leaves no older status behind if it can help it."""
+    """Write the status file. If that fails, try to remove the older status, and raise OSError."""
     valid_until = (time.monotonic() if now is None else now) + VALID_SECONDS
     try:
         files.write(paths.STATUS, json.dumps(status | {"validUntil": valid_until}))
@@ -46,6 +46,7 @@ def publish(status: Status, now: float | None = None) -> None:
 
 
 def last(path: Path | None = None) -> Status | None:
+    """The status that was last written, however old. None if the file is missing or unusable."""
     path = path or paths.STATUS
     try:
         status: Status = json.loads(files.read(path) or "")
@@ -66,7 +67,10 @@ def _add_later_keys(step: StepStatus) -> None:
 
 
 def _checked(status: Status) -> Status | None:
-    """For a copy, as in a bundle. The daemon's own file is spared the import, which would slow `status`."""
+    """Validate a copy of a status, as in a bundle.
+
+    The daemon's own file is not validated, because the import would slow `nodeagent status`.
+    """
     import msgspec
 
     try:
@@ -76,13 +80,18 @@ def _checked(status: Status) -> Status | None:
 
 
 def current(now: float | None = None) -> Status:
-    """The file outlives a daemon that was killed, but the lock does not. A stuck daemon's file expires."""
+    """The last status, marked as stopped or expired if the daemon no longer renews it.
+
+    The file outlives a daemon that was killed, but the lock does not. A stuck daemon's file expires.
+    """
     status = last()
     if status and status["state"] == "stopped":
         return status
     if locks.holder(paths.LOCK) is None:
         return stopped(status, timestamp())
-    # The first release's daemon gives no limit.
-    if status and (time.monotonic() if now is None else now) <= (status["validUntil"] or float("inf")):
-        return status
+    if status:
+        moment = time.monotonic() if now is None else now
+        valid_until = status["validUntil"] or float("inf")  # The first release's daemon gives no limit.
+        if moment <= valid_until:
+            return status
     return expired(status, timestamp())

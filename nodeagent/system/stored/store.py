@@ -31,10 +31,13 @@ def _parse(path: Path, data: bytes | None, kind: type) -> _Stored:
     if data is None:
         return _Stored(None)
     try:
-        fields, is_json = msgspec.json.decode(data, type=dict[str, Any]), True
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+        is_json = True
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        fields, is_json = salvage.leading_fields(data), False
-    if isinstance(version := fields.get("version"), int) and version > 1:
+        fields = salvage.leading_fields(data)
+        is_json = False
+    version = fields.get("version")
+    if isinstance(version, int) and version > 1:
         why = f"{path} has format {version}, from a later release; install that release or remove the file"
         raise Failure(Cause.FILE_ACCESS_FAILED, why)
     if is_json and salvage.fits(fields, kind):
@@ -118,7 +121,7 @@ def change(path: Path, empty: T, edit: Callable[[T], T], mode: int = 0o644) -> N
 
 
 def remove(path: Path, kind: type) -> None:
-    """Ends a record. One that is damaged is kept aside."""
+    """Remove a record. A damaged one is copied aside first."""
     if content(path) is not None:
         with _locked(path):
             _before_a_change(path, kind)
@@ -126,7 +129,7 @@ def remove(path: Path, kind: type) -> None:
 
 
 def warnings() -> list[str]:
-    """One for each damaged record that is kept aside, until the operator removes it."""
+    """A warning for each damaged record that is kept aside, until the operator removes it."""
     home = paths.STATE.parent
     return [
         f"a damaged record was kept as {home / name}; see what it held, then remove it"

@@ -35,11 +35,13 @@ def _decoded(value: Any) -> Any:
 
 @contextmanager
 def _translated(connected: bool = True) -> Iterator[None]:
+    """Turn pystemd's errors into Refused, Denied or another Failure."""
     try:
         yield
     except DBusBaseError as error:
         # pystemd keeps the error's name only where it has no class for it.
-        name, text = _decoded(error.err_name), _decoded(error.err_message)
+        name = _decoded(error.err_name)
+        text = _decoded(error.err_message)
         answers = (-errno.ENOENT, -errno.EINVAL, -errno.EEXIST, -errno.EROFS)
         if connected and (name.startswith("org.freedesktop.systemd1.") or error.errno in answers):
             raise Refused(Cause.UNIT_START_FAILED, text) from error
@@ -50,7 +52,7 @@ def _translated(connected: bool = True) -> Iterator[None]:
 
 
 class Bus:
-    """For one thread. Connections are cheap, so each operation opens its own and none goes stale."""
+    """A connection for one thread. Each operation opens its own, which is cheap, so that none goes stale."""
 
     def __init__(self, machine: Machine = HOST) -> None:
         # By its socket, because systemd's own way into a machine needs setns, which the unit forbids.
@@ -82,9 +84,12 @@ class Bus:
         return _decoded(reply.body)
 
     def get(self, unit: str, name: str, signature: str = "s", interface: str = "Unit") -> Any:
-        path, full = path_encode(_UNITS, unit.encode()), b"%s.%s" % (_SYSTEMD, interface.encode())
+        """A unit's property. `signature` is its D-Bus type."""
+        path = path_encode(_UNITS, unit.encode())
+        full_interface = _SYSTEMD + b"." + interface.encode()
         with _translated():
-            return _decoded(self._bus.get_property(_SYSTEMD, path, full, name.encode(), signature.encode()))
+            value = self._bus.get_property(_SYSTEMD, path, full_interface, name.encode(), signature.encode())
+            return _decoded(value)
 
     def listen_for_jobs(self) -> None:
         self._match("", _ROOT, _SYSTEMD + b".Manager", b"JobRemoved")
@@ -108,7 +113,8 @@ class Bus:
         self._drain()
         if not self._signals and seconds and select.select([self], [], [], seconds)[0]:
             self._drain()
-        heard, self._signals = self._signals, []
+        heard = self._signals
+        self._signals = []
         return [(label, _decoded(body)) for label, body in heard]
 
     def _drain(self) -> None:

@@ -57,14 +57,13 @@ def _release_name(name: str) -> None:
 
 def _exec_start(commands: Sequence[Sequence[str]]) -> list[tuple[str, list[str], bool]]:
     """The commands in the form of systemd's ExecStart property, with every word as plain text."""
-    return [
-        (
-            programs.find(command[0]) or f"/usr/bin/{command[0]}",
-            [word.replace("$", "$$") for word in command],
-            False,
-        )
-        for command in commands
-    ]
+    entries = []
+    for command in commands:
+        program = programs.find(command[0]) or f"/usr/bin/{command[0]}"
+        words = [word.replace("$", "$$") for word in command]
+        ignore_failure = False
+        entries.append((program, words, ignore_failure))
+    return entries
 
 
 def _submit(bus: Bus, name: str, properties: dict[str, object]) -> str:
@@ -75,18 +74,20 @@ def _submit(bus: Bus, name: str, properties: dict[str, object]) -> str:
 
 def schedule_reboot(seconds: int, after_file: str | None = None) -> None:
     """Reboot in `seconds`, counted from when `after_file` exists. Stopping the unit calls the reboot off."""
-    if not systemd.unit(REBOOT).running:
-        _release_name(REBOOT)
-        commands = [["sleep", str(seconds)]]
-        if after_file:
-            commands.insert(0, ["sh", "-c", 'until [ -e "$0" ]; do sleep 1; done', after_file])
-        properties = {
-            "Description": "nodeagent: reboot",
-            "Type": "oneshot",
-            "ExecStart": _exec_start(commands),
-        }
-        with Bus() as bus:
-            _submit(bus, REBOOT, properties | {"SuccessAction": "reboot"})
+    if systemd.unit(REBOOT).running:
+        return
+    _release_name(REBOOT)
+    commands = [["sleep", str(seconds)]]
+    if after_file:
+        commands.insert(0, ["sh", "-c", 'until [ -e "$0" ]; do sleep 1; done', after_file])
+    properties: dict[str, object] = {
+        "Description": "nodeagent: reboot",
+        "Type": "oneshot",
+        "ExecStart": _exec_start(commands),
+        "SuccessAction": "reboot",
+    }
+    with Bus() as bus:
+        _submit(bus, REBOOT, properties)
 
 
 def run(

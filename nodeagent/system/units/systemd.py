@@ -38,7 +38,7 @@ class Unit:
 
 
 def _call(name: str, method: str, signature: str, *rest: Any) -> Any:
-    """A method of the unit's manager, whose first argument is the unit or a list of it."""
+    """Call a method of the unit's systemd. The first argument is the unit, or a list of only that unit."""
     machine, bare = of_unit(name)
     with Bus(machine) as bus:
         return bus.call(method, signature, [bare] if signature.startswith("as") else bare, *rest)
@@ -55,6 +55,7 @@ def unit(name: str) -> Unit:
 
 
 def get(name: str, key: str, signature: str = "s", interface: str = "Unit") -> Any:
+    """A unit's property. `signature` is its D-Bus type."""
     machine, bare = of_unit(name)
     with Bus(machine) as bus:
         return bus.get(bare, key, signature, interface)
@@ -78,11 +79,11 @@ def is_enabled(name: str) -> bool:
 
 
 def set_enabled(name: str, enabled: bool) -> bool:
-    """Returns whether that changed anything."""
+    """Enable or disable a unit. Returns whether that changed anything."""
     if is_enabled(name) == enabled:
         return False
     if enabled:
-        _call(name, "EnableUnitFiles", "asbb", False, True)
+        _call(name, "EnableUnitFiles", "asbb", False, True)  # The flags are `runtime` and `force`.
     else:
         _call(name, "DisableUnitFiles", "asb", False)
     return True
@@ -120,6 +121,7 @@ def is_shutting_down(machine: Machine = HOST) -> bool:
 
 
 def reload(machine: Machine = HOST) -> None:
+    """Run a daemon-reload, after making the /dev/char links without which containers lose their GPUs."""
     device_nodes.make_links(machine)
     with Bus(machine) as bus:
         bus.call("Reload")
@@ -139,7 +141,7 @@ def await_job(
         job = submit(bus)
         gone = False
         while (left := deadline - time.monotonic()) > 0:
-            for _, (_, path, _, result) in bus.signals(min(left, 1)):
+            for _label, (_id, path, _unit, result) in bus.signals(min(left, 1)):
                 if path == job:
                     return str(result)
             if gone:  # Its signal was lost, as it can be across a daemon-reexec.
@@ -147,6 +149,15 @@ def await_job(
             gone = not unit(name).has_job
             meanwhile()
     return None
+
+
+def _needs_reload(name: str) -> bool:
+    # Before systemd 257, NeedDaemonReload can miss a drop-in in a new directory.
+    if drop_in(name).exists():
+        loaded = get(name, "DropInPaths", "as")
+        if not any(path.endswith(paths.DROP_IN) for path in loaded):
+            return True
+    return bool(get(name, "NeedDaemonReload", "b")) or not unit(name).exists
 
 
 def start(
@@ -157,23 +168,20 @@ def start(
     seconds: float = 330,
     meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
-    """Raises `cause` with the unit's own last words, unless the unit runs afterwards."""
+    """Start or restart a unit. Unless it runs afterwards, raise `cause` with the unit's last log lines."""
+    machine, _ = of_unit(name)
     # A job of ours would cancel somebody's stop or restart, or collide with systemd's own clean-up.
     deadline = time.monotonic() + 120
     while unit(name).state == "deactivating" and time.monotonic() < deadline:
         time.sleep(0.02)
-    # Before systemd 257, NeedDaemonReload can miss a drop-in in a new directory.
-    unseen = drop_in(name).exists() and not any(
-        path.endswith(paths.DROP_IN) for path in get(name, "DropInPaths", "as")
-    )
-    if unseen or get(name, "NeedDaemonReload", "b") or not unit(name).exists:
-        reload(of_unit(name)[0])
+    if _needs_reload(name):
+        reload(machine)
     reset_failed(name)
     try:
         result = _job(name, "RestartUnit" if restart else "StartUnit", seconds, meanwhile)
     except Refused as refusal:
         # Flex Node stops its machine for each upgrade and restart, which is no fault of the unit's.
-        raise Failure(cause, refusal.message, transient=is_shutting_down(of_unit(name)[0])) from refusal
+        raise Failure(cause, refusal.message, transient=is_shutting_down(machine)) from refusal
     if result is None:
         raise Failure(cause, f"{name} did not finish starting in {seconds:g} s")
     # The job of a Type=simple unit is done even where its program is missing.
@@ -207,16 +215,24 @@ def output(name: str) -> str:
 
 
 def exit_summary(name: str, result: str = "failed") -> str:
+    """One line about how a service ended, with its last log lines. `result` is that of its job."""
     how = get(name, "Result", interface="Service")
     status = get(name, "ExecMainStatus", "i", "Service")
-    ending = f"{how} {status}" if how == "exit-code" and status else result if how == "success" else how
-    words = programs.last_lines(output(name))
-    return f"{name} is not running ({ending}){': ' if words else ''}{words}"
+    if how == "exit-code" and status:
+        ending = f"{how} {status}"
+    elif how == "success":
+        ending = result
+    else:
+        ending = how
+    summary = f"{name} is not running ({ending})"
+    last_lines = programs.last_lines(output(name))
+    return f"{summary}: {last_lines}" if last_lines else summary
 
 
 def stopped_with(name: str) -> list[str]:
     """The running units that a restart of this one would restart too."""
-    found, queue = [], [name]
+    found = []
+    queue = [name]
     with Bus() as bus:
         while queue:
             current = queue.pop()
@@ -234,6 +250,7 @@ def unit_file(name: str) -> Path:
 
 
 def drop_in(name: str) -> Path:
+    """The path of the agent's own drop-in for the unit."""
     return unit_file(f"{name}.d") / paths.DROP_IN
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from nodeagent.system import files
 from nodeagent.system.units import systemd
 
+# NAME=VALUE, where the value is in double quotes, in single quotes, or bare.
 _ASSIGNMENT = re.compile(
     r"""^[ \t]*([A-Za-z_]\w*)[ \t]*=[ \t]*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|((?:[^\n\\]|\\.)*))""", re.M | re.S
 )
@@ -40,21 +41,28 @@ def split(text: str) -> list[str]:
 
 def expand(words: list[str], environment: dict[str, str]) -> list[str]:
     """As systemd does: `$NAME` as a whole word becomes any number of words, and `${NAME}` never splits."""
+
+    def replacement(match: re.Match[str]) -> str:
+        name = match[1]
+        return environment.get(name, "") if name else "$"  # `$$` is one dollar sign.
+
     expanded = []
     for word in words:
         if re.fullmatch(r"\$\w+", word):
             expanded += split(environment.get(word[1:], ""))
         else:
-            expanded.append(
-                re.sub(r"\$\$|\$\{(\w+)\}", lambda m: environment.get(m[1], "") if m[1] else "$", word)
-            )
+            expanded.append(re.sub(r"\$\$|\$\{(\w+)\}", replacement, word))
     return expanded
 
 
 def of(unit: str) -> Command:
+    """The unit's first ExecStart= command, with the variables of Environment= and EnvironmentFile=."""
     commands = systemd.get(unit, "ExecStart", "a(sasbttttuii)", "Service")
     pairs = (entry.partition("=") for entry in systemd.get(unit, "Environment", "as", "Service"))
     environment = {name: value for name, _, value in pairs}
     for path, _optional in systemd.get(unit, "EnvironmentFiles", "a(sb)", "Service"):
         environment |= parse_environment_file(files.read(path) or "")
-    return Command(list(commands[0][1]) if commands else [], environment)
+    if not commands:
+        return Command([], environment)
+    _program, words, *_ = commands[0]
+    return Command(list(words), environment)

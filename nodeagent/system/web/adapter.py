@@ -78,7 +78,7 @@ def _context(verifies: bool) -> ssl.SSLContext:
 
 
 class Adapter(requests.adapters.HTTPAdapter):
-    """For one request, because urllib3 loads that request's authority and client key into the context."""
+    """An adapter for one request only: urllib3 loads its authority and client key into the context."""
 
     def __init__(self, verify: str | bool) -> None:
         """`verify` is as for requests: a file of authorities, True for its own file, or False."""
@@ -93,7 +93,8 @@ class Adapter(requests.adapters.HTTPAdapter):
     def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
         options["ssl_context"] = _context(self._verifies)
         if proxy.lower().startswith("https:"):
-            context = options["proxy_ssl_context"] = _context(self._verifies)
+            context = _context(self._verifies)
+            options["proxy_ssl_context"] = context
             try:
                 context.load_verify_locations(self._authorities)  # urllib3 loads nothing into this context.
             except OSError as error:

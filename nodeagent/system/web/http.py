@@ -16,28 +16,35 @@ from nodeagent.system.web import proxy
 
 LARGEST_FILE = 8 << 30
 _SECONDS = 30
-_STRIDE = 1 << 20  # So much of a file earns it the time limit anew.
+_STRIDE = 1 << 20  # A large file's time limit starts again after each so many bytes.
 
 
 class Reply:
     def __init__(self, response: Any, url: str, cause: Cause) -> None:
-        self._raw, self._url, self._cause = response.raw, url, cause
+        self._raw = response.raw
+        self._url = url
+        self._cause = cause
         self.status: int = response.status_code
         self.headers: Mapping[str, str] = response.headers
-        self.from_elsewhere = len({urlsplit(each.url).netloc for each in (*response.history, response)}) > 1
+        hosts = {urlsplit(each.url).netloc for each in (*response.history, response)}
+        self.from_elsewhere = len(hosts) > 1  # Whether a redirect led to another host.
 
     def checked(self, cause: Cause | None = None) -> "Reply":
+        """Return this reply if it is a success, and otherwise raise Failure."""
         if self.status in (200, 206):
             return self
         passing = self.status in (408, 429) or self.status >= 500
         raise Failure(cause or self._cause, f"{self._url} answered HTTP {self.status}", transient=passing)
 
     def chunks(self, limit: int, *, patient: bool = True) -> Iterator[bytes]:
+        """The body in pieces, up to `limit` bytes. With `patient`, steady progress renews the time limit."""
         size = 0
         while chunk := self._raw.read1(1 << 18, decode_content=True):
-            if (size := size + len(chunk)) > limit:
+            size += len(chunk)
+            if size > limit:
                 raise Failure(self._cause, f"{self._url} sent more than it may")
-            if patient and size % _STRIDE < len(chunk):
+            completed_a_stride = size % _STRIDE < len(chunk)
+            if patient and completed_a_stride:
                 self._raw._original_response.pace.renew()
             yield chunk
 
@@ -51,7 +58,11 @@ class Reply:
 def opened(
     url: str, cause: Cause, *, direct: bool = False, seconds: float | None = None, **options: Any
 ) -> Iterator[Reply]:
-    """A `direct` request follows no redirect and looks for no proxy. No credential follows elsewhere."""
+    """Send a request and yield its reply. `options` are those of requests. Raises Failure with `cause`.
+
+    A `direct` request follows no redirect and looks for no proxy. No credential follows a redirect to
+    another host.
+    """
     import requests
     import urllib3
 
@@ -63,15 +74,19 @@ def opened(
     # The host's own trust store knows its private CAs; the one inside requests does not.
     store = ssl.get_default_verify_paths().cafile
     options.setdefault("verify", store if store and os.path.exists(store) else True)
-    options |= {"allow_redirects": False} if direct else {"proxies": proxy.configured(url)}
+    if direct:
+        options["allow_redirects"] = False
+    else:
+        options["proxies"] = proxy.configured(url)
     if "Authorization" in options.get("headers", {}):
         options["auth"] = lambda request: request  # Or .netrc would replace it.
     try:
         with requests.Session() as session:
-            session.trust_env, session.max_redirects = not direct, 10
+            session.trust_env = not direct
+            session.max_redirects = 10
             adapter = Adapter(options["verify"])
             session.mount("https://", adapter)
-            session.mount("http://", adapter)  # Its proxy may speak TLS.
+            session.mount("http://", adapter)  # The proxy for a plain address may speak TLS.
             method = options.pop("method", "POST" if "data" in options else "GET")
             try:
                 response = session.request(method, url, timeout=seconds, stream=True, **options)
@@ -82,14 +97,19 @@ def opened(
     except (requests.Timeout, urllib3.exceptions.ReadTimeoutError):
         raise Failure(cause, f"{url} did not answer in {seconds:g} s", transient=True) from None
     except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-        # The rest of the text is object addresses, which would make every failure look new.
-        found = re.findall(r"\[(?:Errno -?[0-9]+|SSL[^\]]*)\] ([^'\")(]+)", str(error))
-        why = "the answer was cut short" if "IncompleteRead" in str(error) else type(error).__name__
-        via = " through the proxy" if isinstance(error, requests.exceptions.ProxyError) else ""
+        through_proxy = isinstance(error, requests.exceptions.ProxyError)
+        via = " through the proxy" if through_proxy else ""
         lasting = "CERTIFICATE_VERIFY_FAILED" in str(error)
-        raise Failure(
-            cause, f"{url}{via}: {found[-1].strip() if found else why}", transient=not lasting
-        ) from None
+        raise Failure(cause, f"{url}{via}: {_reason(error)}", transient=not lasting) from None
+
+
+def _reason(error: Exception) -> str:
+    # The rest of the text is object addresses, which would make every failure look new.
+    if found := re.findall(r"\[(?:Errno -?[0-9]+|SSL[^\]]*)\] ([^'\")(]+)", str(error)):
+        return str(found[-1].strip())
+    if "IncompleteRead" in str(error):
+        return "the answer was cut short"
+    return type(error).__name__
 
 
 class Opener(Protocol):
@@ -99,22 +119,19 @@ class Opener(Protocol):
 def download(
     open_url: Opener, path: Path, cause: Cause, sha256: str | None, size: int = LARGEST_FILE
 ) -> None:
-    """Goes on from where an earlier attempt ended. The file appears only whole, and verified."""
+    """Download to `path`, from where an earlier attempt ended. The file appears only whole, and verified."""
     partial = path.with_name(f"{path.name}.{sha256 or 'download'}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     have = partial.stat().st_size if partial.exists() else 0
-    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
+    headers = {"Accept-Encoding": "identity"}
+    if have:
+        headers["Range"] = f"bytes={have}-"
     with open_url(headers=headers) as reply:
-        if reply.status != 416 or not have:  # 416 says that nothing is left to fetch.
-            have = have if reply.checked().status == 206 else 0
-            try:
-                with open(partial, "ab" if have else "wb") as file:
-                    file.writelines(reply.chunks(min(size, LARGEST_FILE) - have))
-                    file.flush()
-                    os.fsync(file.fileno())
-            except (Failure, OSError):  # Too much for its limit or for the disk, which must not stay full.
-                partial.unlink(missing_ok=True)
-                raise
+        nothing_left = have > 0 and reply.status == 416  # Range Not Satisfiable.
+        if not nothing_left:
+            if reply.checked().status != 206:  # Not Partial Content, so the file starts again.
+                have = 0
+            _save_body(reply, partial, append=have > 0, limit=min(size, LARGEST_FILE) - have)
         whole = reply.headers.get("Content-Range", "").endswith(f"/{partial.stat().st_size}")
         if reply.status != 200 and not (sha256 or whole):
             partial.unlink()
@@ -128,3 +145,14 @@ def download(
             cause, f"{path.name} has the SHA-256 {actual}, and should have {sha256}", transient=bool(have)
         )
     partial.replace(path)
+
+
+def _save_body(reply: Reply, partial: Path, *, append: bool, limit: int) -> None:
+    try:
+        with open(partial, "ab" if append else "wb") as file:
+            file.writelines(reply.chunks(limit))
+            file.flush()
+            os.fsync(file.fileno())
+    except (Failure, OSError):  # Too much for its limit or for the disk, which must not stay full.
+        partial.unlink(missing_ok=True)
+        raise

@@ -15,7 +15,8 @@ from nodeagent.system import files
 from nodeagent.system.web import http, oci
 
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-_MOST_HEADER_BYTES, _LARGEST_PROGRAM = 64 << 20, 512 << 20
+_MOST_HEADER_BYTES = 64 << 20
+_LARGEST_PROGRAM = 512 << 20
 
 
 @contextmanager
@@ -45,13 +46,24 @@ def opened(path: Path, cause: Cause, name: str) -> Iterator[tarfile.TarFile]:
         raise Failure(cause, f"the archive of {name} is no use: {why}") from None
 
 
+def _whiteouts(wanted: str) -> set[str]:
+    """The entries with which a layer deletes `wanted` or a directory above it, in the lower layers only."""
+    path = PurePosixPath(wanted)
+    whiteouts = set()
+    for each in (path, *path.parents[:-1]):
+        whiteouts.add(str(each.with_name(f".wh.{each.name}")))
+        whiteouts.add(str(each.with_name(".wh..wh..opq")))  # Hides all that its directory held.
+    return whiteouts
+
+
 def _find(archive: tarfile.TarFile, wanted: str) -> bytes | None:
-    steps = PurePosixPath(wanted), *PurePosixPath(wanted).parents[:-1]
-    whiteouts = {str(step.with_name(f".wh.{name}")) for step in steps for name in (step.name, ".wh..opq")}
+    """The content of `wanted` in one layer, or None if a lower layer may have it."""
+    whiteouts = _whiteouts(wanted)
     deleted = False
     for member in archive:
         path = posixpath.normpath("/" + member.name.lstrip("/"))
-        deleted |= path in whiteouts  # From the lower layers only.
+        if path in whiteouts:
+            deleted = True
         if path == wanted and (content := archive.extractfile(member)):
             if content.seek(0, os.SEEK_END) > _LARGEST_PROGRAM:
                 raise tarfile.TarError(f"{wanted} is larger than it may be")
@@ -63,13 +75,18 @@ def _find(archive: tarfile.TarFile, wanted: str) -> bytes | None:
 
 
 def extract(reference: str, targets: dict[str, Path], access: oci.Access) -> None:
-    """Pulls layers from the top down, until each file is found. No name in the image reaches the disk."""
+    """Copy files out of an image. `targets` has each file's destination, by its path in the image.
+
+    Layers are pulled from the top down, until each file is found. No name in the image reaches the disk.
+    """
     repository, tag = oci.split(reference)
     client = oci.Client(repository, access, Cause.DOWNLOAD_FAILED)
     machine = os.uname().machine
-    if (layers := client.layers(tag, ARCHITECTURES.get(machine, machine))) is None:
+    layers = client.layers(tag, ARCHITECTURES.get(machine, machine))
+    if layers is None:
         raise Failure(Cause.DOWNLOAD_FAILED, f"the registry has no {reference}")
-    scratch, left = paths.DOWNLOADS / next(iter(targets.values())).name, dict(targets)
+    scratch = paths.DOWNLOADS / next(iter(targets.values())).name
+    left = dict(targets)
     for layer in reversed(layers):
         client.pull(layer, scratch / "layer")
         for wanted in list(left):

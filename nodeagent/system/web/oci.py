@@ -23,7 +23,10 @@ _MANIFESTS = (
     "application/vnd.docker.distribution.manifest.list.v2+json, "
     "application/vnd.docker.distribution.manifest.v2+json"
 )
-_PAGE, _LIST_BYTES, _LIST_SECONDS = 1000, 4 << 20, 120
+# For a list of tags: how many to ask for at once, and the limits of all pages together.
+_PAGE = 1000
+_LIST_BYTES = 4 << 20
+_LIST_SECONDS = 120
 T = TypeVar("T")
 # Posts a form to a path of the registry, and returns the token that the answer has under that key.
 PostForToken = Callable[[str, dict[str, str], str], str]
@@ -64,24 +67,29 @@ def split(reference: str) -> tuple[str, str]:
     """The repository and the tag or digest."""
     name, _, digest = reference.partition("@")
     tagged = re.fullmatch(r"(.*):([^:/]+)", name)
-    return tagged[1] if tagged else name, digest or (tagged[2] if tagged else "latest")
+    if tagged:
+        repository, tag = tagged.groups()
+        return repository, digest or tag
+    return name, digest or "latest"
 
 
 class Client:
-    """For one repository. `cause` is for content that is missing or wrong."""
+    """A registry client for one repository. `cause` is for content that is missing or wrong."""
 
     def __init__(self, repository: str, access: Access, cause: Cause) -> None:
         self._host, _, self._name = repository.partition("/")
         self._settings = next((r for r in access.registries if r.host == self._host), Registry(self._host))
         self._base = f"{'http' if self._settings.plain_http else 'https'}://{self._host}"
-        self._access, self._cause = access, cause
+        self._access = access
+        self._cause = cause
         self._authorization: dict[str, str] = {}
         self.repository = repository
 
     def tags(self) -> list[str]:
-        """Empty for a mirror that cannot or may not list them."""
+        """The repository's tags, sorted. Empty for a mirror that cannot or may not list them."""
         tags: set[str] = set()
-        url, room = self._url(f"tags/list?n={_PAGE}"), _LIST_BYTES
+        url = self._url(f"tags/list?n={_PAGE}")
+        room = _LIST_BYTES
         deadline = time.monotonic() + _LIST_SECONDS
         while url:
             if time.monotonic() > deadline:
@@ -92,29 +100,34 @@ class Client:
                 with self._opened(url) as reply:
                     if 400 <= reply.status < 500 and reply.status not in (408, 429):
                         break
-                    room -= len(body := reply.checked().body(room))
+                    body = reply.checked().body(room)
+                    room -= len(body)
             except Failure as failure:
                 if failure.transient or failure.cause is not Cause.REGISTRY_UNAUTHORIZED:
                     raise
                 break
-            if tags.issuperset(page := self._decode(body, _Tags).tags or []):
+            page = self._decode(body, _Tags).tags or []
+            if tags.issuperset(page):
                 break
             tags.update(page)
             url = self._following(url, reply.headers.get("Link", ""), page)
         return sorted(tags)
 
     def _following(self, url: str, links: str, page: list[str]) -> str:
+        """The address of the next page of tags. Empty after the last page."""
         link = re.search(r'<([^<>]{1,2000})>[^<,]*;\s*rel="?next', links)
-        with suppress(ValueError):
-            # A link to another host would take the token there.
-            if link and (url := urljoin(url, link[1])).startswith(f"{self._base}/"):
-                return url
+        if link:
+            with suppress(ValueError):
+                linked = urljoin(url, link[1])
+                # A link to another host would take the token there.
+                if linked.startswith(f"{self._base}/"):
+                    return linked
         # The link is optional after a full page.
         more = link or len(page) == _PAGE
         return self._url(f"tags/list?n={_PAGE}&last={quote(page[-1][:128])}") if more else ""
 
     def layers(self, reference: str, architecture: str, *, depth: int = 0) -> list[Descriptor] | None:
-        """None where the registry has no such tag."""
+        """The layers of a tag or digest for that architecture. None where the registry has no such tag."""
         with self._opened(self._url(f"manifests/{reference}"), headers={"Accept": _MANIFESTS}) as reply:
             if reply.status == 404:
                 return None
@@ -161,6 +174,7 @@ class Client:
 
     @contextmanager
     def _opened(self, url: str, headers: dict[str, str] | None = None) -> Iterator[http.Reply]:
+        """Request `url`, and once more with a login if the registry asks for one."""
         for challenged in (False, True):
             with http.opened(
                 url, Cause.REGISTRY_UNREACHABLE, headers=(headers or {}) | self._authorization
@@ -173,14 +187,18 @@ class Client:
                 return
 
     def _answer(self, challenge: str) -> dict[str, str]:
+        """The Authorization header that answers a WWW-Authenticate challenge."""
         basic = self._basic()
         # There may be several challenges, and a value need not be quoted.
-        if not (bearer := re.search(r"(?:^|,) ?bearer (.*)", challenge[:4096], re.I)):
+        bearer = re.search(r"(?:^|,) ?bearer (.*)", challenge[:4096], re.I)
+        if not bearer:
             return basic
         pairs = re.findall(r'\b(\w+) *= *(?:"([^"]*)"|([^\s,]*))', bearer[1])
         fields = {key.lower(): quoted or bare for key, quoted, bare in reversed(pairs)}
         realm = fields.get("realm", "")
-        if realm.partition("://")[0].lower() not in ("https", self._base.partition("://")[0]):
+        realm_scheme = realm.partition("://")[0].lower()
+        registry_scheme = self._base.partition("://")[0]
+        if realm_scheme not in ("https", registry_scheme):
             raise Failure(Cause.REGISTRY_UNAUTHORIZED, f"{self._host} asks for a login without TLS")
         # ACR lists tags only for the scope that its challenge names, metadata_read.
         scopes = sorted({f"repository:{self._name}:pull", *fields.get("scope", "").split()})
@@ -196,7 +214,8 @@ class Client:
             user, password = settings.username, Path(settings.password_file).read_text().strip()
         else:
             return {}
-        return {"Authorization": f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"}
+        credentials = base64.b64encode(f"{user}:{password}".encode()).decode()
+        return {"Authorization": f"Basic {credentials}"}
 
     def _post_for_token(self, path: str, form: dict[str, str], key: str) -> str:
         return self._token(f"{self._base}{path}", (key,), data=form, allow_redirects=False)

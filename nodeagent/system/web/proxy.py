@@ -9,7 +9,10 @@ VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
 
 
 def adopt_environment_file() -> None:
-    """systemd does not give a service /etc/environment, where hosts commonly keep their proxy."""
+    """Copy the proxy variables of /etc/environment into this process, unless they are set already.
+
+    systemd does not give a service that file, where hosts commonly keep their proxy.
+    """
     pattern = rf"^(?:export +)?({'|'.join(VARIABLES)})=[\"']?([^\s\"']*)"
     for name, value in re.findall(pattern, files.read("/etc/environment") or "", re.M | re.I):
         if not os.getenv(name.upper()):
@@ -20,7 +23,8 @@ def configured(url: str) -> dict[str, str]:
     """The package manager's proxy, for an address about which the environment says nothing."""
     from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
-    scheme, host = url.partition(":")[0], re.sub(r"^\w+://([^/]*@)?|[:/].*", "", url)
+    scheme = url.partition(":")[0]
+    host = re.sub(r"^\w+://([^/]*@)?|[:/].*", "", url)
     if proxy_bypass_environment(host) or os.getenv(f"{scheme}_proxy") or os.getenv(f"{scheme}_proxy".upper()):
         return {}
     dump = programs.run("apt-config", "dump").output if programs.find("apt-config") else ""
@@ -29,4 +33,8 @@ def configured(url: str) -> dict[str, str]:
     found = [settings[key] for key in keys if key in settings]
     for path in ("/etc/dnf/dnf.conf", "/etc/tdnf/tdnf.conf"):
         found += re.findall(r"^proxy *= *(http\S+)", files.read(path) or "", re.M)
-    return {scheme: "" if found[0].upper() == "DIRECT" else found[0]} if found else {}
+    if not found:
+        return {}
+    if found[0].upper() == "DIRECT":  # apt's word for no proxy.
+        return {scheme: ""}
+    return {scheme: found[0]}
