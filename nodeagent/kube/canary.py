@@ -1,6 +1,8 @@
 """A short-lived container, started through CRI as kubelet would start it, that reports what it sees.
 
 No image is pulled. The container has the runtime's sandbox image, and the host's shell is mounted into it.
+
+The numbers given to `field` and `grpc` are field numbers in CRI's api.proto.
 """
 
 import re
@@ -22,10 +24,14 @@ _NAME = "nodeagent-canary"
 _LOGS = Path("/run/nodeagent/canary")
 _SECONDS = 60
 _TRIES = 8
-_OWN_NAMESPACE, _NODES_NAMESPACE, _CONTAINER_EXITED, _SANDBOX_READY = 1, 2, 2, 0
+# Values of CRI's enums NamespaceMode, ContainerState and PodSandboxState.
+_OWN_NAMESPACE = 1
+_NODES_NAMESPACE = 2
+_CONTAINER_EXITED = 2
+_SANDBOX_READY = 0
 # The node's network needs no CNI plugin, which a new node may not have yet.
-_NAMESPACES = field(1, _NODES_NAMESPACE) + field(2, _OWN_NAMESPACE)
-# It may use only the shell's built-in commands. Its arguments are the device nodes to open.
+_NAMESPACES = field(1, _NODES_NAMESPACE) + field(2, _OWN_NAMESPACE)  # network, pid
+# The script may use only the shell's built-in commands. Its arguments are the device nodes to open.
 _SCRIPT = """\
 for node in /dev/* /dev/nvidia*/*; do [ -c "$node" ] && echo "canary device $node"; done
 for node; do [ -c "$node" ] && (: <> "$node") && echo "canary opened $node"; done
@@ -56,6 +62,8 @@ class _Interrupted(Exception):
 
 @dataclass(frozen=True)
 class Sight:
+    """The device nodes and driver libraries that the canary's container found."""
+
     devices: frozenset[str]
     opened: frozenset[str]
     libraries: frozenset[str]  # File names.
@@ -66,7 +74,7 @@ class Sight:
 
 
 def parse(log: str) -> Sight | None:
-    """None for the log of a container that did not reach the end of its script."""
+    """What the container's log reports. None if the container did not reach the end of its script."""
     said = re.findall(r"\bcanary (\w+) ([\w./+-]+)", log)
     if ("end", ".") not in said:
         return None
@@ -78,6 +86,7 @@ def parse(log: str) -> Sight | None:
 
 
 def _entries(number: int, mapping: dict[str, str]) -> bytes:
+    """Encode a map field, or a repeated KeyValue."""
     return b"".join(field(number, field(1, key) + field(2, value)) for key, value in mapping.items())
 
 
@@ -88,15 +97,18 @@ def _image(runtime: Runtime) -> str:
         images = list(grpc.fields(status, 1))
     else:
         listed = grpc.fields(runtime.call("ImageService/ListImages", seconds=30), 1)
-        pinned = [image for image in listed if grpc.number(image, 8)]
-        images = sorted(pinned, key=lambda image: grpc.number(image, 4))  # The smallest first.
+        pinned = [image for image in listed if grpc.number(image, 8)]  # pinned
+        images = sorted(pinned, key=lambda image: grpc.number(image, 4))  # size, the smallest first
     if not images:
         raise CannotRun(f"{runtime.name} has no sandbox image until the first pod pulls it")
     return grpc.text(images[0], 1)
 
 
 def _handler(runtime: Runtime) -> str:
-    """The default, unless that starts a VM or a kernel of its own, as Kata and gVisor do."""
+    """The runtime handler for the canary. Empty means the default.
+
+    The default will not do if it starts a VM or a kernel of its own, as Kata and gVisor do.
+    """
     handlers = runtime.handlers
     if not handlers or handlers.shares_the_kernel(handlers.default):
         return ""
@@ -114,9 +126,8 @@ def _shell(machine: Machine) -> tuple[list[str], dict[str, str]]:
         mounts[f"/canary/{name}"] = path
     if not (loader := re.search(r"^\s*(/\S+)", listing, re.M)):
         return ["/canary/sh"], mounts  # It is linked statically.
-    return ["/canary/loader", "--library-path", "/canary", "/canary/sh"], mounts | {
-        "/canary/loader": loader[1]
-    }
+    mounts["/canary/loader"] = loader[1]
+    return ["/canary/loader", "--library-path", "/canary", "/canary/sh"], mounts
 
 
 class _Pod:
@@ -144,13 +155,19 @@ class _Pod:
         handlers = self._runtime.handlers
         options = handlers.options.get(self._handler or handlers.default, {}) if handlers else {}
         cgroup_parent = "system.slice" if options.get("SystemdCgroup") else ""
-        metadata = field(1, _NAME) + field(2, self._uid) + field(3, "nodeagent")
-        linux = field(1, cgroup_parent) + field(2, field(1, _NAMESPACES))
-        return field(1, metadata) + field(3, str(_LOGS)) + _entries(6, self._labels) + field(8, linux)
+        metadata = field(1, _NAME) + field(2, self._uid) + field(3, "nodeagent")  # name, uid, namespace
+        security = field(1, _NAMESPACES)  # namespace_options
+        parts = [
+            field(1, metadata),
+            field(3, str(_LOGS)),  # log_directory
+            _entries(6, self._labels),
+            field(8, field(1, cgroup_parent) + field(2, security)),  # linux
+        ]
+        return b"".join(parts)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """kubelet removes a sandbox that a killed agent leaves behind."""
+        """Run the sandbox for the length of the block. kubelet removes one that a killed agent leaves."""
         try:
             answer = self._call("RunPodSandbox", field(1, self._configuration()) + field(2, self._handler))
         except CallFailed as error:
@@ -166,20 +183,26 @@ class _Pod:
     def _container(self, grant: Grant, nodes: Sequence[str], log: str) -> bytes:
         """A ContainerConfig, for root with no capabilities."""
         command, shell_files = _shell(self._runtime.machine)
+        # container_path, host_path, readonly
         mounts = [field(1, inside) + field(2, path) + field(3, True) for inside, path in shell_files.items()]
         variables = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"} | grant.variables
-        security = field(1, field(2, "ALL")) + field(3, _NAMESPACES) + field(5, b"") + field(11, True)
+        security = (
+            field(1, field(2, "ALL"))  # capabilities.drop_capabilities
+            + field(3, _NAMESPACES)  # namespace_options
+            + field(5, b"")  # run_as_user, where an empty message means 0
+            + field(11, True)  # no_new_privs
+        )
         parts = [
-            field(1, field(1, "canary")),
-            field(2, field(1, self._image)),
-            field(3, *command, "-c", _SCRIPT, "canary", *nodes),
-            _entries(6, variables),
+            field(1, field(1, "canary")),  # metadata.name
+            field(2, field(1, self._image)),  # image.image
+            field(3, *command, "-c", _SCRIPT, "canary", *nodes),  # command
+            _entries(6, variables),  # envs
             field(7, *mounts, *grant.mounts),
             field(8, *grant.devices),
             _entries(9, self._labels | {"io.kubernetes.container.name": "canary"}),
             _entries(10, grant.annotations),
-            field(11, log),
-            field(15, field(2, security)),
+            field(11, log),  # log_path
+            field(15, field(2, security)),  # linux.security_context
             field(17, *(field(1, name) for name in grant.cdi_devices)),
         ]
         return b"".join(parts)
@@ -187,15 +210,16 @@ class _Pod:
     def _was_stopped(self) -> bool:
         try:
             status = next(grpc.fields(self._call("PodSandboxStatus", field(1, self._id)), 1), b"")
-            return grpc.number(status, 3) != _SANDBOX_READY
+            return grpc.number(status, 3) != _SANDBOX_READY  # state
         except CallFailed:
             return True
 
     def _has_exited(self, container: str) -> bool:
         status = next(grpc.fields(self._call("ContainerStatus", field(1, container)), 1), b"")
-        return grpc.number(status, 3) == _CONTAINER_EXITED
+        return grpc.number(status, 3) == _CONTAINER_EXITED  # state
 
     def look(self, grant: Grant, nodes: Sequence[str]) -> Sight:
+        """Run the script in a new sandbox, once, and return what it reports."""
         log = self._runtime.machine.seen(_LOGS) / f"{self._uid}.log"
         configuration = self._container(grant, nodes, log.name)
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -204,20 +228,24 @@ class _Pod:
             with open(log, "w+", errors="replace") as output, self.running():
                 problem = self._run(configuration)
                 # The runtime may still be copying the last lines.
-                deadline, said = time.monotonic() + (0 if problem else 2), output.read()
+                deadline = time.monotonic() + (0 if problem else 2)
+                said = output.read()
                 while not parse(said) and time.monotonic() < deadline:
                     time.sleep(0.02)
                     said += output.read()
                 if sight := parse(said):
                     return sight
                 problem = problem or f"its script did not end: {programs.last_lines(said, 2)}"
-                raise _Interrupted(problem) if self._was_stopped() else NotStarted(problem)
+                if self._was_stopped():
+                    raise _Interrupted(problem)
+                raise NotStarted(problem)
         finally:
             files.remove(log)
 
     def start_bare(self) -> None:
         """Starts the sandbox image's own program, with nothing of the canary's in the container."""
-        linux = field(2, field(3, _NAMESPACES))
+        linux = field(2, field(3, _NAMESPACES))  # security_context.namespace_options
+        # metadata.name, image.image, linux
         bare = field(1, field(1, "bare")) + field(2, field(1, self._image)) + field(15, linux)
         with self.running():
             try:
@@ -227,7 +255,7 @@ class _Pod:
                     raise NoContainer(error) from None
 
     def _start(self, configuration: bytes) -> str:
-        """Returns the container's id."""
+        """Create and start a container in the sandbox, and return its id."""
         request = field(1, self._id) + field(2, configuration) + field(3, self._configuration())
         container = grpc.text(self._call("CreateContainer", request), 1)
         self._call("StartContainer", field(1, container))
@@ -248,7 +276,10 @@ class _Pod:
 
 
 def _look(runtime: Runtime, grant: Grant, nodes: Sequence[str]) -> Sight:
-    """A failure counts only the second time, because kubelet may have been about to stop the sandbox."""
+    """Run the canary, again if kubelet stops its sandbox.
+
+    A failure counts only the second time, because kubelet may have been about to stop the sandbox.
+    """
     failed_before = False
     for _ in range(_TRIES):
         try:
@@ -258,7 +289,8 @@ def _look(runtime: Runtime, grant: Grant, nodes: Sequence[str]) -> Sight:
         except (NoContainer, NotStarted) as error:
             if failed_before:
                 raise
-            failed_before, last = True, str(error)
+            failed_before = True
+            last = str(error)
         except (CallFailed, OSError) as error:
             raise CannotRun(error) from None
     raise CannotRun(f"its sandbox was stopped in each of {_TRIES} tries: {last}")
@@ -282,7 +314,7 @@ def look(runtime: Runtime, grant: Grant, nodes: Sequence[str] = ()) -> Sight:
 
 
 def why_no_plain_container(runtime: Runtime) -> str | None:
-    """Starts a container with no GPU. Raises `CannotRun`."""
+    """Why a container with no GPU does not start. None if it does. Raises `CannotRun`."""
     try:
         look(runtime, Grant())
     except NoContainer as error:

@@ -38,22 +38,23 @@ class Runtime:
 
     @property
     def has_cdi_on(self) -> bool:
-        """CRI-O has no switch for it."""
+        """Whether the runtime injects CDI devices. containerd has a switch for that, and CRI-O has none."""
         return self.knows_cdi and (self.name == CRI_O or bool(self.handlers and self.handlers.cdi))
 
     @property
     def search_path(self) -> str:
-        """Where it looks for runc."""
+        """The PATH on which the runtime looks for runc."""
         return processes.environment(self.pid).get("PATH", "")
 
     def call(self, method: str, request: bytes = b"", seconds: float = 5) -> bytes:
-        """`method` is SERVICE/NAME. Raises `grpc.CallFailed`."""
+        """Call a CRI method, given as SERVICE/NAME. Raises `grpc.CallFailed`."""
         return grpc.call(self.machine.seen(self.socket), f"/runtime.v1.{method}", request, seconds)
 
 
 def configuration_in(status: bytes) -> dict[str, Any]:
     """The configuration that a verbose answer to Status holds. Empty if there is none to read."""
     try:
+        # Field 2 is the map `info`.
         info = {grpc.text(entry, 1): grpc.text(entry, 2) for entry in grpc.fields(status, 2)}
         return dict(json.loads(info["config"]))
     except (grpc.CallFailed, *_MISSHAPEN):
@@ -61,6 +62,7 @@ def configuration_in(status: bytes) -> dict[str, Any]:
 
 
 def handlers_in(configuration: dict[str, Any]) -> Runtimes | None:
+    """The runtime handlers in the configuration that containerd reports. None for any other shape."""
     try:
         section = configuration["containerd"]
         entries = {
@@ -75,12 +77,18 @@ def handlers_in(configuration: dict[str, Any]) -> Runtimes | None:
 
 
 def ask(socket: str, machine: Machine = HOST) -> Runtime | None:
-    """None where no CRI service answers. containerd stays active when its CRI plugin has failed."""
+    """Ask the runtime on the socket to describe itself. None where no CRI service answers.
+
+    containerd stays active when its CRI plugin has failed.
+    """
     path = machine.seen(socket)
     try:
         about = grpc.call(path, "/runtime.v1.RuntimeService/Version")
-        name, version = grpc.text(about, 2), re.split("[-+~]", grpc.text(about, 3).removeprefix("v"))[0]
-        configuration = configuration_in(grpc.call(path, "/runtime.v1.RuntimeService/Status", field(1, True)))
+        name = grpc.text(about, 2)  # runtime_name
+        full_version = grpc.text(about, 3)  # runtime_version
+        version = re.split("[-+~]", full_version.removeprefix("v"))[0]
+        verbose = field(1, True)
+        configuration = configuration_in(grpc.call(path, "/runtime.v1.RuntimeService/Status", verbose))
     except grpc.CallFailed:
         return None
     image = configuration.get("sandboxImage")
@@ -104,9 +112,13 @@ def load_error(socket: str, machine: Machine = HOST) -> str | None:
     method = "/containerd.services.introspection.v1.Introspection/Plugins"
     try:
         for plugin in grpc.fields(grpc.call(machine.seen(socket), method), 1):
+            # A plugin's fields: 1 is its type, 2 its id, and 7 the error from loading it.
             is_cri = grpc.text(plugin, 2) == "cri" or ".cri." in grpc.text(plugin, 1)
-            for error in grpc.fields(plugin, 7) if is_cri else ():
-                return grpc.text(error, 2)
+            if not is_cri:
+                continue
+            error = next(grpc.fields(plugin, 7), None)
+            if error is not None:
+                return grpc.text(error, 2)  # message
     except grpc.CallFailed:
         pass
     return None

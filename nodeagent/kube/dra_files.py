@@ -12,7 +12,9 @@ CDI_ROOT = "/var/run/cdi"
 
 
 def checkpoint(running: Kubelet, driver: str) -> Path:
-    return running.dra_sockets(driver)[1].with_name("checkpoint.json")
+    """The file in which the DRA plugin records the claims that it has prepared."""
+    _, plugin_socket = running.dra_sockets(driver)
+    return plugin_socket.with_name("checkpoint.json")
 
 
 def _is_unwritable(directory: Path) -> bool:

@@ -22,6 +22,7 @@ class Grant:
 def parse(answer: bytes) -> Grant:
     """Reads a device plugin's AllocateResponse for one container. Raises `grpc.CallFailed`."""
 
+    # Field 1 is the container's response. A map's entry has its key in field 1 and its value in field 2.
     def mapping(number: int) -> dict[str, str]:
         return {grpc.text(entry, 1): grpc.text(entry, 2) for entry in grpc.fields(answer, 1, number)}
 
@@ -36,5 +37,5 @@ def parse(answer: bytes) -> Grant:
 
 def from_plugin(socket: Path, device: str) -> Grant:
     """Asks NVIDIA's device plugin as kubelet would. That plugin keeps no record, so nothing is used up."""
-    request = grpc.field(1, grpc.field(1, device))
+    request = grpc.field(1, grpc.field(1, device))  # container_requests.devices_ids
     return parse(grpc.call(socket, "/v1beta1.DevicePlugin/Allocate", request, seconds=30))

@@ -8,6 +8,14 @@ from pathlib import Path
 from urllib.parse import unquote
 
 _LIMIT = 16 << 20
+_STREAM = 1  # Each connection has one call, on HTTP/2's first stream.
+_PREFIX = struct.Struct(">BI")  # Before each gRPC message: whether it is compressed, and its length.
+
+# Protobuf's wire types. A field's key is its number, followed by three bits of wire type.
+_VARINT = 0
+_FIXED_64 = 1
+_LENGTH_DELIMITED = 2
+_FIXED_32 = 5
 
 
 class CallFailed(Exception):
@@ -34,10 +42,13 @@ def listener(path: Path | str) -> int | None:
             connection.connect(str(path))
         except (OSError, ValueError):
             return None
-        return int(struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, _uid, _gid = struct.unpack("3i", credentials)
+        return int(pid)
 
 
 def call(path: Path | str, method: str, request: bytes = b"", seconds: float = 5) -> bytes:
+    """Send one encoded request and return the encoded answer. Raises CallFailed."""
     from h2 import events
     from h2.connection import H2Connection
     from h2.exceptions import H2Error
@@ -45,10 +56,11 @@ def call(path: Path | str, method: str, request: bytes = b"", seconds: float = 5
     h2 = H2Connection()
     h2.initiate_connection()
     pseudo = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "localhost"}
-    h2.send_headers(1, [*pseudo.items(), ("content-type", "application/grpc"), ("te", "trailers")])
-    h2.send_data(1, struct.pack(">BI", 0, len(request)) + request, end_stream=True)
+    h2.send_headers(_STREAM, [*pseudo.items(), ("content-type", "application/grpc"), ("te", "trailers")])
+    h2.send_data(_STREAM, _PREFIX.pack(0, len(request)) + request, end_stream=True)
     headers: dict[bytes, bytes] = {}
-    body, ended = bytearray(), False
+    body = bytearray()
+    ended = False
     deadline = time.monotonic() + seconds
     try:
         with socket.socket(socket.AF_UNIX) as connection:
@@ -56,22 +68,25 @@ def call(path: Path | str, method: str, request: bytes = b"", seconds: float = 5
             connection.connect(str(path))
             while not ended:
                 connection.sendall(h2.data_to_send())
-                if len(body) > _LIMIT or time.monotonic() > deadline or not (data := connection.recv(65536)):
+                over_limit = len(body) > _LIMIT or time.monotonic() > deadline
+                data = b"" if over_limit else connection.recv(65536)
+                if not data:
                     raise CallFailed(f"{path} gave no complete answer")
                 for event in h2.receive_data(data):
                     if isinstance(event, events.DataReceived):
                         body += event.data
-                        h2.acknowledge_received_data(event.flow_controlled_length, 1)
+                        h2.acknowledge_received_data(event.flow_controlled_length, _STREAM)
                     elif isinstance(event, events.ResponseReceived | events.TrailersReceived):
                         headers |= dict(event.headers)
-                    ended |= isinstance(event, events.StreamEnded | events.StreamReset)
+                    elif isinstance(event, events.StreamEnded | events.StreamReset):
+                        ended = True
     except (TimeoutError, BlockingIOError):  # The second is a queue of connections that nobody accepts.
         raise TimedOut(f"{path}: no answer in {seconds:g} s") from None
     except (OSError, H2Error) as error:
         raise CallFailed(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     if headers.get(b"grpc-status") != b"0":
         raise Refused(path, unquote(headers.get(b"grpc-message", b"the call failed")))
-    return bytes(body[5:])
+    return bytes(body[_PREFIX.size :])
 
 
 def is_silent(path: Path | str, method: str, seconds: float) -> bool:
@@ -84,6 +99,7 @@ def is_silent(path: Path | str, method: str, seconds: float) -> bool:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
+    """The varint that begins at `at`, and the position after it."""
     value = 0
     for shift, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << (7 * shift)
@@ -97,14 +113,16 @@ def _entries(message: bytes) -> Iterator[tuple[int, bytes | int]]:
     at = 0
     while at < len(message):
         key, at = _varint(message, at)
-        if key & 7 in (1, 5):
-            at += 8 if key & 7 == 1 else 4
+        field_number = key >> 3
+        wire_type = key & 0b111
+        if wire_type in (_FIXED_64, _FIXED_32):
+            at += 8 if wire_type == _FIXED_64 else 4
             continue
         value, at = _varint(message, at)
-        if key & 7 == 0:
-            yield key >> 3, value
-        elif key & 7 == 2 and at + value <= len(message):
-            yield key >> 3, message[at : at + value]
+        if wire_type == _VARINT:
+            yield field_number, value
+        elif wire_type == _LENGTH_DELIMITED and at + value <= len(message):
+            yield field_number, message[at : at + value]
             at += value
         else:
             raise CallFailed("the answer is not protobuf")
@@ -114,18 +132,23 @@ def fields(message: bytes, *numbers: int) -> Iterator[bytes]:
     """The strings or messages at a path of field numbers, through every repetition on the way."""
     for found, value in _entries(message):
         if found == numbers[0] and isinstance(value, bytes):
-            yield from fields(value, *numbers[1:]) if numbers[1:] else (value,)
+            if len(numbers) > 1:
+                yield from fields(value, *numbers[1:])
+            else:
+                yield value
 
 
 def text(message: bytes, number: int) -> str:
+    """A string field. Empty if the message lacks it."""
     return next(fields(message, number), b"").decode(errors="replace")
 
 
 def number(message: bytes, wanted: int) -> int:
-    """An integer, enum or bool field."""
-    return next(
-        (value for found, value in _entries(message) if found == wanted and isinstance(value, int)), 0
-    )
+    """An integer, enum or bool field. 0 if the message lacks it."""
+    for found, value in _entries(message):
+        if found == wanted and isinstance(value, int):
+            return value
+    return 0
 
 
 def _encoded_varint(value: int) -> bytes:
@@ -141,8 +164,8 @@ def field(number: int, *values: bytes | str | int) -> bytes:
     encoded = b""
     for value in values:
         if isinstance(value, int):
-            encoded += _encoded_varint(number << 3) + _encoded_varint(value)
+            encoded += _encoded_varint(number << 3 | _VARINT) + _encoded_varint(value)
         else:
             data = value.encode(errors="replace") if isinstance(value, str) else value
-            encoded += _encoded_varint(number << 3 | 2) + _encoded_varint(len(data)) + data
+            encoded += _encoded_varint(number << 3 | _LENGTH_DELIMITED) + _encoded_varint(len(data)) + data
     return encoded

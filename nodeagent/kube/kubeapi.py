@@ -59,11 +59,12 @@ class _Slices(msgspec.Struct):
 
 
 def request(kubeconfig: Kubeconfig, method: str, path: str, body: object = None, **query: str) -> object:
-    """None where the server does not have it."""
+    """Send a request whose answer's content is not needed. Returns None for HTTP 404."""
     return _exchange(kubeconfig, method, path, body, query, _Object)
 
 
 def read(kubeconfig: Kubeconfig, path: str, shape: type[T], **query: str) -> T | None:
+    """Get an object, decoded as `shape`. Returns None for HTTP 404."""
     return _exchange(kubeconfig, "GET", path, None, query, shape)
 
 
@@ -78,12 +79,16 @@ def _exchange(
             "User-Agent": f"nodeagent/{__version__}",
             "Content-Type": f"application/{kind}",
         }
-        options |= {"method": method, "params": query} | ({"data": json.dumps(body)} if body else {})
+        options |= {"method": method, "params": query}
+        if body:
+            options["data"] = json.dumps(body)
         try:
             with http.opened(server + path, cause, direct=True, seconds=_SECONDS, **options) as reply:
                 answer = reply.body(8 << 20)
         except Failure as failure:
-            raise Unreachable(failure.message) if failure.transient else failure from None
+            if failure.transient:
+                raise Unreachable(failure.message) from None
+            raise failure from None
     if reply.status == 404:
         return None
     if reply.status == 401:
@@ -107,6 +112,7 @@ def resource_version(kubeconfig: Kubeconfig) -> str | None:
 
 
 def _slices(version: str, node: str, driver: str) -> tuple[str, str]:
+    """The path and the field selector for one driver's ResourceSlices on one node."""
     return f"/apis/resource.k8s.io/{version}/resourceslices", f"spec.nodeName={node},spec.driver={driver}"
 
 
@@ -114,19 +120,23 @@ def published(kubeconfig: Kubeconfig, node: str, driver: str) -> set[str]:
     """The devices, by UUID or else by name, in each pool's newest generation once that is whole."""
     path, selector = _slices(resource_version(kubeconfig) or "v1", node, driver)
     found = read(kubeconfig, path, _Slices, fieldSelector=selector)
-    specs = [item.spec for item in (found.items if found else None) or []]
+    if not found or not found.items:
+        return set()
+    specs = [item.spec for item in found.items]
     counts = Counter(spec.pool for spec in specs)
     newest = {pool.name: pool for pool in sorted(counts, key=lambda pool: pool.generation)}
     whole = {pool for pool in newest.values() if counts[pool] == pool.resource_slice_count}
-    return {
-        (device.basic or device).attributes.get("uuid", _Attribute()).string or device.name
-        for spec in specs
-        if spec.pool in whole
-        for device in spec.devices or []
-    } - {""}
+    devices = [device for spec in specs if spec.pool in whole for device in spec.devices or []]
+    return {_uuid_or_name(device) for device in devices} - {""}
+
+
+def _uuid_or_name(device: _Device) -> str:
+    attributes = (device.basic or device).attributes
+    return attributes.get("uuid", _Attribute()).string or device.name
 
 
 def unpublish(kubeconfig: Kubeconfig, node: str, driver: str) -> None:
+    """Delete the driver's ResourceSlices for this node."""
     if version := resource_version(kubeconfig):
         path, selector = _slices(version, node, driver)
         request(kubeconfig, "DELETE", path, fieldSelector=selector)

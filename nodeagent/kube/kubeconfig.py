@@ -18,6 +18,7 @@ from nodeagent.system.units.machines import HOST, Machine
 _CAUSE = Cause.DRA_CREDENTIAL_FAILED
 _RENEW_SECONDS = 60
 _MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+# For each kubeconfig with an exec plugin: the plugin's settings, when its credential expires, and the user.
 _issued: dict["Kubeconfig", tuple[object, float, dict[str, Any]]] = {}
 
 
@@ -67,9 +68,11 @@ class Kubeconfig:
             raise Failure(_CAUSE, f"{self.path} is not a valid kubeconfig") from None
 
     def distrust(self) -> None:
+        """Forget the exec plugin's credential, so that the next request gets a new one."""
         _issued.pop(self, None)
 
     def _file(self, section: dict[str, Any], key: str, stack: ExitStack) -> str | None:
+        """A path to the content of `key`, which a kubeconfig gives inline as KEY-data or as a file's name."""
         if data := section.get(f"{key}-data"):
             # Keys stay off the disk, and have no name. The bundled Python has no memfd_create.
             memory = stack.enter_context(tempfile.TemporaryFile(buffering=0, dir="/dev/shm"))  # noqa: SIM115
@@ -77,7 +80,8 @@ class Kubeconfig:
             return f"/proc/self/fd/{memory.fileno()}"
         if not section.get(key):
             return None
-        os.stat(path := self.machine.seen(Path(self.path).parent / section[key]))
+        path = self.machine.seen(Path(self.path).parent / section[key])
+        os.stat(path)  # Raises OSError for a missing file.
         return str(path)
 
     def _environment(self) -> dict[str, str]:
@@ -96,19 +100,20 @@ class Kubeconfig:
     def _from_plugin(
         self, plugin: dict[str, Any], cluster: dict[str, Any], stack: ExitStack
     ) -> dict[str, Any]:
-        """Kept until it expires, because each run may be a request to the identity provider."""
+        """The credential from an exec plugin, in the form of a kubeconfig's `user`.
+
+        It is kept until it expires, because each run may be a request to the identity provider.
+        """
         asked, expires, user = _issued.get(self, (None, 0, {}))
         if asked == plugin and time.time() < expires - _RENEW_SECONDS:
             return user
-        spec: dict[str, Any] = {"interactive": False}
-        if plugin.get("provideClusterInfo"):
-            authority = Path(self._file(cluster, "certificate-authority", stack) or os.devnull).read_bytes()
-            encoded = base64.b64encode(authority).decode()
-            spec["cluster"] = {"server": cluster["server"], "certificate-authority-data": encoded}
-        request = {"apiVersion": plugin["apiVersion"], "kind": "ExecCredential", "spec": spec}
-        variables = self._environment() | {str(e["name"]): str(e["value"]) for e in plugin.get("env") or []}
+        request = self._exec_request(plugin, cluster, stack)
+        variables = self._environment()
+        for entry in plugin.get("env") or []:
+            variables[str(entry["name"])] = str(entry["value"])
         variables["KUBERNETES_EXEC_INFO"] = json.dumps(request)
-        program = str(Path(self.path).parent / name if "/" in (name := plugin["command"]) else name)
+        command = plugin["command"]
+        program = str(Path(self.path).parent / command) if "/" in command else str(command)
         inside = [programs.find("chroot") or "chroot", str(self.machine.view)] if self.machine.name else []
         result = programs.run(
             *inside, program, *map(str, plugin.get("args") or []), seconds=30, env=variables
@@ -117,9 +122,10 @@ class Kubeconfig:
             status = json.loads(result.output if result.ok else "")["status"]
             expiry = status.get("expirationTimestamp")
             expires = datetime.fromisoformat(expiry).timestamp() if expiry else float("inf")
-            user = {"token": status.get("token")} | {
-                f"client-{part.lower()}-data": base64.b64encode(status.get(f"client{part}Data", "").encode())
-                for part in ("Certificate", "Key")
+            user = {
+                "token": status.get("token"),
+                "client-certificate-data": base64.b64encode(status.get("clientCertificateData", "").encode()),
+                "client-key-data": base64.b64encode(status.get("clientKeyData", "").encode()),
             }
         except _MISSHAPEN:
             raise Unreachable(f"the exec plugin {program} of {self.path} gave no credential") from None
@@ -127,3 +133,14 @@ class Kubeconfig:
             _issued.pop(stale, None)
         _issued[self] = plugin, expires, user
         return user
+
+    def _exec_request(
+        self, plugin: dict[str, Any], cluster: dict[str, Any], stack: ExitStack
+    ) -> dict[str, Any]:
+        """The ExecCredential that tells an exec plugin what is asked of it."""
+        spec: dict[str, Any] = {"interactive": False}
+        if plugin.get("provideClusterInfo"):
+            authority = Path(self._file(cluster, "certificate-authority", stack) or os.devnull).read_bytes()
+            encoded = base64.b64encode(authority).decode()
+            spec["cluster"] = {"server": cluster["server"], "certificate-authority-data": encoded}
+        return {"apiVersion": plugin["apiVersion"], "kind": "ExecCredential", "spec": spec}

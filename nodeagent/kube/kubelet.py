@@ -3,7 +3,7 @@
 import base64
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from nodeagent.system import files
 from nodeagent.system.units.machines import HOST, Machine
 
 UNIT = "kubelet.service"
-UNITS = standard.UNITS  # That one, and those of the distributions that bring their own kubelet.
+UNITS = standard.UNITS  # kubelet.service, and the units of the distributions that bring their own kubelet.
 # kubelet and the device plugin both hard-code this directory, whatever --root-dir says.
 DEVICE_PLUGINS = "/var/lib/kubelet/device-plugins"
 REGISTRY = "/var/lib/kubelet/plugins_registry"
@@ -29,15 +29,34 @@ _RESOURCE = b"nvidia.com/"
 DRA_DRIVER_NAME = "gpu.nvidia.com"
 _DAMAGED = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
+# Field numbers in kubelet's pod resources API.
+_ALLOCATABLE_DEVICES = 1  # AllocatableResourcesResponse.devices
+_RESOURCE_NAME = 1  # ContainerDevices.resource_name
+_DEVICE_IDS = 2  # ContainerDevices.device_ids
+_PODS = 1  # ListPodResourcesResponse.pod_resources
+_POD_NAME = 1  # PodResources.name
+_POD_NAMESPACE = 2  # PodResources.namespace
+_POD_DEVICES = (3, 2)  # PodResources.containers.devices
+_POD_CLAIM_DRIVERS = (3, 5, 4, 2)  # PodResources.containers.dynamic_resources.claim_resources.driver_name
+
+
+def _uuid(device_id: str) -> str:
+    """The device behind an id. A time-slice, UUID::N, counts as the device that it shares."""
+    return device_id.partition("::")[0]
+
+
+def _nvidia_ids(entries: Iterable[bytes]) -> Iterator[tuple[str, str]]:
+    """The resource name and the id of each NVIDIA device in these ContainerDevices messages."""
+    for entry in entries:
+        resource = grpc.text(entry, _RESOURCE_NAME)
+        if resource.encode().startswith(_RESOURCE):
+            for device_id in grpc.fields(entry, _DEVICE_IDS):
+                yield resource, device_id.decode(errors="replace")
+
 
 def _devices(entries: list[bytes]) -> set[str]:
-    """NVIDIA's among a plugin's devices, by UUID. A time-slice counts as the device that it shares."""
-    return {
-        name.partition(b"::")[0].decode(errors="replace")
-        for entry in entries
-        if next(grpc.fields(entry, 1), b"").startswith(_RESOURCE)
-        for name in grpc.fields(entry, 2)
-    }
+    """The UUIDs of the NVIDIA devices in these ContainerDevices messages."""
+    return {_uuid(device_id) for _resource, device_id in _nvidia_ids(entries)}
 
 
 @dataclass(frozen=True)
@@ -54,12 +73,12 @@ class Kubelet:
         return self.machine.unit(self.startup.unit)
 
     def runtime(self) -> cri.Runtime | None:
-        """The container runtime that it uses, if that answers."""
+        """The container runtime that kubelet uses, if that answers."""
         return cri.ask(self.startup.socket, self.machine)
 
     @property
     def root(self) -> Path:
-        """As its machine sees it."""
+        """kubelet's root directory, as its machine sees it."""
         return Path(self.startup.flag("--root-dir") or "/var/lib/kubelet")
 
     @property
@@ -84,12 +103,12 @@ class Kubelet:
         return (named or own or os.uname().nodename).strip().lower()
 
     def dra_sockets(self, driver: str) -> tuple[Path, Path]:
-        """The one that kubelet finds the plugin by, and the one that it then calls."""
+        """A DRA plugin's two sockets: the one that kubelet finds it by, and the one that kubelet calls."""
         root = self.machine.file(self.root)
         return root / "plugins_registry" / f"{driver}-reg.sock", root / "plugins" / driver / "dra.sock"
 
     def nvidia_sockets(self) -> list[Path]:
-        """Those of device plugins: one for each resource."""
+        """The sockets of NVIDIA's device plugins: one for each resource."""
         names = files.listing(self.device_plugins) or []
         return [self.device_plugins / name for name in names if name.lower().startswith("nvidia")]
 
@@ -102,39 +121,38 @@ class Kubelet:
         NVIDIA's plugins answer both calls from memory, with no lock and no log line, however busy they are.
         """
         if driver:
-            sockets, method = [self.dra_sockets(driver)[0]], "/pluginregistration.Registration/GetInfo"
+            registration, _ = self.dra_sockets(driver)
+            sockets = [registration]
+            method = "/pluginregistration.Registration/GetInfo"
         else:
-            sockets, method = self.nvidia_sockets(), "/v1beta1.DevicePlugin/GetDevicePluginOptions"
-        return next(
-            (each for each in sockets if each.exists() and grpc.is_silent(each, method, seconds)), None
-        )
+            sockets = self.nvidia_sockets()
+            method = "/v1beta1.DevicePlugin/GetDevicePluginOptions"
+        for socket in sockets:
+            if socket.exists() and grpc.is_silent(socket, method, seconds):
+                return socket
+        return None
 
     def allocatable(self) -> set[str]:
-        """What a device plugin offers now. The checkpoint would list a dead plugin's too."""
+        """The UUIDs that a device plugin offers now. The checkpoint would list a dead plugin's too."""
         with self._asked("GetAllocatableResources") as answer:
-            return _devices(list(grpc.fields(answer, 1)))
+            return _devices(list(grpc.fields(answer, _ALLOCATABLE_DEVICES)))
 
     def sample_grant(self, leave_out: Collection[str] = ()) -> tuple[str, Grant] | None:
         """One device on offer, by UUID, and what the device plugin would give a container for it."""
         with self._asked("GetAllocatableResources") as answer:
-            offered = [
-                (grpc.text(entry, 1), name.decode(errors="replace"))
-                for entry in grpc.fields(answer, 1)
-                if grpc.text(entry, 1).encode().startswith(_RESOURCE)
-                for name in grpc.fields(entry, 2)
-            ]
-        offered = [each for each in offered if each[1].partition("::")[0] not in leave_out]
+            listed = list(_nvidia_ids(grpc.fields(answer, _ALLOCATABLE_DEVICES)))
+        offered = [(resource, device) for resource, device in listed if _uuid(device) not in leave_out]
         if not offered:
             return None
         resource, device = min(offered)
         socket = self.device_plugins / f"nvidia-{resource.partition('/')[2]}.sock"
         try:
-            return device.partition("::")[0], grants.from_plugin(socket, device)
+            return _uuid(device), grants.from_plugin(socket, device)
         except grpc.CallFailed as error:
             raise Failure(Cause.DEVICE_PLUGIN_FAILED, f"it would grant no GPU: {error}") from None
 
     def pods_granted_by_variable(self) -> list[str]:
-        """Those whose containers need NVIDIA's runtime as the default, should they start again."""
+        """The pods whose containers need NVIDIA's runtime as the default, should they start again."""
         granted = set()
         with suppress(*_DAMAGED):
             for pod, entry in self._checkpoint_entries():
@@ -145,24 +163,34 @@ class Kubelet:
     def pods_with_gpus(
         self, *, devices: bool | set[str] = True, claims: str | None = DRA_DRIVER_NAME
     ) -> list[str]:
-        """Those that got any or one of `devices` from a device plugin, or a claim from that DRA driver."""
+        """The pods, as NAMESPACE/NAME, that have a GPU from a device plugin or a DRA claim.
 
+        `devices` says which of a device plugin's devices count: all, none, or those with these UUIDs.
+        `claims` is the DRA driver whose claims count, or None if no claim does.
+        """
         recorded = self._recorded_grants()
 
-        def holds(pod: bytes) -> bool:
-            granted = _devices(list(grpc.fields(pod, 3, 2)))
-            granted |= recorded.get(f"{grpc.text(pod, 2)}_{grpc.text(pod, 1)}", set())
-            if granted & devices if isinstance(devices, set) else granted and devices:
-                return True
-            return claims is not None and claims.encode() in grpc.fields(pod, 3, 5, 4, 2)
+        def has_device(pod: bytes) -> bool:
+            granted = _devices(list(grpc.fields(pod, *_POD_DEVICES)))
+            granted |= recorded.get(f"{grpc.text(pod, _POD_NAMESPACE)}_{grpc.text(pod, _POD_NAME)}", set())
+            if isinstance(devices, set):
+                return bool(granted & devices)
+            return bool(granted) and devices
+
+        def has_claim(pod: bytes) -> bool:
+            return claims is not None and claims.encode() in grpc.fields(pod, *_POD_CLAIM_DRIVERS)
 
         with self._asked("List") as answer:
-            pods = filter(holds, grpc.fields(answer, 1))
-            names = [f"{grpc.text(pod, 2)}/{grpc.text(pod, 1)}" for pod in pods]
-        unseen = (
-            not names and claims == DRA_DRIVER_NAME and self.has_prepared_claims() and self._hides_claims()
-        )
-        return ["(one that this kubelet does not name)"] if unseen else names
+            names = [
+                f"{grpc.text(pod, _POD_NAMESPACE)}/{grpc.text(pod, _POD_NAME)}"
+                for pod in grpc.fields(answer, _PODS)
+                if has_device(pod) or has_claim(pod)
+            ]
+        if names:
+            return names
+        if claims == DRA_DRIVER_NAME and self.has_prepared_claims() and self._hides_claims():
+            return ["(one that this kubelet does not name)"]
+        return []
 
     def _checkpoint_entries(self) -> Iterator[tuple[str, Any]]:
         """NVIDIA's grants, each with its pod as NAMESPACE_NAME. The checkpoint knows pods by their UID."""
@@ -178,16 +206,19 @@ class Kubelet:
         with suppress(*_DAMAGED):
             for pod, entry in self._checkpoint_entries():
                 ids = (each for of_numa_node in entry["DeviceIDs"].values() for each in of_numa_node)
-                recorded.setdefault(pod, set()).update(name.partition("::")[0] for name in ids)
+                recorded.setdefault(pod, set()).update(map(_uuid, ids))
         return recorded
 
     def _hides_claims(self) -> bool:
-        """Before 1.34 it lists them only behind a feature gate."""
+        """Whether kubelet is older than 1.34, and so lists a pod's claims only behind a feature gate."""
         version = self.startup.version
         return version is not None and version < (1, 34)
 
     def has_prepared_claims(self) -> bool:
-        """In this boot. After a reboot kubelet lists pods with their old claims, which nothing is using."""
+        """Whether the DRA driver has prepared a claim in this boot.
+
+        After a reboot kubelet lists pods with their old claims, which nothing is using.
+        """
         return any((self.machine.view / "run/cdi").glob(f"k8s.{DRA_DRIVER_NAME}-claim*"))
 
     def reported_all_unhealthy(self) -> bool:
@@ -202,7 +233,7 @@ class Kubelet:
 
     @contextmanager
     def _asked(self, method: str) -> Iterator[bytes]:
-        """A damaged answer shows only as it is read."""
+        """Call the pod resources API. Read the answer inside the block, because damage shows only then."""
         try:
             yield grpc.call(self._pod_resources, f"{_LISTER}/{method}")
         except grpc.CallFailed as error:
@@ -210,7 +241,10 @@ class Kubelet:
 
 
 def find() -> Kubelet | None:
-    """kubelet tells systemd that it is ready before this socket exists."""
+    """The kubelet that is running, found by its socket for device plugins.
+
+    kubelet tells systemd that it is ready before this socket exists.
+    """
     for machine in (*flex.running(), HOST):
         if (pid := grpc.listener(machine.file(f"{DEVICE_PLUGINS}/kubelet.sock"))) is not None:
             return Kubelet(pid, machine)
@@ -223,7 +257,7 @@ def places() -> tuple[Machine, ...]:
 
 
 def startup() -> Startup | None:
-    """Of the kubelet that runs, or else of the one that is installed."""
+    """How the running kubelet was started, or else how the installed one would be."""
     running = find()
     return running.startup if running else kubelet_startup.of_installed_unit()
 
@@ -234,6 +268,7 @@ def unit_name() -> str:
 
 
 def require() -> Kubelet:
+    """The kubelet that is running. Raises a transient Failure if there is none."""
     if found := find():
         return found
     raise Failure(Cause.KUBELET_DOWN, "kubelet's socket does not accept connections", transient=True)

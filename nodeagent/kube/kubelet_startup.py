@@ -22,7 +22,7 @@ class Startup:
     distribution: Distribution
     unit: str  # Without the name of its machine.
     flags: list[str]
-    program: str | None  # kubelet's own. None where it is built into another, or is behind a script.
+    program: str | None  # kubelet's binary. None where it is built into another, or is behind a script.
     machine: Machine = HOST
 
     def flag(self, name: str) -> str | None:
@@ -31,7 +31,9 @@ class Startup:
     @cached_property
     def _settings(self) -> dict[Any, Any]:
         """The KubeletConfiguration, with the drop-ins of --config-dir laid over it."""
-        paths = [self.machine.seen(main)] if (main := self.flag("--config")) else []
+        paths = []
+        if main := self.flag("--config"):
+            paths.append(self.machine.seen(main))
         if directory := self.flag("--config-dir"):
             paths += sorted(self.machine.seen(directory).rglob("*.conf"))
         return {key: value for path in paths for key, value in standard.yaml_mapping(path).items()}
@@ -68,26 +70,34 @@ class Startup:
 
 @lru_cache(maxsize=2)
 def _version(program: str, _changed: int) -> tuple[int, int] | None:
+    """Ask the program for its version. `_changed` is only part of the cache's key."""
     found = re.search(r"\bv1\.([0-9]{1,3})\.", programs.run(program, "--version", seconds=10).output)
     return (1, int(found[1])) if found else None
 
 
+def _service_or_default(unit: str | None, distribution: Distribution) -> str:
+    if unit and unit.endswith(".service"):
+        return unit
+    return distribution.units[0]
+
+
 @lru_cache(maxsize=2)
 def of_process(pid: int, machine: Machine) -> Startup:
-    """Kept, because kubelet reads its files only as it starts."""
-    unit, name = processes.unit_of(pid), processes.name(pid)
+    """How the kubelet with that pid was started. Cached, because kubelet reads its files only at start."""
+    unit = processes.unit_of(pid)
+    name = processes.name(pid)
     for distribution in standard.ALL:
         # The process of k3s or MicroK8s does not show kubelet's flags.
         if name in distribution.programs:
-            unit = unit if unit and unit.endswith(".service") else distribution.units[0]
+            unit = _service_or_default(unit, distribution)
             return Startup(distribution, unit, distribution.kubelet_flags(unit_commands.of(unit)), None)
     distribution = next((each for each in standard.ALL if unit in each.units), STANDARD)
-    unit = unit if unit and unit.endswith(".service") else distribution.units[0]
+    unit = _service_or_default(unit, distribution)
     return Startup(distribution, unit, processes.words(pid)[1:], f"/proc/{pid}/exe", machine)
 
 
 def of_installed_unit() -> Startup | None:
-    """For a kubelet that does not run yet. Of several, the one that is starting or enabled."""
+    """How a kubelet that does not run yet would start. Of several, the one that is starting or enabled."""
     installed = [
         (distribution, name)
         for distribution in standard.ALL
@@ -96,9 +106,12 @@ def of_installed_unit() -> Startup | None:
     ]
     if not installed:
         return None
-    distribution, unit = max(
-        installed, key=lambda each: (systemd.unit(each[1]).running, systemd.is_enabled(each[1]))
-    )
+
+    def preference(candidate: tuple[Distribution, str]) -> tuple[bool, bool]:
+        _, name = candidate
+        return systemd.unit(name).running, systemd.is_enabled(name)
+
+    distribution, unit = max(installed, key=preference)
     command = unit_commands.of(unit)
     first = command.words[0] if command.words else ""
     program = programs.find(first) if Path(first).name == "kubelet" else None

@@ -40,7 +40,7 @@ class Plugin:
 
     @property
     def taken(self) -> dict[str, Path]:
-        """Its files in the image, and where the agent keeps them."""
+        """Where the agent keeps each of the plugin's files, by the file's path in the image."""
         found = {f"/usr/bin/{self.program}": paths.PROGRAMS / self.program}
         return found | {f"/templates/{name}": TEMPLATES / name for name in self.templates}
 
@@ -58,11 +58,12 @@ ALLOCATORS = (DEVICE_PLUGIN, DRA_DRIVER)
 
 
 def is_ours(running: Kubelet, plugin: Plugin) -> bool:
-    """The agent's drop-in is the sign that it, and not the site, runs the unit."""
+    """Whether the agent, and not the site, runs the plugin's unit. The agent's drop-in is the sign."""
     return systemd.drop_in(running.machine.unit(plugin.unit)).exists()
 
 
 def is_up(running: Kubelet, plugin: Plugin) -> bool:
+    """Whether the plugin's unit has been started and not stopped. A unit that crashed counts."""
     unit = systemd.unit(running.machine.unit(plugin.unit))
     return unit.running or unit.crashed
 

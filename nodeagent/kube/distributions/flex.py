@@ -40,12 +40,18 @@ def has_start_hooks(machine: Machine) -> bool:
 
 
 def has_toolkit(machine: Machine) -> bool:
-    """Flex Node takes its image with the toolkit only if the host has a GPU's device node at the time."""
+    """Whether the machine has NVIDIA's container toolkit.
+
+    Flex Node takes its image with the toolkit only if the host has a GPU's device node at the time.
+    """
     return machine.file("/usr/bin/nvidia-ctk").exists()
 
 
 def misfit(machine: Machine, why: str, severity: Severity = "error") -> Failure:
-    """Error 246, under the name whose remedy works for this machine: a restart, or a rebuild."""
+    """The failure of a machine that does not fit the host (error 246).
+
+    Its cause is the one whose remedy works for this machine: a restart, or a rebuild.
+    """
     if has_start_hooks(machine) and has_toolkit(machine):
         return Failure(Cause.MACHINE_NEEDS_RESTART, why, severity=severity)
     return Failure(Cause.MACHINE_OUTDATED, why, severity=severity)

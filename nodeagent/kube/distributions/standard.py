@@ -16,7 +16,7 @@ _MICROK8S = {"SNAP_DATA": "/var/snap/microk8s/current", "SNAP_COMMON": "/var/sna
 class Distribution:
     name: str
     units: tuple[str, ...]
-    kubelet_flags: Callable[[Command], list[str]]  # Those that the unit's command gives kubelet.
+    kubelet_flags: Callable[[Command], list[str]]  # The flags that the unit's command gives kubelet.
     runtime_settings: str  # Where its owner configures containerd.
     programs: tuple[str, ...] = ()  # The names of its process, where that has kubelet built in.
 
@@ -36,18 +36,20 @@ def yaml_mapping(path: Path) -> dict[Any, Any]:
 
 def _rancher_options(product: str, command: Command) -> list[str]:
     """The options of k3s or RKE2 as flags, weakest first: its variables, its files, its command line."""
-    variables, prefix = command.environment, product.upper()
-    options = [
-        f"--{key}={value}"
-        for key, name in (("node-name", "NODE_NAME"), ("data-dir", "DATA_DIR"))
-        if (value := variables.get(f"{prefix}_{name}"))
-    ]
+    variables = command.environment
+    prefix = product.upper()
+    options = []
+    if node_name := variables.get(f"{prefix}_NODE_NAME"):
+        options.append(f"--node-name={node_name}")
+    if data_directory := variables.get(f"{prefix}_DATA_DIR"):
+        options.append(f"--data-dir={data_directory}")
     named = variables.get(f"{prefix}_CONFIG_FILE") or processes.flag_in(command.words, "--config", "-c")
     main = Path(named or f"/etc/rancher/{product}/config.yaml")
     drop_ins = [name for name in files.listing(f"{main}.d") or [] if name.endswith((".yaml", ".yml"))]
     for path in (main, *(Path(f"{main}.d", name) for name in drop_ins)):
         for key, value in yaml_mapping(path).items():
-            for item in value if isinstance(value, list) else [value]:
+            items = value if isinstance(value, list) else [value]
+            for item in items:
                 options.append(f"--{str(key).removesuffix('+')}={item}")
     return options + command.words[1:]
 
@@ -69,9 +71,10 @@ def _rancher_flags(product: str, command: Command) -> list[str]:
 
 def _microk8s_flags(_command: Command) -> list[str]:
     lines = (files.read(f"{_MICROK8S['SNAP_DATA']}/args/kubelet") or "").splitlines()
-    words = [
-        word for line in lines if not line.lstrip().startswith("#") for word in unit_commands.split(line)
-    ]
+    words = []
+    for line in lines:
+        if not line.lstrip().startswith("#"):
+            words += unit_commands.split(line)
     defaults = ["--container-runtime-endpoint=${SNAP_COMMON}/run/containerd.sock"]
     return unit_commands.expand(defaults + words, _MICROK8S)
 

@@ -45,7 +45,8 @@ def _manifest(digest: str) -> _Manifest:
 
 
 def _layers(digest: str) -> list[oci.Descriptor]:
-    manifest, machine = _manifest(digest), os.uname().machine
+    manifest = _manifest(digest)
+    machine = os.uname().machine
     for entry in manifest.manifests:
         if entry.platform.get("architecture") == ARCHITECTURES.get(machine, machine):
             return _manifest(entry.digest).layers

@@ -18,19 +18,23 @@ _OTHER_RUNTIMES = ("crio.service", "cri-docker.service")
 
 
 def _program() -> str | None:
-    """The one that the unit runs, which need not be the first on the PATH."""
+    """The containerd binary that the unit runs, which need not be the first on the PATH."""
     words = unit_commands.of(UNIT).words
-    return programs.find(next((word for word in words[:2] if Path(word).name == "containerd"), "containerd"))
+    for word in words[:2]:  # The first may be a wrapper, such as env.
+        if Path(word).name == "containerd":
+            return programs.find(word)
+    return programs.find("containerd")
 
 
 def version() -> str | None:
-    """None where containerd is not installed."""
+    """The installed containerd's version, or None where it is not installed."""
     program = _program()
     return _version(program, os.stat(program).st_ctime_ns) if program else None
 
 
 @lru_cache(maxsize=1)
 def _version(program: str, _changed: int) -> str:
+    """Ask the program for its version. `_changed` is only part of the cache's key."""
     result = programs.run(program, "--version")
     if match := re.search(r"\sv?([0-9]+\.[0-9]+\.[0-9]+)", result.output):
         return match[1]
@@ -38,7 +42,7 @@ def _version(program: str, _changed: int) -> str:
 
 
 def configuration() -> Configuration:
-    """From the file that the unit names, as the installed release reads it."""
+    """containerd's configuration, from the file that the unit names, as the installed release reads it."""
     named = processes.flag_in(unit_commands.of(UNIT).words, "--config", "-c") or "/etc/containerd/config.toml"
     if not os.path.isabs(named):
         raise Failure(
@@ -51,11 +55,13 @@ def configuration_variable() -> str | None:
     """The variable that names the file, as CONTAINERD_CONFIG does on Azure Container Linux and Flatcar."""
     written = processes.flag_in(unit_commands.of(UNIT).written, "--config", "-c") or ""
     found = re.fullmatch(r"\$\{(\w+)\}|\$(\w+)", written)
-    return found[1] or found[2] if found else None
+    if not found:
+        return None
+    return found[1] or found[2]
 
 
 def search_path() -> str:
-    """Where it looks for runc, before the standard directories."""
+    """The PATH on which containerd looks for runc, before the standard directories."""
     return unit_commands.of(UNIT).environment.get("PATH", "")
 
 
@@ -73,7 +79,8 @@ def why_not_kubelets(startup: Startup | None) -> str | None:
         return f"kubelet runs in {startup.machine.name}"
     elsewhere = f"kubelet's runtime is on {startup.socket}"
     # PID 1 listens on behalf of a unit that its socket starts.
-    if (listener := grpc.listener(startup.socket) or 0) > 1:
+    listener = grpc.listener(startup.socket) or 0
+    if listener > 1:
         return None if processes.unit_of(listener) == UNIT else elsewhere
     if not startup.named_socket and any(systemd.unit(other).exists for other in _OTHER_RUNTIMES):
         return "kubelet has yet to name one of this host's runtimes"
@@ -91,7 +98,7 @@ def started_after(configuration: Configuration) -> bool:
 
 
 def why_no_restart(has_pods: bool) -> str | None:
-    """What a restart would harm."""
+    """What a restart of containerd would harm. None if a restart is safe."""
     if not systemd.unit(UNIT).active:
         return None
     if others := systemd.stopped_with(UNIT):
@@ -105,7 +112,8 @@ def objection(configuration: Configuration) -> str | None:
     """Why containerd, or its CRI plugin, would refuse its files."""
     main = configuration.files[0].path
     flags = ["--config", str(main)] if main.exists() else []
-    if not (result := programs.run(_program() or "containerd", *flags, "config", "dump")).ok:
+    result = programs.run(_program() or "containerd", *flags, "config", "dump")
+    if not result.ok:
         return programs.last_lines(result.why, 1)
     why = configuration.why_cri_would_not_load()
     return f"{main}: {why}" if why else None

@@ -24,6 +24,7 @@ class Futile(Failure):
 
 
 def refuse_broken_files() -> None:
+    """Raise Failure if containerd refuses its files. An open edit of the agent's is undone first."""
     if why := containerd.objection(containerd.configuration()):
         fate = "which are put back" if containerd_edits.undo() else "so they are left alone"
         raise Failure(Cause.CONTAINERD_FAILED, f"containerd refuses its files, {fate}: {why}")
@@ -40,6 +41,7 @@ def has_unapplied_edit(configuration: Configuration) -> bool:
 
 
 def edit(file: File, text: str) -> None:
+    """Write the file's new text. If containerd refuses it, put the old text back and raise Futile."""
     containerd_edits.refuse_if_fixed(file, containerd.configuration().files[0].path)
     containerd_edits.write(file, text)
     if why := containerd.objection(containerd.configuration()):
@@ -51,12 +53,14 @@ def edit(file: File, text: str) -> None:
 
 
 def restart_refusal() -> Failure | None:
+    """The failure to report instead of restarting containerd, where a restart would do harm."""
     if harm := containerd.why_no_restart(has_pods=bool(kubelet.find())):
         return Failure(Cause.RESTART_OWED, f"its files are ready, but {harm}")
     return None
 
 
 def restart(socket: str) -> cri.Runtime:
+    """Restart containerd, and wait until its CRI plugin answers on the socket."""
     systemd.reset_start_limit(UNIT)  # The tries with a bad file may have used it up.
     systemd.start(UNIT, Cause.CONTAINERD_FAILED, restart=True)
     deadline = time.monotonic() + CRI_SECONDS
@@ -87,7 +91,7 @@ def put_in_force(socket: str, holds: Callable[[Runtimes], bool]) -> None:
     An edit stays open while there is no running containerd, or no image, to try it with.
     """
     runtime = cri.ask(socket)
-    # One that is down is started only if an interrupted restart of the agent's left it so.
+    # A containerd that is down is started only if an interrupted restart of the agent's left it so.
     needs_restart = not _holds_in(runtime, holds) and (
         state.is_unfinished(UNIT) or systemd.unit(UNIT).running
     )
@@ -116,6 +120,7 @@ def put_in_force(socket: str, holds: Callable[[Runtimes], bool]) -> None:
 
 
 def _go_back(socket: str, failure: Failure) -> None:
+    """Undo the open edit after `failure`, and restart containerd if that is safe. Always raises."""
     harm = containerd.why_no_restart(has_pods=bool(kubelet.find()))
     if not harm:
         state.mark_unfinished(UNIT)
@@ -130,4 +135,6 @@ def _go_back(socket: str, failure: Failure) -> None:
     containerd_edits.close()
     why = f"{failure.message}; it runs again with its old configuration"
     # A containerd that did not start may have had a passing cause, so that edit gets another try.
-    raise Futile(failure.cause, why) if isinstance(failure, Futile) else Failure(failure.cause, why)
+    if not isinstance(failure, Futile):
+        raise Failure(failure.cause, why)
+    raise Futile(failure.cause, why)

@@ -18,7 +18,10 @@ from nodeagent.model.errors import Cause, Failure
 _RUNC = "io.containerd.runc.v2"
 _RUNC_SHIMS = re.compile(r"io\.containerd\.(runc\.v[12]|runtime\.v1\.linux)|/.*/containerd-shim-runc-v[12]")
 _SERVER = "io.containerd.server.v1.grpc"
-_V1, _V2, _V3 = "cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"
+# The name of the CRI plugin's table in each version of the file format.
+_V1 = "cri"
+_V2 = "io.containerd.grpc.v1.cri"
+_V3 = "io.containerd.cri.v1.runtime"
 
 
 class _Runtime(TypedDict, total=False):
@@ -81,17 +84,17 @@ class Runtimes:
         cdi: bool,
         cdi_directories: Sequence[str] = (),
     ) -> "Runtimes":
-        """`entries` has the type and the options of each runtime."""
-        binaries, options = {}, {}
+        """Build from `entries`, which has the type and the options of each runtime by its name."""
+        binaries = {}
+        options = {}
         for name, (kind, given) in entries.items():
             if kind and not _RUNC_SHIMS.fullmatch(str(kind)):
                 binaries[name] = str(kind)
                 continue
-            options[name] = {key: value for key, value in (given or {}).items() if value}
+            settings = {key: value for key, value in (given or {}).items() if value}
             # The oldest shim calls the program Runtime.
-            binaries[name] = str(
-                options[name].pop("BinaryName", None) or options[name].pop("Runtime", "runc")
-            )
+            binaries[name] = str(settings.pop("BinaryName", None) or settings.pop("Runtime", "runc"))
+            options[name] = settings
         return cls(default, binaries, cdi, options, tuple(map(str, cdi_directories)))
 
     def program(self, name: str) -> str:
@@ -101,7 +104,7 @@ class Runtimes:
         return os.path.basename(self.program(name)).startswith("nvidia-container-runtime")
 
     def shares_the_kernel(self, name: str) -> bool:
-        """Whether it starts ordinary containers, unlike Kata or gVisor."""
+        """Whether the runtime starts ordinary containers, unlike Kata or gVisor."""
         return name in self.options or name not in self.binaries
 
     @property
@@ -126,16 +129,18 @@ class File:
 
 
 def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    both = {
-        key for key, value in above.items() if isinstance(value, dict) and isinstance(below.get(key), dict)
-    }
-    return below | above | {key: _merged(below[key], above[key]) for key in both}
+    merged = below | above
+    for key, value in above.items():
+        if isinstance(value, dict) and isinstance(below.get(key), dict):
+            merged[key] = _merged(below[key], value)
+    return merged
 
 
 def _parse(path: Path, fallback: str | None = None) -> File:
     try:
         text = fallback if fallback and not path.exists() else path.read_bytes().decode()
-        msgspec.convert(data := tomllib.loads(text), _Shape)
+        data = tomllib.loads(text)
+        msgspec.convert(data, _Shape)
         # A key of a thousand dotted parts is to overflow the stack here, and not in the middle of an edit.
         return File(path, text, copy.deepcopy(data))
     except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -153,10 +158,11 @@ class Configuration:
         self.files = [_parse(main, "version = 2\n")]
         self._version = self.files[0].data.get("version", 1)
         # `containerd config default` prints an import of conf.d, but only one that is written is followed.
-        for file in self.files:
+        for file in self.files:  # The list grows, so that imports of imports are followed too.
             for pattern in file.data.get("imports", []):
                 pattern = os.path.normpath(file.path.parent / pattern)
-                for path in map(Path, sorted(glob.glob(pattern)) if "*" in pattern else [pattern]):
+                names = sorted(glob.glob(pattern)) if "*" in pattern else [pattern]
+                for path in map(Path, names):
                     if all(path != seen.path for seen in self.files):
                         self.files.append(_parse(path))
 
@@ -186,14 +192,19 @@ class Configuration:
         return [name for name in names if name in file.data.get("plugins", {})]
 
     def _cri(self) -> dict[str, Any]:
+        """The CRI settings that all the files add up to."""
         cri: dict[str, Any] = {}
         for file in self.files:
             own: dict[str, Any] = {}
             for table in (file.data["plugins"][name] for name in self._tables(file)):
                 # containerd 2 moves the old table into the new one without looking inside `runtimes`.
-                own = own | table | {"containerd": own.get("containerd", {}) | table.get("containerd", {})}
-            # The imports trap: before 2.0 a later file's table replaces the whole of an earlier one.
-            cri = _merged(cri, own) if self._modern else own or cri
+                section = own.get("containerd", {}) | table.get("containerd", {})
+                own = own | table | {"containerd": section}
+            if self._modern:
+                cri = _merged(cri, own)
+            elif own:
+                # The imports trap: before 2.0 a later file's table replaces the whole of an earlier one.
+                cri = own
         return cri
 
     def runtimes(self) -> Runtimes:
@@ -212,8 +223,10 @@ class Configuration:
 
     def why_cri_would_not_load(self) -> str | None:
         """Settings that `containerd config dump` accepts, and on which the CRI plugin then gives up."""
-        cri, runtimes = self._cri(), self.runtimes()
-        section, registry = cri.get("containerd", {}), cri.get("registry")
+        cri = self._cri()
+        runtimes = self.runtimes()
+        section = cri.get("containerd", {})
+        registry = cri.get("registry")
         if runtimes.default != "runc" and runtimes.default not in runtimes.binaries:
             return f"default_runtime_name is {runtimes.default}, and there is no such runtime"
         if self._modern:
@@ -238,10 +251,23 @@ class Configuration:
         version = target.data.get("version", self._version)
         if version < 2 and self._loses_version_1:
             return _as_version_2(target), _V2
-        return target, (self._tables(target) or [_V3 if version >= 3 else _V2 if version == 2 else _V1])[-1]
+        if tables := self._tables(target):
+            return target, tables[-1]
+        if version >= 3:
+            return target, _V3
+        if version == 2:
+            return target, _V2
+        return target, _V1
+
+    def _table_with_runtimes(self, file: File) -> str | None:
+        """The strongest of the file's CRI tables that defines runtimes."""
+        for table in reversed(self._tables(file)):
+            if "runtimes" in file.data["plugins"][table].get("containerd", {}):
+                return table
+        return None
 
     def with_default(self, name: str) -> tuple[File, str]:
-        """The file to change and its new text."""
+        """The file to change and its new text, with `name` as the default runtime."""
         target, table = self._target()
         return target, _edited(target, {"plugins": {table: {"containerd": {"default_runtime_name": name}}}})
 
@@ -264,12 +290,8 @@ class Configuration:
         if as_default and now.default_is_runc:
             changes = _merged(changes, {table: {"containerd": {"default_runtime_name": name}}})
         if runtimes:
-            homes = [
-                t
-                for t in self._tables(target)
-                if "runtimes" in target.data["plugins"][t].get("containerd", {})
-            ]
-            changes = _merged(changes, {(homes or [table])[-1]: {"containerd": {"runtimes": runtimes}}})
+            home = self._table_with_runtimes(target) or table
+            changes = _merged(changes, {home: {"containerd": {"runtimes": runtimes}}})
         return target, _edited(target, {"plugins": changes})
 
 
@@ -282,7 +304,7 @@ def _as_version_2(file: File) -> File:
 
 
 def _edited(file: File, changes: dict[str, Any]) -> str:
-    """Keeps the comments and the layout, and proves that nothing else has changed."""
+    """The file's text with `changes`. Keeps comments and layout, and proves that nothing else changed."""
     import tomlkit
 
     def inline(value: Any) -> Any:
@@ -302,8 +324,10 @@ def _edited(file: File, changes: dict[str, Any]) -> str:
     # Below a dotted key, tomlkit puts a new [table] in the wrong place.
     for style in (copy.copy, inline):
         with suppress(ValueError, RecursionError, tomlkit.exceptions.TOMLKitError):
-            update(document := tomlkit.parse(file.text), changes, style)
-            if tomllib.loads(text := tomlkit.dumps(document)) == _merged(file.data, changes):
+            document = tomlkit.parse(file.text)
+            update(document, changes, style)
+            text = tomlkit.dumps(document)
+            if tomllib.loads(text) == _merged(file.data, changes):
                 return text
     raise Failure(
         Cause.CONTAINERD_FAILED, f"{file.path} cannot be edited safely; add NVIDIA's runtime by hand"

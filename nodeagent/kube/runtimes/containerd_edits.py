@@ -38,7 +38,7 @@ def _save(record: Path, edit: _Edit) -> None:
     store.save(record, edit, 0o600)  # The file may hold registry passwords.
 
 
-def _standing(record: Path) -> _Edit | None:
+def _intact_edit(record: Path) -> _Edit | None:
     """The recorded edit, unless somebody has changed the file since."""
     edit = store.read(record, _Edit)
     if not edit:
@@ -47,6 +47,7 @@ def _standing(record: Path) -> _Edit | None:
 
 
 def is_open() -> bool:
+    """Whether an edit has yet to prove itself in a running containerd."""
     return paths.CONTAINERD_BACKUP.exists()
 
 
@@ -56,7 +57,10 @@ def is_read_only(file: File) -> bool:
 
 
 def refuse_if_fixed(file: File, main: Path) -> None:
-    """A read-only file is replaced by a copy, which works only if a variable names it."""
+    """Raise Failure if the file is read-only and no copy can take its place.
+
+    A copy works only for the main file, with no relative imports, where a variable names that file.
+    """
     if not is_read_only(file):
         return
     relative_imports = any(not os.path.isabs(each) for each in file.data.get("imports", []))
@@ -66,21 +70,27 @@ def refuse_if_fixed(file: File, main: Path) -> None:
 
 
 def write(file: File, text: str) -> None:
+    """Open an edit that gives the file this text. A read-only file is replaced by a copy."""
     if is_read_only(file):
-        undo()  # A copy that an interrupted try has left.
-        copy = next((path for path in _COPIES if not path.exists()), _COPIES[-1])
-        _record_and_write(copy, text, file.path)
-        variable = containerd.configuration_variable()
-        drop_in = _DROP_IN.format(original=repr(str(file.path)), variable=variable, copy=copy)
-        files.write(_DROP_IN_FILE, drop_in)
-        systemd.reload()
-        if containerd.configuration().files[0].path != copy:
-            undo()
-            close()
-            why = f"{file.path} is read-only, and another file of {containerd.UNIT} sets {variable}"
-            raise Failure(Cause.CONTAINERD_FAILED, f"{why}; point that at a copy in /etc")
+        _write_copy(file, text)
     else:
         _record_and_write(file.path, text, file.path)
+
+
+def _write_copy(file: File, text: str) -> None:
+    """Write the text to a file in /etc, and point containerd's unit at that file."""
+    undo()  # A copy that an interrupted try has left.
+    copy = next((path for path in _COPIES if not path.exists()), _COPIES[-1])
+    _record_and_write(copy, text, file.path)
+    variable = containerd.configuration_variable()
+    drop_in = _DROP_IN.format(original=repr(str(file.path)), variable=variable, copy=copy)
+    files.write(_DROP_IN_FILE, drop_in)
+    systemd.reload()
+    if containerd.configuration().files[0].path != copy:
+        undo()
+        close()
+        why = f"{file.path} is read-only, and another file of {containerd.UNIT} sets {variable}"
+        raise Failure(Cause.CONTAINERD_FAILED, f"{why}; point that at a copy in /etc")
 
 
 def _record_and_write(path: Path, text: str, model: Path) -> None:
@@ -91,8 +101,8 @@ def _record_and_write(path: Path, text: str, model: Path) -> None:
 
 
 def close() -> None:
-    """Keeps an edit that has stayed, with the file from before the first of them."""
-    if edit := _standing(paths.CONTAINERD_BACKUP):
+    """Close the open edit. If it is still in the file, record it with the text from before any edit."""
+    if edit := _intact_edit(paths.CONTAINERD_BACKUP):
         first = store.read(paths.CONTAINERD_ORIGINAL, _Edit)
         # The second case is this same edit, closed by an agent that was then killed.
         before = first.before if first and first.after in (edit.before, edit.after) else edit.before
@@ -101,8 +111,11 @@ def close() -> None:
 
 
 def undo(record: Path = paths.CONTAINERD_BACKUP) -> bool:
-    """Puts the old file back. The edit stays open."""
-    if not (edit := _standing(record)):
+    """Put the old file back, unless somebody has changed it since. Returns whether it did.
+
+    The edit stays open.
+    """
+    if not (edit := _intact_edit(record)):
         return False
     if edit.before is not None:
         files.write(Path(edit.path), edit.before, os.stat(edit.path).st_mode & 0o777)
@@ -116,9 +129,11 @@ def undo(record: Path = paths.CONTAINERD_BACKUP) -> bool:
 
 
 def stray_file() -> str | None:
-    """Release 0.1.0 took `${CONTAINERD_CONFIG}` for a path, and wrote a file of that name."""
-    edit = _standing(paths.CONTAINERD_ORIGINAL)
-    return edit.path if edit and edit.before is None and edit.path.startswith("$") else None
+    """The file that release 0.1.0 wrote when it took `${CONTAINERD_CONFIG}` for a path, if it is there."""
+    edit = _intact_edit(paths.CONTAINERD_ORIGINAL)
+    if edit and edit.before is None and edit.path.startswith("$"):
+        return edit.path
+    return None
 
 
 def remove_stray_file() -> None:
@@ -138,6 +153,10 @@ def replaced_default(current: str) -> str | None:
         return noted
     # Release 0.1.0 noted only the file's text.
     edit = store.read(paths.CONTAINERD_ORIGINAL, _Edit)
-    if edit and os.path.isabs(edit.path) and _default_in(edit.after) == current != _default_in(edit.before):
-        return _default_in(edit.before)
+    if not edit or not os.path.isabs(edit.path):
+        return None
+    before = _default_in(edit.before)
+    after = _default_in(edit.after)
+    if after == current and before != current:
+        return before
     return None
