@@ -14,6 +14,7 @@ _SPACE = re.compile(r"(?:[\s\ufeff\u200b\ufffd]+|(?://|#)[^\n]*|/\*.*?\*/)*+", r
 _STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 _NUMBER = re.compile(r"-?[0-9][0-9.]*(?:[eE][+-]?[0-9]+)?")
 _WORD = re.compile(r"(?:true|false|null)\b", re.IGNORECASE)
+_WRONG_QUOTES = ("'", "\u2018", "\u2019", "\u201c", "\u201d")
 
 
 class Number(str):
@@ -27,6 +28,7 @@ class Node:
 
 
 def refuse(place: str, why: str) -> NoReturn:
+    """Raise the Failure for an invalid configuration."""
     raise Failure(Cause.INVALID_CONFIGURATION, f"{place}: {why}")
 
 
@@ -66,13 +68,15 @@ class _Parser:
         return taken
 
     def peek(self) -> str:
+        """Skip spaces and comments, and return the next character. Empty at the end of the text."""
         self.take(_SPACE)
         return self.text[self.at : self.at + 1]
 
     def accept(self, character: str) -> bool:
-        found = self.peek() == character
-        self.at += found
-        return found
+        if self.peek() != character:
+            return False
+        self.at += 1
+        return True
 
     def place(self) -> str:
         self.peek()
@@ -82,12 +86,11 @@ class _Parser:
         found = self.peek()
         if self.text.startswith("/*", self.at):
             refuse(self.place(), "this comment is never closed")
-        hint = (
-            '; text goes in plain double quotes (")' if found and found in "'\u2018\u2019\u201c\u201d" else ""
-        )
-        refuse(
-            self.place(), f"expected {what}, found {repr(found) if found else 'the end of the file'}{hint}"
-        )
+        shown = repr(found) if found else "the end of the file"
+        why = f"expected {what}, found {shown}"
+        if found in _WRONG_QUOTES:
+            why += '; text goes in plain double quotes (")'
+        refuse(self.place(), why)
 
     def string(self) -> str:
         place = self.place()
@@ -121,7 +124,8 @@ class _Parser:
         while not self.accept("}"):
             if self.peek() != '"':
                 self.expected("a key in double quotes or '}'")
-            place, key = self.place(), self.string()
+            place = self.place()
+            key = self.string()
             if key in members:
                 refuse(place, f"duplicate key {key[:60]!r}, first set at {members[key].place}")
             if not self.accept(":"):

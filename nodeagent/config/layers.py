@@ -15,7 +15,7 @@ from nodeagent.config.schema import Config
 from nodeagent.model.errors import Cause, Failure
 
 _FLEX_NODE_KEYS = {"azure", "agent", "components", "bootstrap", "networking", "npd", "node"}
-_MISFIT = object()
+_MISFIT = object()  # What `_fit` returns for a value that is not of the type.
 _REPORT_CHARACTERS = 7000
 
 
@@ -28,7 +28,10 @@ class _UnknownKey:
 
 
 def load(files: Iterable[tuple[str, str]]) -> Config:
-    """From (name, text) pairs. The later wins: objects merge, lists replace, and null restores a default."""
+    """Check and merge files, given as (name, text) pairs. Raises Failure with the problems of them all.
+
+    The later file wins: objects merge, lists replace, and null restores a default.
+    """
     merged = Node({}, "")
     schema = types.type_info(Config)
     problems: list[_UnknownKey | Failure] = []
@@ -59,7 +62,12 @@ def _layer(name: str, text: str) -> Node:
 
 
 def _place(node: Node, *keys: str) -> str:
-    return _place(node.value[keys[0]], *keys[1:]) if keys and isinstance(node.value, dict) else node.place
+    """The file, line and column at which the key with that path was written."""
+    for key in keys:
+        if not isinstance(node.value, dict):
+            break
+        node = node.value[key]
+    return node.place
 
 
 def _merge(below: Node, above: Node) -> Node:
@@ -77,6 +85,7 @@ def _choices(kind: types.Type) -> list[types.Type]:
 
 
 def _convert(node: Node, kind: types.Type, path: str) -> Any:
+    """The node's value as the first of the type's choices that it fits. Raises Failure if it fits none."""
     for choice in _choices(kind):
         if (value := _fit(node, choice, path)) is not _MISFIT:
             return value
@@ -102,7 +111,9 @@ def _fit(node: Node, kind: types.Type, path: str) -> Any:
             return {str(choice): choice for choice in kind.values}.get(word.lower(), _MISFIT)
         case types.IntType() if word and re.fullmatch(r"[0-9]{1,9}(\.0+)?", word):
             number = int(float(word))
-            return number if (kind.ge or 0) <= number <= (kind.le or number) else _MISFIT
+            too_small = number < (kind.ge or 0)
+            too_large = kind.le and number > kind.le
+            return _MISFIT if too_small or too_large else number
         case types.StrType() if isinstance(value, str) and "\ufffd" in value:
             refuse(node.place, f"{path} has a character that is not UTF-8; save the file as UTF-8")
         case types.StrType() if isinstance(value, str) and re.search(kind.pattern or "", value.strip()):
@@ -177,8 +188,12 @@ def _describe(kind: types.Type) -> str:
 
 
 def _show(node: Node, path: str) -> str:
-    if isinstance(node.value, dict | list):
-        return "an object" if isinstance(node.value, dict) else "a list"
+    """The value as an error message quotes it."""
+    if isinstance(node.value, dict):
+        return "an object"
+    if isinstance(node.value, list):
+        return "a list"
     if path.startswith(("sources", "imds.endpoint")) and isinstance(node.value, str):
         return "this text"  # A mistyped address may still hold a password.
-    return (node.value if isinstance(node.value, Number) else json.dumps(node.value))[:60]
+    written = node.value if isinstance(node.value, Number) else json.dumps(node.value)
+    return written[:60]

@@ -15,9 +15,11 @@ S = TypeVar("S", bound=Section)
 
 def first_set(rules: list[S]) -> S:
     """One rule in which each field comes from the first of `rules` that sets it."""
-    fields = {
-        k: v for rule in reversed(rules) for k, v in msgspec.structs.asdict(rule).items() if v is not None
-    }
+    fields = {}
+    for rule in reversed(rules):
+        for name, value in msgspec.structs.asdict(rule).items():
+            if value is not None:
+                fields[name] = value
     return type(rules[0])(**fields)
 
 
@@ -59,7 +61,8 @@ def contradiction(config: Config) -> Contradiction | None:
 def _mig_contradiction(mig: Mig) -> str:
     indices = [index for rule in mig.gpus for index in rule.indices]
     if len(indices) > len(set(indices)):
-        return f"mig.gpus names GPU {Counter(indices).most_common(1)[0][0]} twice"
+        [(repeated, _count)] = Counter(indices).most_common(1)
+        return f"mig.gpus names GPU {repeated} twice"
     if not all(rule.indices for rule in mig.gpus):
         return "an entry of mig.gpus has no index"
     if mig.profile and mig.layout:

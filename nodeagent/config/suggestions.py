@@ -27,25 +27,34 @@ def _plain(key: str) -> str:
 
 
 def _edits(written: str, known: str) -> int:
+    """How many letters must be added, removed or replaced to turn `written` into `known`."""
     changes = difflib.SequenceMatcher(None, written, known).get_opcodes()
     return sum(max(i2 - i1, j2 - j1) for tag, i1, i2, j1, j2 in changes if tag != "equal")
 
 
-def _is_a_slip(written: str, known: str) -> bool:
+def _is_a_typo(written: str, known: str) -> bool:
     """One wrong letter, or two in a word that begins right and is long or has only its letters swapped."""
-    edits, length = _edits(written, known), max(len(written), len(known))
-    if edits <= 1:
-        return edits == 0 or length >= 4
-    return edits == 2 and written[:1] == known[:1] and (length >= 6 or sorted(written) == sorted(known))
+    edits = _edits(written, known)
+    length = max(len(written), len(known))
+    if edits == 0:
+        return True
+    if edits == 1:
+        return length >= 4
+    begins_right = written[:1] == known[:1]
+    has_same_letters = sorted(written) == sorted(known)
+    return edits == 2 and begins_right and (length >= 6 or has_same_letters)
 
 
 def hint(key: str, prefix: str, siblings: Sequence[str]) -> str | None:
-    """`prefix` is the path of the key's object, with its final dot, and `siblings` are that object's keys."""
+    """Advice for an unknown key, or None if there is no good guess.
+
+    `prefix` is the path of the key's object, with its final dot, and `siblings` are that object's keys.
+    """
     if "." in key and prefix + key in _all_paths():
         return "write it as nested objects, one for each part of the name"
     written = _plain(key)
-    if slips := [name for name in siblings if _is_a_slip(written, _plain(name))]:
-        closest = min(slips, key=lambda name: _edits(written, _plain(name)))
+    if similar := [name for name in siblings if _is_a_typo(written, _plain(name))]:
+        closest = min(similar, key=lambda name: _edits(written, _plain(name)))
         return f"did you mean {prefix + closest!r}?"
     if written == "enabled":
         return None  # Every other switch is for something else.
