@@ -21,42 +21,56 @@ from nodeagent.system import disk
 from nodeagent.system.packages.contract import Manager, Origin, Request, Transaction, upstream
 from nodeagent.system.units import systemd
 
+_MOST_VERSIONS_NAMED = 5
+
 
 def _hold_with_driver(manager: Manager, added: frozenset[str]) -> None:
-    """Otherwise the driver's step would do it later, as a repair that takes the node out of `ready`."""
+    """Hold the added packages that have the driver's version, if the driver's own are held.
+
+    Otherwise the driver's step would do it later, as a repair that takes the node out of `ready`.
+    """
     version = driverfiles.find_driver(kernel=None).library
-    if not (names := [name for name in manager.unheld(version) if name in added]):
+    names = [name for name in manager.unheld(version) if name in added]
+    if not names:
         return
-    if any(each.held and upstream(each.version) == version for each in manager.installed().values()):
+    installed = manager.installed().values()
+    driver_is_held = any(package.held and upstream(package.version) == version for package in installed)
+    if driver_is_held:
         manager.hold(names)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Installed(HostStep):
+    """The step that installs one set of packages beside the driver."""
+
     manager: Manager | None  # None where the OS has no such packages, and they must be there already.
     wants: tuple[Want, ...]
     origin: Origin = "any"
     # Set for one package that must have the driver's full version: the other names that it may have.
     locked: tuple[str, ...] | None = None
-    versions: tuple[
-        tuple[str, str], ...
-    ] = ()  # Packages that must have one exact version, with that version.
-    builds_for: str | None = None
+    # Packages that must have one exact version, with that version.
+    versions: tuple[tuple[str, str], ...] = ()
+    builds_for: str | None = None  # The kernel for which DKMS is to build a module.
     units: tuple[str, ...] = ()  # Their packages enable them, and at boot they would start before the driver.
     in_image: bool = True  # False for packages that need a driver which an image only caches.
 
     cause = Cause.PACKAGE_INSTALL_FAILED
 
     def missing(self) -> list[str]:
+        """The wanted packages that are absent, half installed or of the wrong version."""
         installed = self.manager.installed() if self.manager else {}
         driver = driverfiles.find_driver().library if self.locked is not None else None
 
-        def is_behind(name: str) -> bool:
+        def has_wrong_version(name: str) -> bool:
             if exact := dict(self.versions).get(name):
                 return name not in installed or installed[name].version != exact
             return bool(driver and name in installed and upstream(installed[name].version) != driver)
 
-        return [want.package for want in self.wants if want.is_missing(installed) or is_behind(want.package)]
+        return [
+            want.package
+            for want in self.wants
+            if want.is_missing(installed) or has_wrong_version(want.package)
+        ]
 
     def check(self, host: Host) -> Verdict:
         if not (missing := self.missing()):
@@ -94,6 +108,8 @@ class Installed(HostStep):
         return transaction
 
     def install_with(self, manager: Manager) -> None:
+        """Install the missing packages through `manager`, and build their module if they have one."""
+
         def prepare(each: Manager) -> tuple[Request, Transaction]:
             request = self._resolve(each)
             clear_torn(each)
@@ -111,28 +127,48 @@ class Installed(HostStep):
 
     def _resolve(self, manager: Manager) -> Request:
         disk.require(disk.COMPANIONS)
-        index = manager.update()
+        index_failure = manager.update()
+        offers = self._offers(manager)
+        absent = [name for name, versions in offers.items() if not versions]
+        is_offered_by_another_name = self.locked and any(offers.values())
+        if absent and not is_offered_by_another_name:
+            raise unavailable(manager, index_failure, self.cause, absent)
+        if self.locked is None:
+            return self._request(offers)
+        return _request_at_driver_version(offers)
+
+    def _offers(self, manager: Manager) -> dict[str, list[str]]:
+        """The versions on offer of each package that the install may need."""
         offers = {name: manager.offered(name, self.origin) for name in self.missing()}
         if self.builds_for:
             tools = (Want("dkms", ("dkms",)), headers(manager, self.builds_for))
             names = [tool.package for tool in tools if tool.is_missing(manager.installed())]
-            offers |= {name: manager.offered(name) for name in names + build_tools(manager, self.builds_for)}
-        offers |= {name: found for name in self.locked or () if (found := manager.offered(name))}
-        absent = [name for name, versions in offers.items() if not versions]
-        if absent and not (self.locked and any(offers.values())):
-            raise unavailable(manager, index, self.cause, absent)
-        return self._request(offers)
+            for name in names + build_tools(manager, self.builds_for):
+                offers[name] = manager.offered(name)
+        for name in self.locked or ():
+            if versions := manager.offered(name):
+                offers[name] = versions
+        return offers
 
     def _request(self, offers: dict[str, list[str]]) -> Request:
-        if self.locked is None:
-            exact = {name: versions[0] for name, versions in offers.items() if self.origin != "any"}
-            exact |= {name: version for name, version in self.versions if name in offers}
-            return Request(
-                exact=exact, newest=[n for n in offers if n not in exact], builds_for=self.builds_for
-            )
-        driver = driverfiles.find_driver().library
-        for name, versions in offers.items():
-            if fitting := [version for version in versions if upstream(version) == driver]:
-                return Request(exact={name: fitting[0]}, driver=driver)
-        has = [f"{name} has {', '.join(map(upstream, each[:5])) or 'none'}" for name, each in offers.items()]
-        raise Failure(Cause.NO_MATCHING_VERSION, f"driver {driver} is installed, but {'; '.join(has)}")
+        exact = {}
+        if self.origin != "any":
+            exact = {name: versions[0] for name, versions in offers.items()}
+        for name, version in self.versions:
+            if name in offers:
+                exact[name] = version
+        newest = [name for name in offers if name not in exact]
+        return Request(exact=exact, newest=newest, builds_for=self.builds_for)
+
+
+def _request_at_driver_version(offers: dict[str, list[str]]) -> Request:
+    """Ask for the first of these packages that is offered at the installed driver's version."""
+    driver = driverfiles.find_driver().library
+    for name, versions in offers.items():
+        if fitting := [version for version in versions if upstream(version) == driver]:
+            return Request(exact={name: fitting[0]}, driver=driver)
+    details = []
+    for name, versions in offers.items():
+        listed = ", ".join(map(upstream, versions[:_MOST_VERSIONS_NAMED]))
+        details.append(f"{name} has {listed or 'none'}")
+    raise Failure(Cause.NO_MATCHING_VERSION, f"driver {driver} is installed, but {'; '.join(details)}")

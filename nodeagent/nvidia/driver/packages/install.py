@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from nodeagent.engine.step import Drifted, Fine, Verdict
 from nodeagent.model import events, paths
@@ -37,10 +39,215 @@ Installed = dict[str, Package]
 _MODULE_PACKAGE = (
     r"nvidia-(dkms.*|kernel(-open)?-dkms|vgpu-guest-driver)|(linux-modules|kmod)-nvidia-.*|cuda(-open.*)?"
 )
+_MOST_PACKAGES_NAMED = 8
+_MOST_VERSIONS_NAMED = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Attempt:
+    """What the repositories have of one recipe."""
+
+    recipe: Recipe
+    offers: Offers  # Of the packages that must have the driver's version.
+    absent: list[str]  # The packages, wanted at any version, that no repository has.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolver:
+    """Turns what the host lacks into a request to the package manager, or says why there can be none."""
+
+    manager: Manager
+    kernel: str
+    recipes: tuple[Recipe, ...]  # The preferred one first.
+    versions: Versions
+    found: Driver
+    installed: dict[str, Package]
+    needs_driver: bool
+    needs_fabric_manager: bool
+    missing_wants: list[str]  # The packages to add at any version.
+    later: tuple[Want, ...]  # Other steps' packages, which are only named in a failure.
+    secure_boot: bool
+    index_failure: Failure | None  # Why the package index could not be updated.
+
+    def request(self) -> Request:
+        """The request for the first recipe that the repositories have in full. Raises if there is none."""
+        attempts = []
+        for recipe in self._recipes_in_order():
+            names = self._versioned_names(recipe)
+            offers = recipe.offers(self.manager, names, self.kernel)
+            newest = self._unversioned_names(recipe)
+            absent = [name for name in newest if not self.manager.offered(name)]
+            version = self.versions.best(offers, self.found.library) if offers else self.found.library
+            versions_agree = bool(version) or not offers
+            if versions_agree and not absent:
+                exact = {name: offers[name][version or ""] for name in names}
+                return self._request_for(recipe, version, exact, newest)
+            attempts.append(_Attempt(recipe=recipe, offers=offers, absent=absent))
+        # The failure is told of the last resort, which is DKMS wherever that was tried.
+        with_dkms = [attempt for attempt in attempts if not attempt.recipe.precompiled]
+        raise self._explain(with_dkms[-1] if with_dkms else attempts[-1])
+
+    def _recipes_in_order(self) -> list[Recipe]:
+        """A recipe that is partly installed comes first, so that it is not given up."""
+        begun, others = [], []
+        for recipe in self.recipes:
+            if any(name in self.installed for name in recipe.names(self.kernel)):
+                begun.append(recipe)
+            else:
+                others.append(recipe)
+        return begun + others
+
+    def _builds_driver(self, recipe: Recipe) -> bool:
+        return self.needs_driver and not recipe.precompiled
+
+    def _versioned_names(self, recipe: Recipe) -> list[str]:
+        """The packages that must have the driver's version, with the kernel module first."""
+        names = []
+        if self.needs_driver:
+            names += recipe.names(self.kernel)
+        if self.needs_fabric_manager:
+            names.append(recipe.fabric_manager)
+        if self.needs_driver:
+            names += recipe.companions
+        return names
+
+    def _unversioned_names(self, recipe: Recipe) -> list[str]:
+        """The packages that must be on offer, at any version."""
+        names = list(self.missing_wants)
+        kernel_headers = headers(self.manager, self.kernel)
+        if self._builds_driver(recipe) and kernel_headers.is_missing(self.installed):
+            names.append(kernel_headers.package)
+        return names
+
+    def _request_for(
+        self, recipe: Recipe, version: str | None, exact: dict[str, str], required: list[str]
+    ) -> Request:
+        newest = list(required)
+        if self.needs_driver:
+            newest += [name for name in recipe.unversioned if self.manager.offered(name)]
+        if self._builds_driver(recipe):
+            newest += build_tools(self.manager, self.kernel)
+        uses_dkms = self._builds_driver(recipe) or "dkms" in newest
+        return Request(
+            exact=exact,
+            newest=newest,
+            driver=version,
+            builds_for=self.kernel if uses_dkms else None,
+            reinstall=self._has_lost_module(recipe),
+        )
+
+    def _has_lost_module(self, recipe: Recipe) -> bool:
+        """Whether the precompiled module's package is fully installed, and yet no module is on disk."""
+        if not (self.needs_driver and recipe.precompiled):
+            return False
+        package = self.installed.get(recipe.module_for(self.kernel))
+        return package is not None and package.whole and not self.found.on_disk
+
+    def _explain(self, attempt: _Attempt) -> Failure:
+        """The failure that says why a recipe cannot be installed."""
+        offers, absent = attempt.offers, attempt.absent
+        if self.manager.offline and (uncached := self._uncached(attempt)):
+            return unavailable(self.manager, self.index_failure, Cause.PACKAGE_INSTALL_FAILED, uncached)
+        if self.index_failure and not any(offers.values()):
+            return self.index_failure
+        if failure := self._precompiled_module_failure(attempt):
+            return failure
+        versions_agree = not offers or self.versions.best(offers, None)
+        if not versions_agree:
+            return self._no_matching_version(offers)
+        lacks_kernel_package = any(self.kernel in name for name in absent)
+        cause = Cause.NO_KERNEL_PACKAGE if lacks_kernel_package else Cause.PACKAGE_INSTALL_FAILED
+        return unavailable(self.manager, self.index_failure, cause, absent)
+
+    def _uncached(self, attempt: _Attempt) -> list[str]:
+        """What an offline host lacks for this recipe and for later steps. Empty if the recipe lacks none."""
+        lacking = [
+            f"{name} {self.versions.wanted}"
+            for name, offered in attempt.offers.items()
+            if not self.versions.accept_any(offered)
+        ]
+        lacking += attempt.absent
+        for_later_steps = [
+            want.package
+            for want in self.later
+            if want.is_missing(self.installed) and not self.manager.offered(want.package)
+        ]
+        return lacking + for_later_steps if lacking else []
+
+    def _precompiled_module_failure(self, attempt: _Attempt) -> Failure | None:
+        module = attempt.recipe.module_for(self.kernel)
+        if not attempt.recipe.precompiled or module not in attempt.offers:
+            return None
+        if self.versions.accept_any(attempt.offers[module]):
+            return self._outdated_kernel(attempt)
+        why = f"no repository has {module} {self.versions.wanted} for the kernel {self.kernel}"
+        if self.secure_boot and not self.manager.offered(module):
+            return Failure(Cause.UNSIGNED_MODULE, f"Secure Boot is on, and {why}")
+        return Failure(Cause.NO_KERNEL_PACKAGE, why)
+
+    def _outdated_kernel(self, attempt: _Attempt) -> Failure | None:
+        """The failure of a kernel whose module needs an older driver than the archive has.
+
+        Ubuntu keeps every kernel's modules, but only the newest libraries of each branch.
+        """
+        module_name = attempt.recipe.module_for(self.kernel)
+        module = {module_name: attempt.offers[module_name]}
+        userspace = {name: attempt.offers[name] for name in attempt.recipe.userspace}
+        offered = self.versions.best(userspace, None) if userspace else None
+        needed = self.versions.best(module, None)
+        if not offered or not needed or version_key(needed) >= version_key(offered):
+            return None
+        if self.versions.best(module | userspace, None):
+            return None
+        why = (
+            f"the signed module for the kernel {self.kernel} needs driver {needed}, and the repositories "
+            f"have moved on to {offered}; update the kernel and reboot"
+        )
+        return Failure(Cause.NO_KERNEL_PACKAGE, why)
+
+    def _no_matching_version(self, offers: Offers) -> Failure:
+        details = []
+        # The packages that lack the version come first.
+        for name in sorted(offers, key=lambda name: self.versions.accept_any(offers[name])):
+            newest = sorted(offers[name], key=version_key, reverse=True)[:_MOST_VERSIONS_NAMED]
+            detail = f"{name} has {', '.join(newest) or 'none'}"
+            if name in self.installed:
+                detail += f" (installed: {self.installed[name].version})"
+            details.append(detail)
+        why = f"driver {self.versions.wanted} is needed, but {'; '.join(details)}"
+        return Failure(Cause.NO_MATCHING_VERSION, why)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Missing:
+    """What the host lacks of the packages that the step installs."""
+
+    driver: bool
+    fabric_manager: bool
+    wants: list[str]
+
+    @property
+    def is_only_driver(self) -> bool:
+        return self.driver and not self.fabric_manager and not self.wants
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Change:
+    """A request to the package manager, with the vetted transaction that it would cause."""
+
+    includes_driver: bool
+    request: Request
+    transaction: Transaction
+
+
+def _are_fully_installed(names: Iterable[str], installed: Installed) -> bool:
+    return all(name in installed and installed[name].whole for name in names)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DriverPackages(DriverSource):
+    """The step that installs the driver, fabric manager and the toolkit, and holds the driver's version."""
+
     id: str = "driver-packages"
     summary: str = "driver packages"
     users: DriverUsers
@@ -54,75 +261,9 @@ class DriverPackages(DriverSource):
     later: tuple[Want, ...]  # Other steps' packages, so that all that the cache lacks is told at once.
     secure_boot: bool
     may_replace: bool
-    stopgap: bool = field(compare=False)
+    stopgap: bool = field(compare=False)  # Whether the driver to be replaced can serve meanwhile.
     cause = Cause.PACKAGE_INSTALL_FAILED
     watches = (events.TOOLKIT_PROGRAMS,)
-
-    def _found(self) -> Driver:
-        return driverfiles.find_driver(kernel=self.kernel)
-
-    def _lacks_driver(self, installed: Installed) -> bool:
-        found = self._found()
-        whole = any(
-            all(n in installed and installed[n].whole for n in r.names(self.kernel))
-            # A power cut can end an upgrade between two packages that do not depend on each other.
-            and not (
-                records.is_upgrading()
-                and any(upstream(installed[n].version) != found.library for n in r.userspace)
-            )
-            for r in self.recipes
-        )
-        works = (
-            found.on_disk and found.on_disk.version == found.library and self.versions.accept(found.library)
-        )
-        return self.installs_driver and not (whole and works)
-
-    def _lacks_fabric_manager(self, installed: Installed) -> bool:
-        if not self.fabric_manager:
-            return False
-        name = next((r.fabric_manager for r in self.recipes if r.fabric_manager in installed), "")
-        if name and installed[name].whole and upstream(installed[name].version) != self._found().library:
-            return not systemd.unit(FABRIC_MANAGER).active
-        return Want(name, ("nv-fabricmanager",)).is_missing(installed)
-
-    def _lacks_wants(self, installed: Installed) -> list[str]:
-        """An install that was cut off can leave a package out, and its dependencies have its programs."""
-        absent = state.load().packages - installed.keys()
-        return [want.package for want in self.wants if want.is_missing(installed) or want.package in absent]
-
-    def missing(self) -> list[str]:
-        installed = self.manager.installed()
-        missing = []
-        if self._lacks_driver(installed):
-            missing.append("the driver")
-        if self._lacks_fabric_manager(installed):
-            missing.append("fabric manager")
-        return missing + self._lacks_wants(installed)
-
-    def _unheld(self) -> list[str]:
-        """Everything at the driver's version moves together or not at all."""
-        return self.manager.unheld(self._found().library) if self.installs_driver else []
-
-    def _changed_under_module(self) -> bool:
-        """Mending that would unload a driver that nobody asked to change. NVML reports it."""
-        found = self._found()
-        return bool(
-            found.loaded
-            and found.library not in (None, found.loaded.version)
-            and self.versions.accept(found.loaded.version)
-            and not records.is_upgrading()
-        )
-
-    def _has_lost_library(self) -> bool:
-        """Whether a file was deleted from packages that are whole, which no ordinary install mends."""
-        if records.is_upgrading() or not podfiles.lost_libraries():
-            return False
-        installed = self.manager.installed()
-        return any(all(n in installed and installed[n].whole for n in r.userspace) for r in self.recipes)
-
-    def _lost_programs(self) -> list[str]:
-        wants_toolkit = any("nvidia-ctk" in want.provides for want in self.wants)
-        return reinstall.lost_programs(self.manager) if wants_toolkit else []
 
     def check(self, host: Host) -> Verdict:
         if self._changed_under_module():
@@ -142,7 +283,7 @@ class DriverPackages(DriverSource):
 
     def apply(self, host: Host) -> None:
         device_nodes.make_links()
-        stopgap = self.stopgap and self.missing() == ["the driver"]
+        stopgap = self.stopgap and self._missing().is_only_driver
         with replacement.reporting(stopgap, self.manager.job), self.manager.session():
             if self._lost_programs():
                 reinstall.restore_programs(self.manager)
@@ -154,40 +295,6 @@ class DriverPackages(DriverSource):
     def stage(self, staging: Staging) -> Release | None:
         return Release(self._download(staging.keep_old)) if self.installs_driver else None
 
-    def _download(self, keep_old: bool) -> str:
-        """Downloads the new driver, and the installed one for the way back. Returns the new one's version."""
-        manager = self.manager
-        with manager.session():
-            if not self._lacks_driver(installed := manager.installed()):
-                return self._found().library or ""
-            if keep_old and baked.is_in_the_way():
-                why = "the driver of AKS's image belongs to no package, so it cannot be kept to go back to"
-                raise replacement.no_way_back(why, self.versions.wanted)
-            _, request, transaction = self._transaction()
-            old = {
-                name: installed[name].version
-                for name in transaction.changed | transaction.removed
-                if name in installed
-            }
-            for version in (request.driver, self._found().library):
-                (paths.KEPT / str(version)).mkdir(parents=True, exist_ok=True)
-            note(f"downloading driver {request.driver}")
-            manager.keep_new(request, transaction, paths.KEPT / str(request.driver))
-            kept = " ".join(files.listing(paths.KEPT / str(self._found().library)) or [])
-            old = {
-                name: version
-                for name, version in old.items()
-                if not re.search(rf"(^| ){re.escape(name)}[_-][0-9]", kept)
-            }
-            if keep_old and (
-                gone := [name for name, version in old.items() if version not in manager.offered(name)]
-            ):
-                why = f"no repository has the installed {', '.join(sorted(gone)[:8])}, to go back to"
-                raise replacement.no_way_back(why, self.versions.wanted)
-            if keep_old and old:
-                manager.keep_installed(old, paths.KEPT / str(self._found().library))
-            return str(request.driver)
-
     def pending_install(self) -> PendingInstall | None:
         if not self.missing():
             return None
@@ -196,187 +303,254 @@ class DriverPackages(DriverSource):
     def rehearse(self) -> Transaction:
         """Works out the install and changes nothing. Raises the failure that `apply` would meet."""
         with self.manager.rehearsal() as manager:
-            _, (driver, request, transaction) = cache_first(
-                manager, lambda each: replace(self, manager=each)._transaction()
-            )
+            _, change = cache_first(manager, lambda each: replace(self, manager=each)._work_out_change())
         # Only root can see who has the GPUs open.
-        if driver and self._needs_unload(request, transaction) and os.geteuid() == 0:
-            self.users.refuse_if_busy(upgrading=request.driver != self._found().library)
-        return transaction
+        if self._needs_unload(change) and os.geteuid() == 0:
+            self.users.refuse_if_busy(upgrading=change.request.driver != self._found().library)
+        return change.transaction
 
-    def _needs_unload(self, request: Request, transaction: Transaction) -> bool:
-        changes = transaction.removed or request.driver != self._found().library or baked.is_in_the_way()
-        return kernel.has_loaded("nvidia") and bool(changes)
+    def missing(self) -> list[str]:
+        """What this step has yet to install, in words for a message."""
+        missing = self._missing()
+        names = []
+        if missing.driver:
+            names.append("the driver")
+        if missing.fabric_manager:
+            names.append("fabric manager")
+        return names + missing.wants
 
-    def _transaction(self, may_mend: bool = False) -> tuple[bool, Request, Transaction]:
-        """First, whether the driver itself is part of it."""
-        manager, found, installed = self.manager, self._found(), self.manager.installed()
-        driver = self._lacks_driver(installed)
-        noted = state.load().driver
-        interrupted = may_mend and driver and noted and self.versions.accept(noted) and manager.is_broken()
-        # Halfway through a transaction, the library may be gone, or in no package's list yet.
-        if driver and not (interrupted or records.is_upgrading() or baked.is_in_the_way()):
-            replacement.refuse_foreign(found, manager)
-        disk.require(disk.DRIVER if driver else disk.COMPANIONS)
-        request = self._request(driver, installed, manager.update())
-        if interrupted:
-            self._mend(Request(driver=request.driver, mend=True))
-            installed, found = manager.installed(), self._found()
-        elif may_mend and not driver:
-            clear_torn(manager)
+    def _found(self) -> Driver:
+        return driverfiles.find_driver(kernel=self.kernel)
 
-        # With no module for this kernel, the agent's own driver may move to the version that has one.
-        replacing = driver and (
-            self.may_replace or (not found.usable and found.library == state.load().driver)
+    def _missing(self) -> _Missing:
+        installed = self.manager.installed()
+        return _Missing(
+            driver=self._lacks_driver(installed),
+            fabric_manager=self._lacks_fabric_manager(installed),
+            wants=self._missing_wants(installed),
         )
-        if replacing:
-            # A held package is removed only when it is named. Another kernel's module of this kind stays.
-            kind = next(iter(request.exact)).removesuffix(self.kernel)
-            old = [n for n in installed if re.fullmatch(_MODULE_PACKAGE, n) and n not in request.exact]
-            request = replace(request, remove=[n for n in old if not re.fullmatch(rf"{kind}[0-9]+\..*", n)])
-        same = request.driver == found.library
-        may_change = None if replacing or (driver and same) else () if driver else request.exact
-        return driver, request, vetted(manager, request, may_change, may_remove=replacing)
 
-    def _mend(self, request: Request) -> None:
-        """A power cut in the agent's own transaction can leave parts of two drivers."""
-        manager, loaded = self.manager, self._found().loaded
-        if loaded and loaded.version != request.driver:
-            self.users.unload()
-        note("mending an interrupted install")
-        upgrade, added, installed = records.upgrade(), state.load().packages, manager.installed()
-        previous = upgrade.previous.driver if upgrade and upgrade.previous else None
-        versions = {request.driver, previous, self._found().library}
-        # The name alone does not tell, since a site's own package may begin with nvidia- too.
-        of_driver = driver_packages(installed)
-        strangers = {
-            name
-            for name, each in installed.items()
-            if name not in added and not (name in of_driver and upstream(each.version) in versions)
-        }
-        if halves := [name for name, each in installed.items() if not (each.whole or name in strangers)]:
-            manager.discard(halves, force=True)
-        transaction = vetted(manager, request, may_change=None, may_remove=True)
-        touched = transaction.added | transaction.changed | transaction.removed
-        ours = all(is_of_driver(name) or name in of_driver | added for name in touched)
-        # Where somebody else's packages are broken, the install reports that.
-        if touched and ours and not transaction.removed & strangers:
-            install(manager, request, transaction)
+    def _lacks_driver(self, installed: Installed) -> bool:
+        found = self._found()
+        has_packages = any(self._has_recipe(recipe, installed, found) for recipe in self.recipes)
+        files_fit = (
+            found.on_disk and found.on_disk.version == found.library and self.versions.accept(found.library)
+        )
+        return self.installs_driver and not (has_packages and files_fit)
+
+    def _has_recipe(self, recipe: Recipe, installed: Installed, found: Driver) -> bool:
+        if not _are_fully_installed(recipe.names(self.kernel), installed):
+            return False
+        if not records.is_upgrading():
+            return True
+        # A power cut can end an upgrade between two packages that do not depend on each other.
+        return all(upstream(installed[name].version) == found.library for name in recipe.userspace)
+
+    def _lacks_fabric_manager(self, installed: Installed) -> bool:
+        if not self.fabric_manager:
+            return False
+        names = [recipe.fabric_manager for recipe in self.recipes if recipe.fabric_manager in installed]
+        name = names[0] if names else ""
+        is_fully_installed = name and installed[name].whole
+        if is_fully_installed and upstream(installed[name].version) != self._found().library:
+            return not systemd.unit(FABRIC_MANAGER).active
+        return Want(name, ("nv-fabricmanager",)).is_missing(installed)
+
+    def _missing_wants(self, installed: Installed) -> list[str]:
+        # An install that was cut off can leave a package out, while its dependencies have its programs.
+        left_out = state.load().packages - installed.keys()
+        return [want.package for want in self.wants if want.is_missing(installed) or want.package in left_out]
+
+    def _unheld(self) -> list[str]:
+        """The packages to hold, because everything at the driver's version moves together or not at all."""
+        return self.manager.unheld(self._found().library) if self.installs_driver else []
+
+    def _changed_under_module(self) -> bool:
+        """Whether somebody else has changed the libraries under a loaded driver of an accepted version.
+
+        A repair would unload a driver that nobody asked to change. NVML reports the mismatch.
+        """
+        found = self._found()
+        if not found.loaded or not found.is_mismatched:
+            return False
+        return self.versions.accept(found.loaded.version) and not records.is_upgrading()
+
+    def _has_lost_library(self) -> bool:
+        """Whether a file was deleted from fully installed packages, which no ordinary install repairs."""
+        if records.is_upgrading() or not podfiles.lost_libraries():
+            return False
+        installed = self.manager.installed()
+        return any(_are_fully_installed(recipe.userspace, installed) for recipe in self.recipes)
+
+    def _lost_programs(self) -> list[str]:
+        wants_toolkit = any("nvidia-ctk" in want.provides for want in self.wants)
+        return reinstall.lost_programs(self.manager) if wants_toolkit else []
 
     def _install(self) -> None:
-        manager, (driver, request, transaction) = cache_first(
-            self.manager, lambda each: replace(self, manager=each)._transaction(may_mend=True)
+        manager, change = cache_first(
+            self.manager, lambda each: replace(self, manager=each)._work_out_change(may_repair=True)
         )
-        if driver and self._needs_unload(request, transaction):
+        request = change.request
+        if self._needs_unload(change):
             self.users.refuse_if_busy()
             manager.carry_out(request, download_only=True)
             self.users.unload()
-        if driver and baked.is_in_the_way():
-            baked.remove(self.users)
-        if driver:
+        if change.includes_driver:
+            if baked.is_in_the_way():
+                baked.remove(self.users)
             state.update(driver=request.driver)
         purpose = f" for driver {request.driver}" if request.driver else ""
         note(f"installing {', '.join([*request.exact, *request.newest])}{purpose}")
-        install(manager, request, transaction)
-        if driver and request.builds_for and not self._found().on_disk:
+        install(manager, request, change.transaction)
+        if change.includes_driver and request.builds_for and not self._found().on_disk:
             build_module(manager, self.kernel)
 
-    def _request(self, driver: bool, installed: Installed, index: Failure | None) -> Request:
-        """From the first recipe that can be had whole. One that is partly installed is not given up."""
-        found = self._found()
-        versions = self.versions if driver else Versions(found.library or self.versions.wanted)
-        fabric_manager = self.fabric_manager and (driver or self._lacks_fabric_manager(installed))
-        recipes = sorted(
-            self.recipes, key=lambda r: not any(name in installed for name in r.names(self.kernel))
+    def _needs_unload(self, change: _Change) -> bool:
+        if not change.includes_driver:
+            return False
+        replaces_files = (
+            bool(change.transaction.removed)
+            or change.request.driver != self._found().library
+            or baked.is_in_the_way()
         )
-        tried: list[tuple[Recipe, Offers, list[str]]] = []
-        for recipe in recipes:
-            names = recipe.names(self.kernel) if driver else []
-            if fabric_manager:
-                names.append(recipe.fabric_manager)
-            if driver:
-                names += recipe.companions
-            offers = recipe.offers(self.manager, names, self.kernel)
-            newest, for_dkms = self._lacks_wants(installed), headers(self.manager, self.kernel)
-            if driver and not recipe.precompiled and for_dkms.is_missing(installed):
-                newest.append(for_dkms.package)
-            absent = [name for name in newest if not self.manager.offered(name)]
-            version = versions.best(offers, found.library) if offers else found.library
-            if not absent and (version or not offers):
-                newest += [name for name in recipe.unversioned if driver and self.manager.offered(name)]
-                if driver and not recipe.precompiled:
-                    newest += build_tools(self.manager, self.kernel)
-                module = installed.get(names[0]) if driver else None
-                return Request(
-                    exact={name: offers[name][version or ""] for name in names},
-                    newest=newest,
-                    driver=version,
-                    builds_for=self.kernel
-                    if (driver and not recipe.precompiled) or "dkms" in newest
-                    else None,
-                    reinstall=bool(recipe.precompiled and module and module.whole and not found.on_disk),
-                )
-            tried.append((recipe, offers, absent))
-        last_resort = min(reversed(tried), key=lambda each: each[0].precompiled)
-        raise self._explain(versions, *last_resort, installed, index)
+        return kernel.has_loaded("nvidia") and replaces_files
 
-    def _outdated(self, versions: Versions, recipe: Recipe, offers: Offers) -> str | None:
-        """Says so if this kernel's module needs an older driver than the archive has.
+    def _work_out_change(self, may_repair: bool = False) -> _Change:
+        """Find the transaction that installs what is missing.
 
-        Ubuntu keeps every kernel's modules, but only the newest libraries of each branch.
+        With `may_repair`, an install of the agent's that was cut off is repaired on the way.
         """
-        module = recipe.names(self.kernel)[0]
-        userspace = {name: offers[name] for name in recipe.userspace}
-        offered = versions.best(userspace, None) if userspace else None
-        needed = versions.best({module: offers[module]}, None)
-        if not (offered and needed) or version_key(needed) >= version_key(offered):
-            return None
-        if versions.best({module: offers[module], **userspace}, None):
-            return None
-        return (
-            f"the signed module for the kernel {self.kernel} needs driver {needed}, and the repositories "
-            f"have moved on to {offered}; update the kernel and reboot"
+        manager = self.manager
+        found = self._found()
+        installed = manager.installed()
+        needs_driver = self._lacks_driver(installed)
+        begun = state.load().driver  # The version that the agent last began to install.
+        was_interrupted = (
+            may_repair and needs_driver and begun and self.versions.accept(begun) and manager.is_broken()
         )
+        if needs_driver:
+            # Halfway through a transaction, the library may be gone, or in no package's list yet.
+            is_halfway = was_interrupted or records.is_upgrading()
+            if not is_halfway and not baked.is_in_the_way():
+                replacement.refuse_foreign(found, manager)
+        disk.require(disk.DRIVER if needs_driver else disk.COMPANIONS)
+        index_failure = manager.update()
+        request = self._request(needs_driver, installed, index_failure)
+        if was_interrupted:
+            self._repair(Request(driver=request.driver, mend=True))
+            installed = manager.installed()
+            found = self._found()
+        elif may_repair and not needs_driver:
+            clear_torn(manager)
 
-    def _explain(
-        self,
-        versions: Versions,
-        recipe: Recipe,
-        offers: Offers,
-        absent: list[str],
-        installed: Installed,
-        index: Failure | None,
-    ) -> Failure:
-        manager, module = self.manager, recipe.names(self.kernel)[0]
-        if manager.offline:
-            lacking = [
-                f"{name} {versions.wanted}"
-                for name, each in offers.items()
-                if not any(map(versions.accept, each))
-            ]
-            later = [
-                w.package for w in self.later if w.is_missing(installed) and not manager.offered(w.package)
-            ]
-            if lacking or absent:
-                return unavailable(manager, index, self.cause, [*lacking, *absent, *later])
-        if index and not any(offers.values()):
-            return index
-        if recipe.precompiled and module in offers and not any(map(versions.accept, offers[module])):
-            why = f"no repository has {module} {versions.wanted} for the kernel {self.kernel}"
-            if self.secure_boot and not manager.offered(module):
-                return Failure(Cause.UNSIGNED_MODULE, f"Secure Boot is on, and {why}")
-            return Failure(Cause.NO_KERNEL_PACKAGE, why)
-        if recipe.precompiled and module in offers and (outdated := self._outdated(versions, recipe, offers)):
-            return Failure(Cause.NO_KERNEL_PACKAGE, outdated)
-        if not offers or versions.best(offers, None):
-            cause = Cause.NO_KERNEL_PACKAGE if any(self.kernel in name for name in absent) else self.cause
-            return unavailable(manager, index, cause, absent)
-        details = [
-            f"{name} has {', '.join(sorted(each, key=version_key, reverse=True)[:5]) or 'none'}"
-            + (f" (installed: {installed[name].version})" if name in installed else "")
-            # Those that lack the version come first.
-            for name, each in sorted(offers.items(), key=lambda offer: any(map(versions.accept, offer[1])))
-        ]
-        return Failure(
-            Cause.NO_MATCHING_VERSION, f"driver {versions.wanted} is needed, but {'; '.join(details)}"
+        if not needs_driver:
+            transaction = vetted(manager, request, may_change=request.exact)
+        elif self._may_replace_driver(found):
+            request = replace(request, remove=self._old_module_packages(request, installed))
+            transaction = vetted(manager, request, may_change=None, may_remove=True)
+        elif request.driver == found.library:
+            transaction = vetted(manager, request, may_change=None)
+        else:
+            transaction = vetted(manager, request, may_change=())
+        return _Change(includes_driver=needs_driver, request=request, transaction=transaction)
+
+    def _request(self, needs_driver: bool, installed: Installed, index_failure: Failure | None) -> Request:
+        found = self._found()
+        resolver = Resolver(
+            manager=self.manager,
+            kernel=self.kernel,
+            recipes=self.recipes,
+            versions=self.versions if needs_driver else Versions(found.library or self.versions.wanted),
+            found=found,
+            installed=installed,
+            needs_driver=needs_driver,
+            needs_fabric_manager=self.fabric_manager
+            if needs_driver
+            else self._lacks_fabric_manager(installed),
+            missing_wants=self._missing_wants(installed),
+            later=self.later,
+            secure_boot=self.secure_boot,
+            index_failure=index_failure,
         )
+        return resolver.request()
+
+    def _may_replace_driver(self, found: Driver) -> bool:
+        if self.may_replace:
+            return True
+        # With no module for this kernel, the agent's own driver may move to the version that has one.
+        return not found.usable and found.library == state.load().driver
+
+    def _old_module_packages(self, request: Request, installed: Installed) -> list[str]:
+        """The module packages to remove. Each must be named, because a held package is not removed otherwise.
+
+        The packages of the new module's kind for other kernels stay.
+        """
+        new_module = next(iter(request.exact))
+        same_kind_for_any_kernel = rf"{new_module.removesuffix(self.kernel)}[0-9]+\..*"
+        old = [
+            name for name in installed if re.fullmatch(_MODULE_PACKAGE, name) and name not in request.exact
+        ]
+        return [name for name in old if not re.fullmatch(same_kind_for_any_kernel, name)]
+
+    def _repair(self, request: Request) -> None:
+        """Repair the agent's own transaction after a power cut, which can leave parts of two drivers."""
+        manager = self.manager
+        loaded = self._found().loaded
+        if loaded and loaded.version != request.driver:
+            self.users.unload()
+        note("mending an interrupted install")
+        upgrade = records.upgrade()
+        added_by_agent = state.load().packages
+        installed = manager.installed()
+        previous = upgrade.previous.driver if upgrade and upgrade.previous else None
+        our_versions = {request.driver, previous, self._found().library}
+        of_driver = driver_packages(installed)
+        # The name alone does not tell, since a site's own package may begin with nvidia- too.
+        of_our_driver = {name for name in of_driver if upstream(installed[name].version) in our_versions}
+        foreign = installed.keys() - added_by_agent - of_our_driver
+        half_installed = [name for name in installed if not installed[name].whole and name not in foreign]
+        if half_installed:
+            manager.discard(half_installed, force=True)
+
+        transaction = vetted(manager, request, may_change=None, may_remove=True)
+        touched = transaction.added | transaction.changed | transaction.removed
+        touches_only_ours = all(is_of_driver(name) for name in touched - of_driver - added_by_agent)
+        removes_foreign = bool(transaction.removed & foreign)
+        # Where somebody else's packages are broken, the install reports that.
+        if touched and touches_only_ours and not removes_foreign:
+            install(manager, request, transaction)
+
+    def _download(self, keep_old: bool) -> str:
+        """Downloads the new driver, and the installed one for the way back. Returns the new one's version."""
+        with self.manager.session():
+            installed = self.manager.installed()
+            if not self._lacks_driver(installed):
+                return self._found().library or ""
+            if keep_old and baked.is_in_the_way():
+                why = "the driver of AKS's image belongs to no package, so it cannot be kept to go back to"
+                raise replacement.no_way_back(why, self.versions.wanted)
+            change = self._work_out_change()
+            new_directory = paths.KEPT / str(change.request.driver)
+            old_directory = paths.KEPT / str(self._found().library)
+            for directory in (new_directory, old_directory):
+                directory.mkdir(parents=True, exist_ok=True)
+            note(f"downloading driver {change.request.driver}")
+            self.manager.keep_new(change.request, change.transaction, new_directory)
+            if keep_old:
+                self._keep_replaced(change.transaction, installed, old_directory)
+            return str(change.request.driver)
+
+    def _keep_replaced(self, transaction: Transaction, installed: Installed, directory: Path) -> None:
+        """Download the installed packages that the transaction replaces, unless `directory` has them."""
+        kept_files = " ".join(files.listing(directory) or [])
+        to_keep = {}
+        for name in transaction.changed | transaction.removed:
+            is_kept = re.search(rf"(^| ){re.escape(name)}[_-][0-9]", kept_files)
+            if name in installed and not is_kept:
+                to_keep[name] = installed[name].version
+        if gone := [name for name, version in to_keep.items() if version not in self.manager.offered(name)]:
+            named = ", ".join(sorted(gone)[:_MOST_PACKAGES_NAMED])
+            why = f"no repository has the installed {named}, to go back to"
+            raise replacement.no_way_back(why, self.versions.wanted)
+        if to_keep:
+            self.manager.keep_installed(to_keep, directory)

@@ -5,7 +5,6 @@ import re
 from nodeagent.config.rules import first_set
 from nodeagent.config.schema import Config
 from nodeagent.model.facts import Facts
-from nodeagent.nvidia.driver import systems
 from nodeagent.nvidia.driver.systems import DATA, Publisher, system
 from nodeagent.system.packages.apt import Apt
 from nodeagent.system.packages.contract import Manager
@@ -14,9 +13,11 @@ from nodeagent.system.packages.repository import Repository
 
 
 def repository(config: Config, facts: Facts, name: Publisher) -> Repository:
+    """A publisher's repository. Each field is the configuration's, or else the OS's, or else the default."""
     rule = system(facts)
-    named, default = (getattr(sources, rule.manager) for sources in (config.sources, DATA))
-    source = first_set([getattr(repositories, name) for repositories in (named, rule.repositories, default)])
+    configured = getattr(config.sources, rule.manager)
+    default = getattr(DATA, rule.manager)
+    source = first_set([getattr(layer, name) for layer in (configured, rule.repositories, default)])
     values = {
         "distro": re.sub("[-.]", "", facts.system.name),
         "release": facts.system.name.partition("-")[2],
@@ -30,7 +31,7 @@ def repository(config: Config, facts: Facts, name: Publisher) -> Repository:
     return Repository(
         name=name,
         url=fill(source.url).rstrip("/"),
-        named=bool(getattr(named, name).url),
+        named=bool(getattr(configured, name).url),
         suite=fill(source.suite or ""),
         components=source.components or (),
         key_url=fill(source.key_url),
@@ -39,7 +40,9 @@ def repository(config: Config, facts: Facts, name: Publisher) -> Repository:
 
 
 def manager_for(config: Config, facts: Facts, name: Publisher) -> Manager:
-    return (Apt if systems.system(facts).manager == "apt" else Dnf)(
+    """The OS's package manager, set up for that publisher's repository."""
+    kind = Apt if system(facts).manager == "apt" else Dnf
+    return kind(
         repository=repository(config, facts, name),
         offline=config.sources.offline,
         lock_seconds=config.timeouts.package_lock_seconds,

@@ -17,13 +17,14 @@ from nodeagent.nvidia.driver.packages.transactions import (
 )
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import files
-from nodeagent.system.packages.contract import Manager, Request
+from nodeagent.system.packages.contract import Manager, Package, Request
 
 
 def survives_reboot() -> str:
-    """Raises what the next boot would meet."""
+    """Say that the newest kernel has the driver's module, or raise the Failure that its boot would meet."""
     kernel = driverfiles.newest_kernel()
-    module, library = driverfiles.on_disk(files.ROOT, kernel), driverfiles.find_driver().library
+    module = driverfiles.on_disk(files.ROOT, kernel)
+    library = driverfiles.find_driver().library
     if not module:
         raise Failure(Cause.NO_KERNEL_PACKAGE, f"the newest kernel, {kernel}, has no NVIDIA module")
     if module.version != library:
@@ -72,17 +73,16 @@ class NextKernelReady(HostStep):
             ) from None
 
     def _add_module(self, manager: Manager, kernel: str) -> None:
-        installed, version = manager.installed(), driverfiles.find_driver().library or ""
-        recipe = next(
-            (r for r in self.recipes if r.precompiled and all(n in installed for n in r.userspace)), None
-        )
+        installed = manager.installed()
+        version = driverfiles.find_driver().library or ""
+        recipe = self._precompiled_recipe(installed)
         if recipe and "{kernel}" not in recipe.module:
             raise Failure(
                 self.cause, "its package would replace the running kernel's, so it is installed at that boot"
             )
         manager.update()
         if recipe:
-            name = recipe.names(kernel)[0]
+            name = recipe.module_for(kernel)
             if not (exact := manager.precompiled(name, kernel).get(version)):
                 raise Failure(self.cause, f"no repository has {name} for driver {version}")
             request = Request(exact={name: exact}, driver=version)
@@ -99,3 +99,10 @@ class NextKernelReady(HostStep):
             install(manager, request, vetted(manager, request))
         if not recipe and not driverfiles.on_disk(files.ROOT, kernel):
             build_module(manager, kernel)
+
+    def _precompiled_recipe(self, installed: dict[str, Package]) -> Recipe | None:
+        """The precompiled recipe whose libraries are installed. Without one, DKMS builds the module."""
+        for recipe in self.recipes:
+            if recipe.precompiled and all(name in installed for name in recipe.userspace):
+                return recipe
+        return None

@@ -1,6 +1,7 @@
 """The ways of getting a driver from packages, and the choice among what is on offer."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from nodeagent.model.facts import branch_of, satisfies, version_key
@@ -12,6 +13,8 @@ Offers = dict[str, dict[str, str]]  # For each package, its own version by drive
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """The packages that make up one kind of driver install: precompiled, or built by DKMS."""
+
     module: str  # May hold {kernel}.
     userspace: tuple[str, ...]
     unversioned: tuple[str, ...]
@@ -21,39 +24,58 @@ class Recipe:
     # Features' packages that a new driver must come with. Their own steps add them to an installed one.
     companions: tuple[str, ...] = field(default=(), compare=False)
 
+    def module_for(self, kernel: str) -> str:
+        """The name of the package that has the kernel module."""
+        return self.module.replace("{kernel}", kernel)
+
     def names(self, kernel: str) -> list[str]:
-        return [self.module.replace("{kernel}", kernel), *self.userspace]
+        """The driver's own packages, with the kernel module first."""
+        return [self.module_for(kernel), *self.userspace]
 
     def offers(self, manager: Manager, names: list[str], kernel: str) -> Offers:
-        return {
-            name: manager.precompiled(name, kernel)
-            if self.precompiled and name == self.names(kernel)[0]
-            else {upstream(version): version for version in reversed(manager.offered(name, self.origin))}
-            for name in names
-        }
+        """The versions that the repositories have of each of these packages."""
+        offers = {}
+        for name in names:
+            if self.precompiled and name == self.module_for(kernel):
+                offers[name] = manager.precompiled(name, kernel)
+            else:
+                # Of several packages of one driver version, the first on offer wins.
+                offered = reversed(manager.offered(name, self.origin))
+                offers[name] = {upstream(version): version for version in offered}
+        return offers
 
 
 @dataclass(frozen=True)
 class Versions:
+    """The driver versions that will do."""
+
     wanted: str  # A branch or a full version.
     # Where the OS builds only some branches for each kernel, those that the GPUs can run will do as well.
     tolerated: range = range(0)
 
     def accept(self, version: str) -> bool:
-        return version[:1].isdigit() and (
-            satisfies(version, self.wanted) or branch_of(version) in self.tolerated
-        )
+        if not version[:1].isdigit():
+            return False
+        return satisfies(version, self.wanted) or branch_of(version) in self.tolerated
+
+    def accept_any(self, versions: Iterable[str]) -> bool:
+        return any(self.accept(version) for version in versions)
 
     def best(self, offers: Offers, installed: str | None) -> str | None:
         """A driver version that every package has: the installed one, or else the newest that is wanted."""
-        shared = filter(self.accept, set.intersection(*map(set, offers.values())))
-        return max(
-            shared, key=lambda v: (v == installed, satisfies(v, self.wanted), version_key(v)), default=None
-        )
+
+        def preference(version: str) -> tuple[object, ...]:
+            return version == installed, satisfies(version, self.wanted), version_key(version)
+
+        shared = set.intersection(*(set(versions) for versions in offers.values()))
+        return max(filter(self.accept, shared), key=preference, default=None)
 
 
 def is_of_driver(package: str) -> bool:
-    """Ubuntu has kernels with nvidia in their names, and Azure Linux a driver without."""
+    """Whether a package's name shows that it is part of the driver.
+
+    Ubuntu has kernels with nvidia in their names, and Azure Linux a driver without.
+    """
     if re.search("container|plugin|dra-driver|repos", package):
         return False
     prefixes = (
@@ -63,7 +85,7 @@ def is_of_driver(package: str) -> bool:
 
 
 def driver_packages(installed: dict[str, Package]) -> set[str]:
-    """Those of the installed packages that are the driver's, by their name or by their source.
+    """The installed packages that are the driver's, by their name or by their source.
 
     On Debian, libnvcuvid1, firmware-nvidia-gsp and others show it only in their source's name. So do
     Ubuntu's NVIDIA kernels, but those have no driver's version.

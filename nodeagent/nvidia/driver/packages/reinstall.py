@@ -9,8 +9,12 @@ from nodeagent.system.packages.contract import Manager, Request, Transaction
 
 
 def lost_programs(manager: Manager) -> list[str]:
-    """Those of a package that counts as installed, so that an ordinary install would not bring them back."""
-    gone, lost = podfiles.missing(podfiles.TOOLKIT_PROGRAMS), []
+    """The toolkit's programs that are gone although their package counts as installed.
+
+    An ordinary install would not bring them back.
+    """
+    gone = podfiles.missing(podfiles.TOOLKIT_PROGRAMS)
+    lost = []
     installed = manager.installed() if gone else {}
     for path in gone:
         package = installed.get(podfiles.TOOLKIT_PROGRAMS[path])
@@ -23,9 +27,9 @@ def _reinstall(manager: Manager, name: str, version: str) -> None:
     request = Request(exact={name: version}, reinstall=True)
 
     def prepare(each: Manager) -> Transaction:
-        index = each.update()
+        index_failure = each.update()
         if version not in each.offered(name):
-            raise unavailable(each, index, Cause.PACKAGE_INSTALL_FAILED, [f"{name} {version}"])
+            raise unavailable(each, index_failure, Cause.PACKAGE_INSTALL_FAILED, [f"{name} {version}"])
         return vetted(each, request)
 
     chosen, transaction = cache_first(manager, prepare)
@@ -33,7 +37,7 @@ def _reinstall(manager: Manager, name: str, version: str) -> None:
 
 
 def restore_programs(manager: Manager) -> None:
-    """Installs the same version of each of their packages again. Needs the manager's session."""
+    """Install the package of each lost program again, at the same version. Needs the manager's session."""
     installed = manager.installed()
     lost = {podfiles.TOOLKIT_PROGRAMS[path]: path for path in lost_programs(manager)}
     for name, path in lost.items():

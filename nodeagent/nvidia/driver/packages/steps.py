@@ -56,17 +56,23 @@ def _recipes(decisions: Decisions) -> tuple[Recipe, ...]:
 
 
 def acceptable_versions(decisions: Decisions, os_chooses_branch: bool) -> Versions:
-    """Where the OS chooses the branch and the operator has not, any branch that the GPUs run will do."""
-    wanted, kinds = decisions.driver.version or "0", decisions.hardware.kinds
+    """The driver versions that will do.
+
+    Where the OS chooses the branch and the operator has not, that is any branch that the GPUs run.
+    """
+    wanted = decisions.driver.version or "0"
+    kinds = decisions.hardware.kinds
     if not os_chooses_branch or decisions.config.driver.version:
         return Versions(wanted)
-    oldest, newest = max(gpu.min_branch for gpu in kinds), min(gpu.max_branch for gpu in kinds)
+    oldest = max(gpu.min_branch for gpu in kinds)
+    newest = min(gpu.max_branch for gpu in kinds)
     return Versions(wanted, tolerated=range(oldest, newest + 1))
 
 
 def _wants(decisions: Decisions) -> tuple[Want, ...]:
     """The packages that come in the driver's transaction, at any version."""
-    kernel, wants = decisions.kernel, []
+    kernel = decisions.kernel
+    wants = []
     if decisions.config.toolkit.enabled:
         wants.append(Want(systems.DATA.toolkit, ("nvidia-ctk", "nvidia-container-runtime")))
     if decisions.driver.source == "runfile":
@@ -79,7 +85,10 @@ def _wants(decisions: Decisions) -> tuple[Want, ...]:
 
 
 def driver_packages(decisions: Decisions, later: tuple[Want, ...]) -> DriverPackages:
-    driver, recipes, manager = decisions.driver, _recipes(decisions), decisions.manager()
+    """The step that installs the driver's packages, or only its companions for a driver from elsewhere."""
+    driver = decisions.driver
+    recipes = _recipes(decisions)
+    manager = decisions.manager()
     # Azure Linux builds one package for each kernel, on whichever branch it then has.
     one_for_each_kernel = all(recipe.precompiled and "{" not in recipe.module for recipe in recipes)
     return DriverPackages(
@@ -101,7 +110,7 @@ def driver_packages(decisions: Decisions, later: tuple[Want, ...]) -> DriverPack
 
 
 def next_kernel(decisions: Decisions, after: str) -> NextKernelReady | None:
-    """None on an immutable OS, which brings its next kernel's extensions with it."""
+    """The step that checks the next kernel. An immutable OS has none: its extensions come with its kernel."""
     if not decisions.has_packages:
         return None
     source = decisions.driver.source

@@ -17,6 +17,7 @@ def parse_compiler(configuration: str) -> str | None:
 
 
 def compiler(kernel: str) -> str | None:
+    """The versioned gcc that built that kernel, if its configuration names one."""
     return parse_compiler(_configuration(kernel))
 
 

@@ -18,11 +18,15 @@ from nodeagent.system.units import jobs
 
 T = TypeVar("T")
 _KERNEL = r"linux-image-.*|kernel(-core|-hwe|-mshv|-64k|-modules(-core)?)?"
+_MOST_HARMS_NAMED = 8
 
 
 @dataclass(frozen=True)
 class Want:
-    """A package at any version. What it provides will do from elsewhere too, unless it is half installed."""
+    """A package that is wanted at any version.
+
+    The package is not needed if what it provides is there from elsewhere, unless it is half installed.
+    """
 
     package: str
     provides: tuple[str, ...]  # Programs, absolute paths, or modules as KERNEL/NAME.ko.
@@ -30,14 +34,17 @@ class Want:
     def is_missing(self, installed: dict[str, Package]) -> bool:
         def exists(thing: str) -> bool:
             if thing.endswith(".ko"):
-                return driverfiles.is_indexed(*thing.removesuffix(".ko").split("/"))
+                kernel, module = thing.removesuffix(".ko").split("/")
+                return driverfiles.is_indexed(kernel, module)
             return os.path.exists(thing) if thing.startswith("/") else bool(programs.find(thing))
 
         package = installed.get(self.package)
-        return not all(map(exists, self.provides)) or bool(package and not package.whole)
+        is_half_installed = package is not None and not package.whole
+        return not all(map(exists, self.provides)) or is_half_installed
 
 
 def headers(manager: Manager, kernel: str) -> Want:
+    """The kernel's headers, which DKMS needs."""
     return Want(manager.headers(kernel), (f"/lib/modules/{kernel}/build",))
 
 
@@ -47,7 +54,7 @@ def build_tools(manager: Manager, kernel: str) -> list[str]:
 
 
 def build_module(manager: Manager, kernel: str) -> None:
-    """For a kernel that came after the driver's package, whose scripts therefore did not."""
+    """Run DKMS for a kernel that came after the driver's package, whose scripts did not build for it."""
     result = jobs.run(manager.job, [["dkms", "autoinstall", "-k", kernel]], manager.job_seconds)
     if not result.ok:
         raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why)
@@ -56,21 +63,28 @@ def build_module(manager: Manager, kernel: str) -> None:
 def clear_torn(manager: Manager) -> None:
     """Takes back the agent's own install if it was cut off in mid-unpack, and can be made again."""
     added = state.load().packages
-    halves = {name: each for name, each in manager.installed().items() if name in added and not each.whole}
-    if any(each.torn and manager.offered(name) for name, each in halves.items()):
-        manager.discard(list(halves))
+    half_installed = {
+        name: package for name, package in manager.installed().items() if name in added and not package.whole
+    }
+    if any(package.torn and manager.offered(name) for name, package in half_installed.items()):
+        manager.discard(list(half_installed))
 
 
 def vetted(
     manager: Manager, request: Request, may_change: Collection[str] | None = (), may_remove: bool = False
 ) -> Transaction:
-    """Simulates the request, and refuses its side effects. `may_change` of None allows any driver package."""
+    """Simulate the request, and raise Failure if it has side effects that are not allowed.
+
+    `may_change` names the driver's packages that may change, and None allows all of them. `may_remove`
+    allows the removal of the driver's packages.
+    """
     transaction = manager.simulate(request)
     touched = transaction.added | transaction.changed
     installed = manager.installed()
     of_driver = driver_packages(installed)
     held = {name for name, package in installed.items() if package.held} - of_driver
-    harms = {f"remove {name}" for name in transaction.removed if not (may_remove and name in of_driver)}
+    removable = of_driver if may_remove else set()
+    harms = {f"remove {name}" for name in transaction.removed - removable}
     harms |= {f"change the kernel ({name})" for name in touched if re.fullmatch(_KERNEL, name)}
     harms |= {f"change {name}, which is held" for name in transaction.changed & held}
     if may_change is not None:
@@ -80,7 +94,7 @@ def vetted(
     if harms:
         raise Failure(
             Cause.PACKAGE_INSTALL_FAILED,
-            f"refused, because {manager.name} would also {', '.join(sorted(harms)[:8])}",
+            f"refused, because {manager.name} would also {', '.join(sorted(harms)[:_MOST_HARMS_NAMED])}",
         )
     return transaction
 
@@ -98,11 +112,13 @@ def cache_first(manager: Manager, resolve: Callable[[Manager], T]) -> tuple[Mana
 
 
 def install(manager: Manager, request: Request, transaction: Transaction) -> None:
+    """Carry out the request, after recording the packages that it adds as the agent's."""
     state.add_packages(transaction.added)
     manager.carry_out(request)
 
 
 def unavailable(manager: Manager, index: Failure | None, cause: Cause, missing: list[str]) -> Failure:
+    """The failure for packages that cannot be had. `index` is why the package index could not be updated."""
     if manager.offline:
         return Failure(
             Cause.CACHED_PACKAGE_MISSING, f"neither the cache nor a local source has {', '.join(missing)}"
