@@ -19,6 +19,8 @@ from nodeagent.system import device_nodes, disk, kernel, programs, sysext
 from nodeagent.system.stored import state
 from nodeagent.system.units import jobs, systemd
 
+_Links = dict[str, Path | None]  # Each extension's image, or None for an extension that is not linked.
+
 
 class _Rejected(Memory):
     """The sets of images that were merged under a loaded driver, and had to be taken back."""
@@ -29,6 +31,8 @@ class _Rejected(Memory):
 
 @dataclass(frozen=True, kw_only=True)
 class SysextsMerged(DriverSource):
+    """The step that downloads the extensions and merges them. A set that does not work is taken back."""
+
     id: str = "driver-sysexts"
     summary: str = "driver sysexts"
     users: DriverUsers
@@ -38,75 +42,26 @@ class SysextsMerged(DriverSource):
     companions: tuple[tuple[str, str], ...]  # Each with a program that it must bring.
     versions: Versions
     patience: float
-    tagged: tuple[str, ...] = ()  # Those that go with the driver's version, and so follow an upgrade's tag.
-    stopgap: bool = field(compare=False)
+    # The extensions that go with the driver's version, and so follow an upgrade's tag.
+    tagged: tuple[str, ...] = ()
+    stopgap: bool = field(compare=False)  # Whether the driver to be replaced can serve meanwhile.
     cache_only: bool = False
     cause = Cause.SYSEXT_MERGE_FAILED
-
-    def _source(self, name: str) -> Source:
-        return self.source if name in self.tagged else replace(self.source, tag=None)
-
-    def _names(self) -> list[str]:
-        """A companion that somebody else merged is theirs."""
-        ours = state.load().sysexts
-        companions = [name for name, program in self.companions if name in ours or not programs.find(program)]
-        return [self.driver, *companions] if self.driver else companions
-
-    def _defect(self, names: list[str]) -> str | None:
-        merged, found = sysext.merged(), driverfiles.find_driver()
-        if absent := [name for name in names if name not in merged]:
-            return f"not merged: {', '.join(absent)}"
-        if surplus := [name for name in self.other_drivers if self.driver and name in merged]:
-            return f"{surplus[0]} is merged too"
-        if not (found.on_disk or not self.driver) or not found.library:
-            return f"{self.driver} has no driver for this kernel: {found}"
-        if not self.versions.accept(found.library):
-            return f"this release of the OS has driver {found.library}, which is ruled out here"
-        return next(
-            (f"{name} has no {program}" for name, program in self.companions if not programs.find(program)),
-            None,
-        )
 
     def check(self, host: Host) -> Verdict:
         names = self._names()
         if self.cache_only:
-            absent = [name for name in names if not self._source(name).local(name)]
-            return (
-                Drifted(f"not cached: {', '.join(absent)}")
-                if absent
-                else Fine(f"{', '.join(names)} are cached")
-            )
+            if absent := [name for name in names if not self._source(name).local(name)]:
+                return Drifted(f"not cached: {', '.join(absent)}")
+            return Fine(f"{', '.join(names)} are cached")
         if defect := self._defect(names):
             return Drifted(defect)
         if state.load().sysexts_before:
             return Drifted("the last merge was interrupted")
-        if any(state.load().sysexts.get(name) != self._source(name).edition for name in names):
+        if not all(self._is_current(name) for name in names):
             return Drifted(f"the extensions are not those of {self.source.version}")
-        return Fine(
-            f"{', '.join(names) or 'nothing more'} merged, with driver {driverfiles.find_driver().library}"
-        )
-
-    def _serving(self) -> dict[str, Path]:
-        """A driver that is right stays as it is, so that a companion that fails cannot cost the node it."""
-        name, found = self.driver, driverfiles.find_driver()
-        if not name or self.cache_only or state.load().sysexts.get(name) != self._source(name).edition:
-            return {}
-        works = name in sysext.merged() and found.usable and self.versions.accept(found.usable.version)
-        return {name: image} if works and (image := sysext.linked(name)) and image.exists() else {}
-
-    def _images(self, names: list[str]) -> dict[str, Path]:
-        local = {name: image for name in names if (image := self._source(name).local(name))} | self._serving()
-        if not (absent := [name for name in names if name not in local]):
-            return local
-        if not self.source.repository:
-            why = f"the cache has no {', '.join(absent)} for {self.source.version} on {self.source.arch}"
-            raise Failure(Cause.CACHED_PACKAGE_MISSING, why)
-        disk.require(disk.SYSEXTS)
-        note(f"pulling {', '.join(absent)} from {self.source.repository}")
-        with ThreadPoolExecutor() as pool:
-            return local | dict(
-                zip(absent, pool.map(lambda name: self._source(name).fetch(name), absent), strict=True)
-            )
+        merged = ", ".join(names) or "nothing more"
+        return Fine(f"{merged} merged, with driver {driverfiles.find_driver().library}")
 
     def apply(self, host: Host) -> None:
         with replacement.reporting(self.stopgap, sysext.JOB):
@@ -116,12 +71,13 @@ class SysextsMerged(DriverSource):
             if self.cache_only:
                 return
             # Trying a set costs the node its driver for a moment, so one that was no good is not tried again.
-            trial = self, frozenset((path, path.stat().st_ctime_ns) for path in images.values())
+            image_stamps = frozenset((path, path.stat().st_ctime_ns) for path in images.values())
+            trial = (self, image_stamps)
             if why := host.memory(_Rejected).reasons.get(trial):
                 raise Failure(self.cause, why)
-            serving = kernel.has_loaded("nvidia")
-            if why := self._swap(names, dict.fromkeys(self.other_drivers if self.driver else ()) | images):
-                if serving:
+            driver_was_loaded = kernel.has_loaded("nvidia")
+            if why := self._swap(names, self._wanted_links(images)):
+                if driver_was_loaded:
                     host.memory(_Rejected).reasons[trial] = why
                 raise Failure(self.cause, why)
 
@@ -132,46 +88,127 @@ class SysextsMerged(DriverSource):
     def stage(self, staging: Staging) -> Release | None:
         if not self.driver:
             return None
-        download, host = replace(self, cache_only=True, stopgap=False), Host()
+        download = replace(self, cache_only=True, stopgap=False)
+        host = Host()
         if isinstance(download.check(host), Drifted):
             download.apply(host)
         return staging.target
 
-    def _swap(self, names: list[str], wanted: dict[str, Path | None]) -> str | None:
-        """Returns why the set was taken back."""
-        if foreign := [
-            name for name, image in wanted.items() if sysext.is_foreign(name, replacing=bool(image))
-        ]:
-            raise Failure(
-                Cause.GPU_CLAIMED,
-                f"the extension {foreign[0]} is not a link, so it is not the agent's to move",
-            )
-        before, noted = {name: sysext.linked(name) for name in wanted}, state.load().sysexts
+    def _source(self, name: str) -> Source:
+        return self.source if name in self.tagged else replace(self.source, tag=None)
+
+    def _is_current(self, name: str) -> bool:
+        """Whether the agent last merged this extension for the OS version and the tag that are wanted now."""
+        return state.load().sysexts.get(name) == self._source(name).edition
+
+    def _names(self) -> list[str]:
+        """The extensions to merge. A companion that somebody else has merged is left to them."""
+        ours = state.load().sysexts
+        companions = [name for name, program in self.companions if name in ours or not programs.find(program)]
+        return [self.driver, *companions] if self.driver else companions
+
+    def _defect(self, names: list[str]) -> str | None:
+        """What is wrong with the extensions that are merged now."""
+        merged = sysext.merged()
+        found = driverfiles.find_driver()
+        if absent := [name for name in names if name not in merged]:
+            return f"not merged: {', '.join(absent)}"
+        surplus = [name for name in self.other_drivers if name in merged]
+        if self.driver and surplus:
+            return f"{surplus[0]} is merged too"
+        lacks_module = self.driver and not found.on_disk
+        if lacks_module or not found.library:
+            return f"{self.driver} has no driver for this kernel: {found}"
+        if not self.versions.accept(found.library):
+            return f"this release of the OS has driver {found.library}, which is ruled out here"
+        for name, program in self.companions:
+            if not programs.find(program):
+                return f"{name} has no {program}"
+        return None
+
+    def _images(self, names: list[str]) -> dict[str, Path]:
+        """The image of each extension. An image that is not on this machine is pulled."""
+        images = {}
+        for name in names:
+            if image := self._source(name).local(name):
+                images[name] = image
+        # A driver that is right stays as it is, so that a companion that fails cannot cost the node it.
+        if self.driver and (image := self._image_in_use(self.driver)):
+            images[self.driver] = image
+        if absent := [name for name in names if name not in images]:
+            images |= self._pull(absent)
+        return images
+
+    def _image_in_use(self, driver: str) -> Path | None:
+        """The image of the merged driver, if that driver is the wanted one and works."""
+        found = driverfiles.find_driver()
+        if self.cache_only or not self._is_current(driver):
+            return None
+        works = driver in sysext.merged() and found.usable and self.versions.accept(found.usable.version)
+        if not works:
+            return None
+        image = sysext.linked(driver)
+        return image if image and image.exists() else None
+
+    def _pull(self, names: list[str]) -> dict[str, Path]:
+        if not self.source.repository:
+            why = f"the cache has no {', '.join(names)} for {self.source.version} on {self.source.arch}"
+            raise Failure(Cause.CACHED_PACKAGE_MISSING, why)
+        disk.require(disk.SYSEXTS)
+        note(f"pulling {', '.join(names)} from {self.source.repository}")
+        with ThreadPoolExecutor() as pool:
+            images = pool.map(lambda name: self._source(name).fetch(name), names)
+            return dict(zip(names, images, strict=True))
+
+    def _wanted_links(self, images: dict[str, Path]) -> _Links:
+        links: _Links = {}
+        if self.driver:
+            links = dict.fromkeys(self.other_drivers, None)
+        links.update(images)
+        return links
+
+    def _swap(self, names: list[str], wanted: _Links) -> str | None:
+        """Put the wanted set in place and record it. Returns why that set is no good, or None if it works."""
+        foreign = [name for name, image in wanted.items() if sysext.is_foreign(name, replacing=bool(image))]
+        if foreign:
+            why = f"the extension {foreign[0]} is not a link, so it is not the agent's to move"
+            raise Failure(Cause.GPU_CLAIMED, why)
+        before = {name: sysext.linked(name) for name in wanted}
+        editions = state.load().sysexts
         # A merge that was interrupted may lack its links in /etc and its libraries in the linker's cache.
         interrupted = state.load().sysexts_before
-        if interrupted or before != wanted or not sysext.merged().issuperset(names):
+        needs_merge = interrupted or before != wanted or not sysext.merged().issuperset(names)
+        if needs_merge:
             if self.driver and kernel.has_loaded("nvidia") and before[self.driver] != wanted[self.driver]:
                 self.users.unload()
             device_nodes.make_links()
-            back = {name: str(image) if image else None for name, image in before.items()}
-            back |= interrupted
+            way_back = {name: str(image) if image else None for name, image in before.items()}
+            way_back |= interrupted
             untried = {name: "" for name in names if before[name] != wanted[name]}
-            state.update(sysexts=noted | untried, sysexts_before=back)
+            state.update(sysexts=editions | untried, sysexts_before=way_back)
             if defect := self._merge(wanted) or self._defect(names):
-                undone = self._merge({name: Path(image) if image else None for name, image in back.items()})
-                state.update(sysexts=noted, sysexts_before={})
-                return f"{defect}; the previous set {f'failed too: {undone}' if undone else 'is back'}"
+                outcome = self._roll_back(way_back, editions)
+                return f"{defect}; the previous set {outcome}"
         elif defect := self._defect(names):
             return defect
+
         systemd.set_enabled("systemd-sysext.service", True)
         for source in {self.source, replace(self.source, tag=None)}:
             source.prune()
-        kept = {name: version for name, version in noted.items() if name not in wanted}
-        state.update(sysexts=kept | {name: self._source(name).edition for name in names}, sysexts_before={})
+        untouched = {name: edition for name, edition in editions.items() if name not in wanted}
+        merged = {name: self._source(name).edition for name in names}
+        state.update(sysexts=untouched | merged, sysexts_before={})
         return None
 
-    def _merge(self, images: dict[str, Path | None]) -> str | None:
-        for name, image in images.items():
+    def _roll_back(self, way_back: dict[str, str | None], editions: dict[str, str]) -> str:
+        """Merge the previous set again. Returns how that went, in words."""
+        failure = self._merge({name: Path(image) if image else None for name, image in way_back.items()})
+        state.update(sysexts=editions, sysexts_before={})
+        return f"failed too: {failure}" if failure else "is back"
+
+    def _merge(self, links: _Links) -> str | None:
+        """Set the links and refresh the merge. Returns why the refresh failed, or None."""
+        for name, image in links.items():
             sysext.link(name, image)
         result = sysext.refresh(self.patience)
         return None if result.ok else result.why
