@@ -21,8 +21,10 @@ def _versions() -> set[str]:
     if marker is None or "driver_kind=grid" in marker:
         return set()
     found = driverfiles.find_driver()
-    grid = {found.on_disk.version} if found.grid and found.on_disk else set()
-    return (aks_bake.versions_in(aks_bake.LIBRARIES) | aks_bake.versions_in(aks_bake.OUTER_DIRECTORY)) - grid
+    versions = aks_bake.versions_in(aks_bake.LIBRARIES) | aks_bake.versions_in(aks_bake.OUTER_DIRECTORY)
+    if found.grid and found.on_disk:
+        versions.discard(found.on_disk.version)
+    return versions
 
 
 def is_in_the_way() -> bool:
@@ -31,6 +33,7 @@ def is_in_the_way() -> bool:
 
 
 def remove(users: DriverUsers) -> None:
+    """Unload the image's driver, and delete its modules, its DKMS sources and its libraries."""
     for version in _versions():
         if (loaded := driverfiles.find_driver().loaded) and loaded.version == version:
             users.unload()
@@ -84,7 +87,7 @@ class BakedDriverLinked(HostStep):
 
 @dataclass(frozen=True, kw_only=True)
 class BakedDriverGone(HostStep):
-    """For a GRID driver that was installed over it."""
+    """Removes the image's CUDA driver where a GRID driver was installed over it."""
 
     id: str = "baked-driver"
     summary: str = "no baked CUDA driver"

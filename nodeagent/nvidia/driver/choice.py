@@ -13,12 +13,13 @@ from nodeagent.nvidia.gpu_table import Gpu
 from nodeagent.nvidia.hardware import Hardware
 
 Source = Literal["packages", "sysext", "runfile", "preinstalled", "none"]
+Flavor = Literal["open", "proprietary", "grid", "none"]
 _FIRST_OPEN_BRANCH = 515
 
 
 @dataclass(frozen=True, kw_only=True)
 class DriverChoice:
-    flavor: Literal["open", "proprietary", "grid", "none"]
+    flavor: Flavor
     reason: str
     module: Module | None = None
     source: Source = "none"
@@ -42,6 +43,7 @@ def _title(gpu: Gpu) -> str:
 
 
 def objection(kinds: tuple[Gpu, ...], module: Module | None, branch: int | None) -> str | None:
+    """Why these GPUs cannot run that module on that branch. None if they can."""
     for gpu in kinds:
         if module and module not in gpu.modules:
             return f"{_title(gpu)} cannot run the {module} module"
@@ -65,6 +67,11 @@ def _module_set_by(config: Config) -> tuple[Module, str] | None:
     return None
 
 
+def _by_only_module(kinds: tuple[Gpu, ...]) -> dict[Module, Gpu]:
+    """For each module, a GPU that runs no other."""
+    return {gpu.modules[0]: gpu for gpu in kinds if len(gpu.modules) == 1}
+
+
 def _module(config: Config, facts: Facts, kinds: tuple[Gpu, ...]) -> tuple[Module, str]:
     """The kernel module for these GPUs, and the reason."""
     if named := _module_set_by(config):
@@ -73,18 +80,20 @@ def _module(config: Config, facts: Facts, kinds: tuple[Gpu, ...]) -> tuple[Modul
         if key == "kernelModuleType" and facts.upgrade and facts.upgrade.decides_version:
             return module, "an upgrade keeps the module that it found"
         return module, f"driver.{key} says so"
-    only = {gpu.modules[0]: gpu for gpu in kinds if len(gpu.modules) == 1}
-    for module, gpu in only.items():
+    if only := _by_only_module(kinds):
+        module, gpu = next(iter(only.items()))
         return module, f"{_title(gpu)} runs no other"
     for gpu in kinds:
-        if gpu.modules[0] == "proprietary" and (name := needs_open_module(config)):
-            return "open", f"{name} needs it"
-        if gpu.modules[0] == "proprietary":
-            return "proprietary", f"it is the one that clouds run on {_title(gpu)}"
+        if gpu.modules[0] != "proprietary":
+            continue
+        if feature := needs_open_module(config):
+            return "open", f"{feature} needs it"
+        return "proprietary", f"it is the one that clouds run on {_title(gpu)}"
     return "open", f"{_title(kinds[0])} supports it"
 
 
 def _grid_reason(config: Config, hardware: Hardware) -> str | None:
+    """Why the driver must be GRID. None if it need not be."""
     family, flavor = hardware.family, config.driver.flavor
     if family and family.grid == "required":
         reason = f"{hardware.sku} is a vGPU size"
@@ -106,13 +115,16 @@ def _unlisted_and_new(kinds: tuple[Gpu, ...]) -> list[Gpu]:
 
 
 def _version(config: Config, facts: Facts, kinds: tuple[Gpu, ...], grid: bool) -> tuple[str, str]:
+    """The driver's version or branch, and the reason."""
     if config.driver.version:
         return config.driver.version, "driver.version says so"
     if grid:
         return str(kinds[0].grid_branch), f"it is the GRID branch for {_title(kinds[0])}"
     system = systems.system(facts)
     branch, reason = system.branch, f"it is the default on {system.title}"
-    if (library := facts.driver.library) and not (facts.driver.on_disk or facts.driver.loaded):
+    library = facts.driver.library
+    has_module = facts.driver.on_disk or facts.driver.loaded
+    if library and not has_module:
         # As after a kernel update, which leaves the libraries with no module.
         branch, reason = branch_of(library), "its libraries are already installed"
     if _unlisted_and_new(kinds):
@@ -130,7 +142,8 @@ def doubts_about_branch(config: Config, facts: Facts) -> list[str]:
     """A warning for a driver.version that may not exist. It is no refusal, because new branches do come."""
     if not config.driver.version:
         return []
-    branch, known = branch_of(config.driver.version), gpu_table.known_branches(config)
+    branch = branch_of(config.driver.version)
+    known = gpu_table.known_branches(config)
     is_installed = facts.driver.library is not None and branch_of(facts.driver.library) == branch
     if branch in known or is_installed:
         return []
@@ -139,25 +152,30 @@ def doubts_about_branch(config: Config, facts: Facts) -> list[str]:
 
 
 def is_set_by_operator(config: Config) -> bool:
+    """Whether the configuration names the driver's flavor, module or version."""
     driver = config.driver
     return driver.flavor != "auto" or driver.kernel_module_type != "auto" or driver.version is not None
 
 
 def best_for(config: Config, facts: Facts, kinds: tuple[Gpu, ...]) -> tuple[Module, int]:
     """The module and the branch that these GPUs would get if they were the only ones."""
-    return _module(config, facts, kinds)[0], branch_of(_version(config, facts, kinds, grid=False)[0])
+    module, _ = _module(config, facts, kinds)
+    version, _ = _version(config, facts, kinds, grid=False)
+    return module, branch_of(version)
 
 
 def _refuse_conflict(config: Config, facts: Facts, hardware: Hardware) -> None:
     """Raises where no driver runs all of the cards, whatever the configuration asks for."""
     kinds = hardware.kinds
-    oldest, newest = min(kinds, key=lambda gpu: gpu.max_branch), max(kinds, key=lambda gpu: gpu.min_branch)
-    only = {gpu.modules[0]: gpu for gpu in kinds if len(gpu.modules) == 1}
+    oldest = min(kinds, key=lambda gpu: gpu.max_branch)
+    newest = max(kinds, key=lambda gpu: gpu.min_branch)
+    only = _by_only_module(kinds)
     if len(only) > 1:
-        oldest, newest = only["proprietary"], only["open"]
-        old, new = "runs only the proprietary module", "only the open"
+        oldest, old_limit = only["proprietary"], "runs only the proprietary module"
+        newest, new_limit = only["open"], "only the open"
     elif oldest.max_branch < newest.min_branch:
-        old, new = f"is not supported after branch {oldest.max_branch}", f"needs {newest.min_branch} or later"
+        old_limit = f"is not supported after branch {oldest.max_branch}"
+        new_limit = f"needs {newest.min_branch} or later"
     else:
         return
 
@@ -166,27 +184,32 @@ def _refuse_conflict(config: Config, facts: Facts, hardware: Hardware) -> None:
         addresses = [c.address for c in cards if gpu_table.gpu(config, c.device, c.subsystem) == kind]
         return f"{_title(kind)} at {', '.join(addresses)}"
 
-    raise Failure(Cause.GPUS_CONFLICT, f"{located(oldest)} {old}, and {located(newest)} {new}")
+    raise Failure(Cause.GPUS_CONFLICT, f"{located(oldest)} {old_limit}, and {located(newest)} {new_limit}")
+
+
+def _why_no_driver(hardware: Hardware) -> str:
+    if hardware.ignored:
+        return "ignoreGpus names every NVIDIA GPU"
+    if hardware.count is None:
+        return "neither the PCI bus nor the size is known"
+    if hardware.sku and not hardware.family:
+        return f"{hardware.sku} is not a size that has NVIDIA GPUs"
+    return "this machine has no NVIDIA GPU"
 
 
 def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverChoice:
+    """Choose the driver's flavor, module and version. `sources.with_source` adds where it comes from."""
     kinds = hardware.kinds
     if not kinds:
-        reason = "this machine has no NVIDIA GPU"
-        if hardware.count is None:
-            reason = "neither the PCI bus nor the size is known"
-        elif hardware.sku and not hardware.family:
-            reason = f"{hardware.sku} is not a size that has NVIDIA GPUs"
-        if hardware.ignored:
-            reason = "ignoreGpus names every NVIDIA GPU"
-        return DriverChoice(flavor="none", reason=reason, warnings=hardware.warnings)
+        return DriverChoice(flavor="none", reason=_why_no_driver(hardware), warnings=hardware.warnings)
 
     _refuse_conflict(config, facts, hardware)
-    grid = _grid_reason(config, hardware)
+    grid_reason = _grid_reason(config, hardware)
     module, reason = _module(config, facts, kinds)
-    if grid and config.driver.kernel_module_type == "auto" and all("proprietary" in g.modules for g in kinds):
+    all_run_proprietary = all("proprietary" in gpu.modules for gpu in kinds)
+    if grid_reason and config.driver.kernel_module_type == "auto" and all_run_proprietary:
         module = "proprietary"
-    version, version_reason = _version(config, facts, kinds, bool(grid))
+    version, version_reason = _version(config, facts, kinds, grid=bool(grid_reason))
     if why := objection(kinds, module, branch_of(version)):
         raise Failure(Cause.IMPOSSIBLE_DRIVER, why)
     unlisted = [
@@ -194,8 +217,8 @@ def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverCho
         for gpu in _unlisted_and_new(kinds)
     ]
     return DriverChoice(
-        flavor="grid" if grid else module,
-        reason=grid or reason,
+        flavor="grid" if grid_reason else module,
+        reason=grid_reason or reason,
         module=module,
         version=version,
         version_reason=version_reason,
@@ -204,21 +227,24 @@ def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverCho
     )
 
 
+def _fabric_by_hardware(facts: Facts, hardware: Hardware) -> FabricChoice:
+    if board := next((gpu for gpu in hardware.kinds if gpu.external_fabric), None):
+        return FabricChoice(False, f"on {board.name} it runs on the switch trays")
+    if count := len(facts.switches):
+        reason = f"{count} NVSwitches are present" if count > 1 else "an NVSwitch is present"
+        return FabricChoice(True, reason)
+    if board := next((gpu for gpu in hardware.kinds if gpu.fabric_manager), None):
+        return FabricChoice(True, f"a {board.name} board has NVSwitches that PCI does not show")
+    if hardware.family and hardware.family.fabric_manager:
+        return FabricChoice(True, f"{hardware.sku} has NVSwitches")
+    return FabricChoice(False, "this host has no NVSwitch of its own")
+
+
 def choose_fabric(config: Config, facts: Facts, hardware: Hardware) -> FabricChoice:
+    """Decide whether fabric manager runs. The configuration may overrule the hardware, with a warning."""
     if not hardware.kinds:
         return FabricChoice(False, "there is no NVIDIA GPU")
-    if board := next((gpu for gpu in hardware.kinds if gpu.external_fabric), None):
-        found = FabricChoice(False, f"on {board.name} it runs on the switch trays")
-    elif count := len(facts.switches):
-        found = FabricChoice(
-            True, f"{count} NVSwitches are present" if count > 1 else "an NVSwitch is present"
-        )
-    elif board := next((gpu for gpu in hardware.kinds if gpu.fabric_manager), None):
-        found = FabricChoice(True, f"a {board.name} board has NVSwitches that PCI does not show")
-    elif hardware.family and hardware.family.fabric_manager:
-        found = FabricChoice(True, f"{hardware.sku} has NVSwitches")
-    else:
-        found = FabricChoice(False, "this host has no NVSwitch of its own")
+    found = _fabric_by_hardware(facts, hardware)
     asked = config.fabric_manager.enabled
     if asked == "auto" or asked == found.enabled:
         return found

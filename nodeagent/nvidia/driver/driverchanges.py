@@ -10,6 +10,7 @@ from nodeagent.system.packages import history
 _APT_PACKAGE = re.compile(r"(?<= )[^\s()]+ \(([^()\n]*)\)(?:, )?")
 _REMOVALS = ("Remove: ", "Purge: ", "Erase: ")
 _ACTIONS = ("Install: ", "Upgrade: ", "Downgrade: ", "Reinstall: ", "Remove: ", "Purge: ")
+_LOG_TAIL_BYTES = 1 << 20
 
 
 def _has_version(text: str, version: str) -> bool:
@@ -17,6 +18,8 @@ def _has_version(text: str, version: str) -> bool:
 
 
 def in_apt_log(text: str, version: str, removed: bool) -> str | None:
+    """The last transaction in apt's history that brought that version, or with `removed`, removed it."""
+
     def if_relevant(package: re.Match[str]) -> str:
         # An upgrade is written (old, new), and a dependency (version, automatic).
         last_version = package[1].removesuffix(", automatic").rpartition(", ")[2]
@@ -32,12 +35,14 @@ def in_apt_log(text: str, version: str, removed: bool) -> str | None:
 
 
 def in_dnf_log(text: str, version: str, removed: bool) -> str | None:
+    """The last transaction in dnf's log that brought that version, or with `removed`, removed it."""
     lines = [line for line in text.splitlines() if _has_version(line, version)]
     return history.parse_dnf("\n".join(line for line in lines if (" Erase: " in line) == removed))
 
 
 def _transaction(root: Path, version: str, removed: bool) -> str | None:
-    apt, dnf = (files.tail(files.inside(root, name), 1 << 20) or "" for name in (history.APT, history.DNF))
+    apt = files.tail(files.inside(root, history.APT), _LOG_TAIL_BYTES) or ""
+    dnf = files.tail(files.inside(root, history.DNF), _LOG_TAIL_BYTES) or ""
     return in_apt_log(apt, version, removed) or in_dnf_log(dnf, version, removed)
 
 

@@ -12,28 +12,35 @@ from nodeagent.model.facts import Driver, KernelModule, version_key
 from nodeagent.system import files, programs
 
 _VERSION = r"[1-9][0-9]{2,3}(?:\.[0-9]{1,4}){1,2}"
-_LIBRARY_DIRECTORIES = ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64", "usr/lib")
+_PACKAGE_DIRECTORIES = ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64")
+_LIBRARY_DIRECTORIES = (*_PACKAGE_DIRECTORIES, "usr/lib")
+_UNINDEXED_DIRECTORIES = ("extra", "extra/*", "updates", "video", "kernel/drivers/video")
+_ELF_32_BIT = b"\x7fELF\x01"
 
 
 def links(*names: str) -> tuple[str, ...]:
     """Each place where a package may put a link of these names."""
-    return tuple(f"/{place}/{name}" for name in names for place in _LIBRARY_DIRECTORIES[:3])
+    return tuple(f"/{place}/{name}" for name in names for place in _PACKAGE_DIRECTORIES)
 
 
 LIBRARY_LINKS = links("libnvidia-ml.so.1")
 
 
 def find_driver(root: Path = files.ROOT, kernel: str | None = os.uname().release) -> Driver:
+    """The driver as the host's files show it. With `kernel` None, the module on disk is not looked for."""
     path = library(root)
     version = re.search(rf"\.so\.({_VERSION})$", path.name) if path else None
     grid = os.path.isfile(files.inside(root, "usr/bin/nvidia-gridd"))
     return Driver(
-        _loaded(root), on_disk(root, kernel) if kernel else None, version[1] if version else None, grid
+        loaded=_loaded(root),
+        on_disk=on_disk(root, kernel) if kernel else None,
+        library=version[1] if version else None,
+        grid=grid,
     )
 
 
 def newest_kernel() -> str:
-    """The one that boots next, as boot loaders choose by default."""
+    """The kernel that boots next, as boot loaders choose by default."""
     names = [
         name
         for name in files.listing("/lib/modules") or []
@@ -43,21 +50,22 @@ def newest_kernel() -> str:
 
 
 def is_indexed(kernel: str, module: str) -> bool:
-    """A file's name may have hyphens where the module's has underscores."""
+    """Whether that kernel's index lists the module. A file's name may have hyphens for its underscores."""
     indexes = (files.read(f"/lib/modules/{kernel}/modules.{name}") or "" for name in ("dep", "builtin"))
     return any(f"/{module}.ko" in index.replace("-", "_") for index in indexes)
 
 
 def unindexed(root: Path, kernel: str) -> Path | None:
-    """A sysext can add a module, but cannot add it to the index."""
+    """The file of an NVIDIA module that the index may lack. A sysext can add a module, but not index it."""
     directory = files.inside(root, f"lib/modules/{kernel}")
-    globs = (
-        f"{place}/nvidia.ko*" for place in ("extra", "extra/*", "updates", "video", "kernel/drivers/video")
-    )
-    return next((path for glob in globs for path in sorted(directory.glob(glob))), None)
+    for place in _UNINDEXED_DIRECTORIES:
+        if found := sorted(directory.glob(f"{place}/nvidia.ko*")):
+            return found[0]
+    return None
 
 
 def parse_version_file(text: str) -> KernelModule | None:
+    """The loaded module, from the text of /proc/driver/nvidia/version."""
     match = re.match(
         rf"NVRM version: NVIDIA UNIX (Open )?[^\n]*?Kernel Module[^\n]*?\s({_VERSION})\s", text[:500] + "\n"
     )
@@ -77,17 +85,20 @@ def module_file(root: Path, kernel: str) -> Path | None:
     match = re.search(r"/nvidia(?:-current|-tesla(?:-[0-9]+)?)?(?:-open)?\.ko(?:\.\w+)?(?=:)", index)
     if not match:
         return unindexed(root, kernel)
-    name = index[index.rfind("\n", 0, match.start()) + 1 : match.end()]
+    line_start = index.rfind("\n", 0, match.start()) + 1
+    name = index[line_start : match.end()]
     path = files.inside(root, f"lib/modules/{kernel}/{name}")
     return path if os.path.exists(path) else None
 
 
 def on_disk(root: Path, kernel: str) -> KernelModule | None:
+    """The version and kind of the module that `modprobe nvidia` loads on that kernel."""
     path = module_file(root, kernel)
     return describe(path) if path else None
 
 
 def describe(path: Path) -> KernelModule | None:
+    """The version and kind of the module in that file. None if modinfo cannot tell."""
     try:
         return _describe(path.absolute(), (path.stat().st_ctime_ns, path.stat().st_ino))
     except (OSError, ValueError):
@@ -103,12 +114,9 @@ def declared_firmware(root: Path, kernel: str) -> list[str]:
 
 @lru_cache(maxsize=8)
 def _describe(path: Path, _changed: object) -> KernelModule:
-    """Raises, so that a failed read is not cached."""
-    fields = dict(
-        re.findall(
-            r"^(version|license):\s+(.*)$", programs.run("modinfo", str(path), seconds=10).output, re.M
-        )
-    )
+    """Ask modinfo. `_changed` only keys the cache, and a failed read raises so that it is not cached."""
+    output = programs.run("modinfo", str(path), seconds=10).output
+    fields = dict(re.findall(r"^(version|license):\s+(.*)$", output, re.M))
     if not re.fullmatch(_VERSION, fields.get("version", "")):
         raise ValueError(path)
     return KernelModule(fields["version"], "open" if "GPL" in fields.get("license", "") else "proprietary")
@@ -127,7 +135,7 @@ class LibraryCopy:
 
 
 def _linker_directories(root: Path) -> Iterator[tuple[str, str | None]]:
-    """In the dynamic linker's order, each with the file that names it."""
+    """The directories that the dynamic linker searches, in its order, each with the file that names it."""
 
     def named_in(path: str) -> list[tuple[str, str | None]]:
         lines = (files.read(files.inside(root, path)) or "").splitlines()
@@ -144,7 +152,7 @@ def _linker_directories(root: Path) -> Iterator[tuple[str, str | None]]:
 
 def _is_32_bit(path: Path) -> bool:
     with suppress(OSError), open(path, "rb") as file:
-        return file.read(5) == b"\x7fELF\x01"
+        return file.read(len(_ELF_32_BIT)) == _ELF_32_BIT
     return False
 
 

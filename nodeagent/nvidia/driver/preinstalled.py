@@ -25,7 +25,8 @@ class ProgramsPresent(DriverSource):
     def check(self, host: Host) -> Verdict:
         driver = find_driver()
         found = driver.usable
-        if not (found and satisfies(found.version, self.version)) or found.kind not in (None, self.module):
+        has_version = found and satisfies(found.version, self.version)
+        if not found or not has_version or found.kind not in (None, self.module):
             why = f"driver {self.version} with the {self.module} module is not installed: {driver}"
             raise Failure(self.cause, why)
         if missing := [name for name in self.programs if not programs.find(name)]:

@@ -17,7 +17,10 @@ from nodeagent.system.units import systemd
 
 @contextmanager
 def reporting(stopgap: bool, job: str) -> Iterator[None]:
-    """A change that failed before it touched a working driver leaves that one serving."""
+    """Add to a Failure what has become of the old driver, where `stopgap` says that it could serve.
+
+    A change that failed before it touched a working driver leaves that one serving.
+    """
     before = driverfiles.find_driver()
     try:
         yield
@@ -26,7 +29,8 @@ def reporting(stopgap: bool, job: str) -> Iterator[None]:
             raise
         old = before.usable.version
         # A module that was only unloaded is loaded again by the steps below.
-        if replace(driverfiles.find_driver(), loaded=before.loaded) != before or systemd.unit(job).running:
+        files_changed = replace(driverfiles.find_driver(), loaded=before.loaded) != before
+        if files_changed or systemd.unit(job).running:
             why = f"{failure.message}; to go back, set driver.version to {old}"
             raise Failure(failure.cause, why, transient=failure.transient) from None
         why = f"{failure.message}; driver {old} stays in use"
@@ -34,12 +38,13 @@ def reporting(stopgap: bool, job: str) -> Iterator[None]:
 
 
 def no_way_back(why: str, wanted: str) -> Failure:
+    """The refusal of an upgrade that could not be rolled back."""
     hint = f"`nodeagent upgrade --to {wanted} --without-rollback` goes on all the same"
     return Failure(Cause.UPGRADE_REFUSED, f"{why}; {hint}")
 
 
 def refuse_foreign(found: Driver, manager: Manager) -> None:
-    """A package manager can only replace what it installed."""
+    """Raise Failure for a driver that no package owns. A package manager replaces only what it installed."""
     library = driverfiles.library()
     if library and not manager.owns(library):
         raise Failure(
@@ -52,7 +57,7 @@ def refuse_foreign(found: Driver, manager: Manager) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class OldModuleOut(HostStep):
-    """For an upgrade to packages that somebody else has already installed."""
+    """Unloads the old module, for an upgrade to packages that somebody else has already installed."""
 
     id: str = "old-module"
     summary: str = "no old module"

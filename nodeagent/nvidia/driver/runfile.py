@@ -69,18 +69,14 @@ class RunfileInstalled(DriverSource):
 
     def check(self, host: Host) -> Verdict:
         if self.cache_only:
-            return (
-                Fine(f"{self.file} is cached") if self.file.exists() else Drifted("the runfile is not cached")
-            )
+            if self.file.exists():
+                return Fine(f"{self.file} is cached")
+            return Drifted("the runfile is not cached")
         found = driverfiles.find_driver()
-        fits = found.on_disk and found.on_disk.kind == self.module and found.on_disk.version == found.library
-        if (
-            fits
-            and found.grid
-            and found.library
-            and satisfies(found.library, self.wanted)
-            and not state.is_unfinished(_JOB)
-        ):
+        module = found.on_disk
+        module_fits = module and module.kind == self.module and module.version == found.library
+        is_wanted_grid = found.grid and found.library and satisfies(found.library, self.wanted)
+        if module_fits and is_wanted_grid and not state.is_unfinished(_JOB):
             return Fine(f"GRID {found.library} is installed")
         return Drifted(f"GRID {self.runfile.version} is not installed")
 
@@ -109,7 +105,8 @@ class RunfileInstalled(DriverSource):
         return Release(self.runfile.version)
 
     def _cache(self, runfile: Runfile) -> None:
-        download, host = replace(self, runfile=runfile, cache_only=True, stopgap=False), Host()
+        download = replace(self, runfile=runfile, cache_only=True, stopgap=False)
+        host = Host()
         if isinstance(download.check(host), Drifted):
             download.apply(host)
 
@@ -122,11 +119,13 @@ class RunfileInstalled(DriverSource):
             self.users.refuse_if_busy()
 
     def _require_source(self) -> None:
-        if not self.file.exists() and (not self.reachable or self.runfile.url.startswith("file:")):
+        can_download = self.reachable and not self.runfile.url.startswith("file:")
+        if not self.file.exists() and not can_download:
             raise Failure(Cause.CACHED_PACKAGE_MISSING, f"there is no {self.file}")
 
     def _install_build_tools(self) -> None:
-        manager, release = self.manager, os.uname().release
+        manager = self.manager
+        release = os.uname().release
         if not toolchain.missing_tools(release):
             return
         with manager.session():
@@ -136,14 +135,16 @@ class RunfileInstalled(DriverSource):
                 install(manager, request, vetted(manager, request))
 
     def _download(self) -> None:
-        path, url, cause = self.file, self.runfile.url, Cause.DOWNLOAD_FAILED
+        path = self.file
+        url = self.runfile.url
+        cause = Cause.DOWNLOAD_FAILED
         self._require_source()
         if not path.exists():
             note(f"downloading {url}")
             http.download(partial(http.opened, url, cause), path, cause, self.runfile.sha256)
 
     def _make_way(self) -> None:
-        """The installer replaces another runfile's driver by itself, but not a package's."""
+        """Take the old driver out. The installer itself replaces a runfile's, but not a package's."""
         if kernel.has_loaded("nvidia"):
             self.users.unload()
         baked.remove(self.users)

@@ -7,7 +7,7 @@ from nodeagent.config.schema import Config, Runfile
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts, KernelModule, branch_of, satisfies
 from nodeagent.nvidia.driver import systems
-from nodeagent.nvidia.driver.choice import DriverChoice, Source, objection
+from nodeagent.nvidia.driver.choice import DriverChoice, Flavor, Source, objection
 from nodeagent.nvidia.driver.packages import managers
 from nodeagent.nvidia.gpu_table import Gpu
 
@@ -16,66 +16,62 @@ _SET_BY_OS = "each release of the OS has its own"
 
 
 def runfile(config: Config, version: str) -> Runfile | None:
-    return next(
-        (r for r in config.sources.runfiles + systems.DATA.runfiles if satisfies(r.version, version)), None
-    )
+    """The first runfile of that version or branch. The configuration's come before the built-in ones."""
+    for candidate in config.sources.runfiles + systems.DATA.runfiles:
+        if satisfies(candidate.version, version):
+            return candidate
+    return None
 
 
 def sysext_repository(config: Config, facts: Facts) -> str | None:
-    system, named = systems.system(facts), config.sources.sysext.repository
-    if not (system.sysexts or config.driver.source == "sysext"):
+    """The registry path of the system extensions. None where this machine does not use any."""
+    system = systems.system(facts)
+    uses_sysexts = system.sysexts or config.driver.source == "sysext"
+    if not uses_sysexts:
         return None
-    return named or system.sysext_repository
+    return config.sources.sysext.repository or system.sysext_repository
 
 
 def driver_sysexts(config: Config) -> dict[str, str]:
+    """The name of the driver's system extension, for each flavor."""
     names = config_rules.first_set([config.sources.sysext, systems.DATA.sysext])
     return {flavor: getattr(names, flavor) for flavor in ("open", "proprietary", "grid")}
 
 
-def _possible(config: Config, facts: Facts, choice: DriverChoice) -> list[Source]:
-    """The preferred one first."""
-    system, grid, version = systems.system(facts), choice.flavor == "grid", choice.version or ""
-    built = not grid or branch_of(version) <= system.grid_branch
-    possible: dict[Source, object] = {
-        "packages": system.family and built,
-        "runfile": grid and system.runfiles and facts.arch == "x86_64" and runfile(config, version),
-        "sysext": sysext_repository(config, facts) and (built or not system.sysexts),
-    }
-    return [source for source, works in possible.items() if works]
+def with_source(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: DriverChoice) -> DriverChoice:
+    """Complete the choice: keep the installed driver if it will do, or say where a new one comes from."""
+    if kinds:
+        choice = _with_source(config, facts, kinds, choice)
+    if choice.flavor == "grid" and choice.version and branch_of(choice.version) < _OLDEST_GRID_BRANCH:
+        warning = f"GRID {choice.version} is older than Azure's hosts support, and may stop working"
+        return _warned(choice, warning)
+    return choice
 
 
-def _unwanted(
-    config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: DriverChoice, found: KernelModule
-) -> str | None:
-    driver = config.driver
-    if choice.flavor == "grid" and not facts.driver.grid:
-        return "it is not GRID"
-    if found.kind and ({"open", "proprietary"} - {found.kind}) & {driver.flavor, driver.kernel_module_type}:
-        return "the configuration asks for the other module"
-    if driver.version and not satisfies(found.version, driver.version):
-        asker = "an upgrade" if facts.upgrade and facts.upgrade.overrides else "the configuration"
-        return f"{asker} asks for {driver.version}"
-    return objection(kinds, found.kind, branch_of(found.version))
+def _with_source(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: DriverChoice) -> DriverChoice:
+    found = facts.driver.usable or _baked(facts)
+    source = _preferred_source(config, facts, choice)
+    why_replace = _why_replace(config, facts, kinds, choice, found) if found else None
+    if found and not why_replace:
+        if source and _is_agents_own(config, facts, choice, found, source):
+            return _keep(config, facts, choice, found, source)
+        return _keep(config, facts, choice, found, "preinstalled")
+    if not source:
+        return _without_source(config, facts, choice)
 
-
-def _keep(
-    config: Config, facts: Facts, choice: DriverChoice, found: KernelModule, source: Source
-) -> DriverChoice:
-    """A driver that works stays, also where the tables would now choose another."""
-    ours = source != "preinstalled"
-    module = found.kind or choice.module or "open"
-    flavor = "grid" if facts.driver.grid else module
-    if flavor != choice.flavor or not ours:
-        choice = replace(
-            choice, flavor="grid" if facts.driver.grid else module, reason="it is already installed"
-        )
-    version = (config.driver.version or str(branch_of(found.version))) if ours else found.version
-    if source == "sysext" and not config.driver.version:
-        choice = replace(choice, version=None, version_reason=_SET_BY_OS)
-    elif version != choice.version:
-        choice = replace(choice, version=version, version_reason="it is already installed")
-    return replace(choice, module=module, found=True, source=source)
+    choice = replace(choice, source=source)
+    if source == "packages":
+        choice = _as_packaged(config, facts, kinds, choice)
+    if found:
+        lacks_grid = any(gpu.virtual for gpu in kinds) and not facts.driver.grid
+        can_serve = not objection(kinds, found.kind, branch_of(found.version)) and not lacks_grid
+        warning = f"the installed {found.kind or 'NVIDIA'} driver {found.version} is to be replaced"
+        choice = _warned(replace(choice, may_replace=True, stopgap=can_serve), f"{warning}: {why_replace}")
+    if source == "sysext":
+        return _as_sysext(config, facts, choice)
+    if facts.secure_boot and config.driver.build != "dkms":
+        _refuse_unsigned(config, facts, choice)
+    return choice
 
 
 def _baked(facts: Facts) -> KernelModule | None:
@@ -83,11 +79,92 @@ def _baked(facts: Facts) -> KernelModule | None:
     return facts.baked if facts.driver.loaded or not facts.secure_boot else None
 
 
+def _preferred_source(config: Config, facts: Facts, choice: DriverChoice) -> Source | None:
+    """The first source that has the chosen driver and that driver.source allows."""
+    system = systems.system(facts)
+    version = choice.version or ""
+    is_grid = choice.flavor == "grid"
+    os_builds_it = not is_grid or branch_of(version) <= system.grid_branch
+    can_run_runfile = system.runfiles and facts.arch == "x86_64"
+
+    possible: list[Source] = []
+    if system.family and os_builds_it:
+        possible.append("packages")
+    if is_grid and can_run_runfile and runfile(config, version):
+        possible.append("runfile")
+    if sysext_repository(config, facts) and (os_builds_it or not system.sysexts):
+        possible.append("sysext")
+    return next((source for source in possible if config.driver.source in ("auto", source)), None)
+
+
+def _why_replace(
+    config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: DriverChoice, found: KernelModule
+) -> str | None:
+    """Why the installed driver will not do. None if it may stay."""
+    driver = config.driver
+    if choice.flavor == "grid" and not facts.driver.grid:
+        return "it is not GRID"
+    other_module = "proprietary" if found.kind == "open" else "open"
+    if found.kind and other_module in (driver.flavor, driver.kernel_module_type):
+        return "the configuration asks for the other module"
+    if driver.version and not satisfies(found.version, driver.version):
+        asker = "an upgrade" if facts.upgrade and facts.upgrade.overrides else "the configuration"
+        return f"{asker} asks for {driver.version}"
+    return objection(kinds, found.kind, branch_of(found.version))
+
+
+def _is_agents_own(
+    config: Config, facts: Facts, choice: DriverChoice, found: KernelModule, source: Source
+) -> bool:
+    """Whether the agent installed the driver that is there, and so goes on maintaining it."""
+    if source == "sysext":
+        is_recorded = any(name in facts.sysexts_by_agent for name in driver_sysexts(config).values())
+    else:
+        is_recorded = found.version == facts.installed_by_agent
+    wants_grid = choice.flavor == "grid"
+    return is_recorded and facts.driver.grid == wants_grid
+
+
+def _keep(
+    config: Config, facts: Facts, choice: DriverChoice, found: KernelModule, source: Source
+) -> DriverChoice:
+    """Fit the choice to the installed driver, which stays even where the tables would now choose another."""
+    is_adopted = source == "preinstalled"
+    module = found.kind or choice.module or "open"
+    flavor: Flavor = "grid" if facts.driver.grid else module
+    if is_adopted or flavor != choice.flavor:
+        choice = replace(choice, flavor=flavor, reason="it is already installed")
+    maintained_version = config.driver.version or str(branch_of(found.version))
+    version = found.version if is_adopted else maintained_version
+    if source == "sysext" and not config.driver.version:
+        choice = replace(choice, version=None, version_reason=_SET_BY_OS)
+    elif version != choice.version:
+        choice = replace(choice, version=version, version_reason="it is already installed")
+    return replace(choice, module=module, found=True, source=source)
+
+
+def _without_source(config: Config, facts: Facts, choice: DriverChoice) -> DriverChoice:
+    """Count on a preinstalled driver where the agent cannot install one, or refuse the choice."""
+    asked = config.driver.source
+    title = systems.system(facts).title
+    if asked == "preinstalled":
+        return replace(choice, source="preinstalled")
+    if asked == "auto" and choice.flavor != "grid":
+        warning = f"nodeagent cannot install a driver on {title}; it must be there already"
+        return _warned(replace(choice, source="preinstalled"), warning)
+    what = "GRID" if choice.flavor == "grid" else "driver"
+    how = "" if asked == "auto" else f" from the source {asked}"
+    raise Failure(
+        Cause.NO_DRIVER_FOR_OS, f"{title} has no {what} {choice.version}{how}, and none is installed"
+    )
+
+
 def _as_packaged(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: DriverChoice) -> DriverChoice:
     """Fits the choice to what the repositories are known to have, or refuses it."""
-    system, branch = systems.system(facts), branch_of(choice.version or "")
-    built_in = not (config.sources.offline or managers.repository(config, facts, "nvidia").named)
-    if built_in and branch < system.oldest_branch:
+    system = systems.system(facts)
+    branch = branch_of(choice.version or "")
+    has_own_source = config.sources.offline or managers.repository(config, facts, "nvidia").named
+    if not has_own_source and branch < system.oldest_branch:
         raise Failure(
             Cause.NO_DRIVER_FOR_OS,
             f"the driver must be of branch {branch}, because {choice.version_reason}, "
@@ -103,68 +180,23 @@ def _as_packaged(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: D
     return replace(choice, flavor="open", module="open", reason=why)
 
 
+def _as_sysext(config: Config, facts: Facts, choice: DriverChoice) -> DriverChoice:
+    """Leave the version to the OS's release, unless the operator has set one."""
+    if facts.system.release == "":
+        why = "sysexts are tagged with the VERSION_ID of os-release, and there is none"
+        raise Failure(Cause.NO_VERSION_ID, why)
+    if config.driver.version:
+        return choice
+    return replace(choice, version=None, version_reason=_SET_BY_OS)
+
+
+def _refuse_unsigned(config: Config, facts: Facts, choice: DriverChoice) -> None:
+    rules = systems.packages(config, facts, branch_of(choice.version or ""))
+    has_signed_module = choice.source != "runfile" and any(rule.precompiled for rule in rules)
+    if not has_signed_module:
+        why = f"Secure Boot is on, and {systems.system(facts).title} has no signed {choice.flavor} module"
+        raise Failure(Cause.UNSIGNED_MODULE, why)
+
+
 def _warned(choice: DriverChoice, warning: str) -> DriverChoice:
     return replace(choice, warnings=(*choice.warnings, warning))
-
-
-def with_source(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: DriverChoice) -> DriverChoice:
-    choice = _with_source(config, facts, kinds, choice) if kinds else choice
-    if choice.flavor == "grid" and choice.version and branch_of(choice.version) < _OLDEST_GRID_BRANCH:
-        return _warned(
-            choice, f"GRID {choice.version} is older than Azure's hosts support, and may stop working"
-        )
-    return choice
-
-
-def _with_source(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: DriverChoice) -> DriverChoice:
-    asked, system = config.driver.source, systems.system(facts)
-    found = facts.driver.usable or _baked(facts)
-    possible = [source for source in _possible(config, facts, choice) if asked in ("auto", source)]
-    unwanted = _unwanted(config, facts, kinds, choice, found) if found else None
-    if found and not unwanted:
-        noted = found.version == facts.installed_by_agent
-        if possible[:1] == ["sysext"]:
-            noted = bool(facts.sysexts_by_agent & set(driver_sysexts(config).values()))
-        ours = possible and noted and facts.driver.grid == (choice.flavor == "grid")
-        return _keep(config, facts, choice, found, possible[0] if ours else "preinstalled")
-
-    if not possible:
-        what = f"{'GRID' if choice.flavor == 'grid' else 'driver'} {choice.version}"
-        if asked not in ("auto", "preinstalled") or (asked == "auto" and choice.flavor == "grid"):
-            how = "" if asked == "auto" else f" from the source {asked}"
-            raise Failure(Cause.NO_DRIVER_FOR_OS, f"{system.title} has no {what}{how}, and none is installed")
-        choice = replace(choice, source="preinstalled")
-        return (
-            choice
-            if asked != "auto"
-            else _warned(
-                choice, f"nodeagent cannot install a driver on {system.title}; it must be there already"
-            )
-        )
-
-    choice = replace(choice, source=possible[0])
-    if choice.source == "packages":
-        choice = _as_packaged(config, facts, kinds, choice)
-    if found:
-        needs_grid = any(gpu.virtual for gpu in kinds) and not facts.driver.grid
-        works = not (objection(kinds, found.kind, branch_of(found.version)) or needs_grid)
-        choice = replace(choice, may_replace=True, stopgap=works)
-        choice = _warned(
-            choice,
-            f"the installed {found.kind or 'NVIDIA'} driver {found.version} is to be replaced: {unwanted}",
-        )
-    if choice.source == "sysext":
-        if facts.system.release == "":
-            raise Failure(
-                Cause.NO_VERSION_ID, "sysexts are tagged with the VERSION_ID of os-release, and there is none"
-            )
-        if not config.driver.version:
-            choice = replace(choice, version=None, version_reason=_SET_BY_OS)
-    elif facts.secure_boot and config.driver.build != "dkms":
-        rules = systems.packages(config, facts, branch_of(choice.version or ""))
-        if choice.source == "runfile" or not any(rule.precompiled for rule in rules):
-            raise Failure(
-                Cause.UNSIGNED_MODULE,
-                f"Secure Boot is on, and {system.title} has no signed {choice.flavor} module",
-            )
-    return choice

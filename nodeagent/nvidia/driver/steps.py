@@ -38,10 +38,12 @@ def driver_sources(decisions: Decisions, later: tuple[Want, ...] = ()) -> list[D
     if runfile and not runfile.reachable:
         later = (Want(str(runfile.file), (str(runfile.file),)), *later)
     has_sysexts = sources.sysext_repository(decisions.config, decisions.facts) is not None
+    has_packages = bool(decisions.system.family)
+    awaits_preinstalled = driver.source == "preinstalled" and not driver.found
     first: DriverSource
     if driver.source == "sysext" or (driver.found and has_sysexts):
         first = _sysexts(decisions)
-    elif decisions.system.family and (driver.found or driver.source != "preinstalled"):
+    elif has_packages and not awaits_preinstalled:
         first = driver_packages(decisions, later)
     else:
         first = _adoption(decisions)

@@ -58,12 +58,22 @@ DATA = msgspec.toml.decode((files(__package__) / "systems.toml").read_text(), ty
 
 
 def system(facts: Facts) -> SystemRule:
+    """The table's rule for this OS. An OS that it does not list gets a rule with no packages."""
     return DATA.systems.get(facts.system.name) or SystemRule(facts.system.title)
 
 
 def packages(config: Config, facts: Facts, branch: int) -> list[PackageRule]:
     """The family's first rule of each kind, in the order in which they are tried."""
-    rules = config.tables.packages + DATA.packages
-    rules = tuple(r for r in rules if r.family == system(facts).family and r.from_branch <= branch)
-    kinds = [(precompiled, arch) for precompiled in (True, False) for arch in (facts.arch, None)]
-    return [rule for kind in kinds for rule in [r for r in rules if (r.precompiled, r.arch) == kind][:1]]
+    family = system(facts).family
+    rules = [
+        rule
+        for rule in config.tables.packages + DATA.packages
+        if rule.family == family and rule.from_branch <= branch
+    ]
+    chosen = []
+    for precompiled in (True, False):
+        for arch in (facts.arch, None):
+            of_kind = [rule for rule in rules if rule.precompiled == precompiled and rule.arch == arch]
+            if of_kind:
+                chosen.append(of_kind[0])
+    return chosen

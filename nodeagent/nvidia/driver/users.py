@@ -74,16 +74,14 @@ class DriverUsers:
         were_active = [unit for unit in self._own_units(upgrading) if systemd.unit(unit).active]
         unload_order = ("nvidia_drm", "nvidia_modeset", "nvidia_uvm", *self.modules, "nvidia")
         were_loaded = [module for module in unload_order if kernel.has_loaded(module)]
-        state.update(
-            cuda_passed=None
-        )  # From here on, a stopped fabric manager or a silent NVML is no outage.
+        # From here on, a stopped fabric manager or a silent NVML is no outage.
+        state.update(cuda_passed=None)
         follower.stop_listening()
         for unit in self._own_units(upgrading):
             systemd.stop(unit, Cause.GPUS_BUSY)
             if unit == DRA_DRIVER.unit:
-                self.refuse_if_busy(
-                    upgrading
-                )  # No pod can get a GPU now, but one may have got it just before.
+                # No pod can get a GPU now, but one may have got it just before.
+                self.refuse_if_busy(upgrading)
         _note_reset_for_switches()
         for module in were_loaded:
             if not (result := modprobe.unload(module)).ok:  # A user inside the kernel shows in no list.

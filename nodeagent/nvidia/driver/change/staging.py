@@ -22,7 +22,8 @@ class Download:
     def fetch(self, keep_old: bool) -> Release:
         """Return the release that is now on this machine's disk. Nothing is retried here."""
         staged = self._stage(keep_old)
-        for name in set(files.listing(paths.KEPT) or []) - {staged.driver, self.old.driver, *self.spared}:
+        needed = {staged.driver, self.old.driver, *self.spared}
+        for name in set(files.listing(paths.KEPT) or []) - needed:
             files.remove(paths.KEPT / name)
         return staged
 

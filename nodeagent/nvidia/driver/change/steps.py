@@ -28,6 +28,7 @@ _BY_COMMAND = "`nodeagent upgrade` or `rollback` is at work"
 
 @contextmanager
 def _no_command() -> Iterator[None]:
+    """Hold the upgrade lock, so that no `upgrade` or `rollback` runs meanwhile."""
     if (lock := locks.take(paths.UPGRADE_LOCK)) is None:
         raise Failure(Cause.UPGRADE_REFUSED, _BY_COMMAND, transient=True)
     try:
@@ -53,12 +54,15 @@ class _Change(HostStep):
 
 @dataclass(frozen=True, kw_only=True)
 class DriverStaged(_Change):
+    """Downloads the new driver, and records that it is ready for the swap."""
+
     record: Upgrade
     download: Download
     circumstances: str
 
     def check(self, host: Host) -> Verdict:
-        stored, wanted = records.upgrade(), self.download.target.driver
+        stored = records.upgrade()
+        wanted = self.download.target.driver
         if stored and stored.staged_for == self.circumstances:
             return Waiting(f"driver {wanted} is downloaded")
         if records.is_upgrading() or locks.holder(paths.UPGRADE_LOCK) is not None:
@@ -79,6 +83,8 @@ class DriverStaged(_Change):
 
 @dataclass(frozen=True, kw_only=True)
 class SwapBegun(_Change):
+    """Begins the swap as soon as the GPUs are free and the node has settled."""
+
     record: Upgrade
     target: Release
     needs_reboot: bool
@@ -95,7 +101,8 @@ class SwapBegun(_Change):
             swap.refuse_if_untestable(status)
         except Failure as failure:
             why = f"driver {self.target.driver} is downloaded, but {failure.message}"
-            why += "; the swap then needs a reboot" if self.needs_reboot else ""
+            if self.needs_reboot:
+                why += "; the swap then needs a reboot"
             return held(_not_in_force(Failure(failure.cause, why), self.record.now), poll=_HELD_SECONDS)
         if self.record.put_off and time.time() < self.record.not_before:
             return held(Failure(Cause.GPUS_BUSY, self.record.put_off, severity="pending"), poll=_HELD_SECONDS)
@@ -106,7 +113,8 @@ class SwapBegun(_Change):
     def apply(self, host: Host) -> None:
         with _no_command():
             # The look for the driver's users takes a while, in which the status may have moved on.
-            if not swap.is_settled(status := statusfile.current()):
+            status = statusfile.current()
+            if not swap.is_settled(status):
                 raise Failure(self.cause, "the node is changing", transient=True)
             if not records.is_upgrading():
                 swap.begin(self.record, self.target, self.record.now, status, by_command=False)
@@ -114,6 +122,8 @@ class SwapBegun(_Change):
 
 @dataclass(frozen=True, kw_only=True)
 class RolledBack(_Change):
+    """Reports that the change to driver.version failed and was rolled back."""
+
     why: str
     driver: str
 
@@ -124,6 +134,8 @@ class RolledBack(_Change):
 
 @dataclass(frozen=True, kw_only=True)
 class DriverOverridden(HostStep):
+    """Warns that a command has chosen another driver than driver.version."""
+
     configured: str
     driver: str
     id: str = "configured-driver"

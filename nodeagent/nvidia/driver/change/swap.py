@@ -11,7 +11,7 @@ from nodeagent.model.status import Status, StepStatus, outcome, steps_of
 from nodeagent.system.stored import store
 from nodeagent.system.units import systemd
 
-# While one of these stands no driver can be tried, and another version would not end it.
+# While one of these errors is present no driver can be tried, and another version would not end it.
 _OBSTACLES = (Cause.GPU_LOST.label, Cause.REBOOT_REQUIRED.label)
 
 
@@ -35,10 +35,12 @@ def is_settled(status: Status) -> bool:
         return False
     if any(step["role"] == "kubelet" and step["state"] == "waiting" for step in steps):
         return not _kubelet_is_starting()
-    return "pending" not in states or bool({"failed", "waiting"} & states)
+    is_blocked = "failed" in states or "waiting" in states
+    return is_blocked or "pending" not in states
 
 
 def refuse_if_untestable(status: Status) -> None:
+    """Raise Failure if the node has an error under which no new driver could be tested."""
     for step in steps_of(status, "driver"):
         if step["state"] == "failed" and (error := step["error"]) and error["name"] in _OBSTACLES:
             why = f"E{error['code']} stood before the change, and no new driver can be tried until it ends"
