@@ -18,10 +18,12 @@ from nodeagent.nvidia.nvml import slices
 
 _UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-_RECOVERY_ACTION = 230
+_RECOVERY_ACTION = 230  # The id of NVML's field for the recovery action that a GPU needs.
+_BYTES_PER_MIB = 1 << 20
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of an NVML call, or None where this driver or GPU does not support the call."""
     try:
         return call(*arguments)
     except pynvml.NVMLLibraryMismatchError:  # What a few calls raise for a function that the driver lacks.
@@ -33,6 +35,7 @@ def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def address_of(handle: Any) -> str:
+    """A GPU's PCI address with a domain of four digits, as in 0001:00:00.0. NVML gives eight."""
     return str(pynvml.nvmlDeviceGetPciInfo(handle).busId.lower()[-12:])
 
 
@@ -45,25 +48,27 @@ def _fabric(handle: Any) -> dict[str, Any]:
             # Read by offset, because older bindings make it a string, which ends at its first zero.
             field = type(info).clusterUuid
             cluster = bytes(info)[field.offset : field.offset + field.size]
-            joined = any(cluster) and info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not info.status
+            has_trained = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not info.status
+            joined = any(cluster) and has_trained
             clique = f"{uuid.UUID(bytes=cluster)}.{info.cliqueId}" if joined else None
             return {"fabric_state": info.state, "fabric_status": info.status, "clique": clique}
     return {"fabric_state": 0, "fabric_status": 0}
 
 
-def _mig(handle: Any) -> dict[str, Any]:
+def _slicing(handle: Any) -> dict[str, Any]:
     if not (modes := _optional(pynvml.nvmlDeviceGetMigMode, handle)):
         return {"mig": None}
+    current, pending = modes
     return {
-        "mig": modes[0] == 1,
-        "mig_pending": modes[1] == 1,
+        "mig": current == 1,
+        "mig_pending": pending == 1,
         "profiles": _optional(slices.profiles, handle) or [],
-        "slices": slices.slices(handle) if modes[0] else [],
+        "slices": slices.slices(handle) if current else [],
     }
 
 
 def _licensed(handle: Any) -> bool:
-    """True too where no licence is needed."""
+    """Whether the GPU has a licence, or needs none."""
     grid = _optional(pynvml.nvmlDeviceGetGridLicensableFeatures, handle)
     if not grid or not grid.isGridLicenseSupported:
         return True
@@ -72,7 +77,7 @@ def _licensed(handle: Any) -> bool:
 
 
 def _wear(handle: Any) -> dict[str, Any]:
-    """Which of these a GPU can tell depends on its generation, its mode and the caller."""
+    """The GPU's memory errors and repairs. Which it can tell depends on its generation, mode and caller."""
     wear: dict[str, Any] = {}
     with suppress(pynvml.NVMLError):
         _, _, pending, failed = pynvml.nvmlDeviceGetRemappedRows(handle)
@@ -97,7 +102,7 @@ def _has_corrupt_inforom(handle: Any) -> bool:
 
 
 def vitals(handle: Any) -> dict[str, Any]:
-    """What can change with no event, and is cheap enough to ask every few seconds."""
+    """A GPU's state that can change with no event, and is cheap enough to ask every few seconds."""
     return {
         "address": address_of(handle),
         "persistent": _optional(pynvml.nvmlDeviceGetPersistenceMode, handle) != 0,
@@ -117,23 +122,28 @@ def _gpu(handle: Any, persist: bool) -> dict[str, Any]:
         "minor": pynvml.nvmlDeviceGetMinorNumber(handle),
         "uuid": pynvml.nvmlDeviceGetUUID(handle),
         "name": pynvml.nvmlDeviceGetName(handle),
-        "memory_mib": memory.total >> 20 if memory else 0,
+        "memory_mib": memory.total // _BYTES_PER_MIB if memory else 0,
         "capability": pynvml.nvmlDeviceGetCudaComputeCapability(handle),
         "processes": [
             each.pid for each in _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
         ],
-        **_mig(handle),
+        **_slicing(handle),
     }
 
 
 def survey(persist: bool, ignored: Collection[str] = ()) -> dict[str, Any]:
-    """The GPUs at the `ignored` addresses are listed apart, are not changed, and cannot fail the survey."""
+    """Describe the driver and every GPU, or NVML's error. With `persist`, turn persistence mode on first.
+
+    The GPUs at the `ignored` addresses are listed apart, are not changed, and cannot fail the survey.
+    """
     where = "nvmlInit"
     try:
         pynvml.nvmlInit()
-        version, gpus, lost, apart = pynvml.nvmlSystemGetDriverVersion(), [], [], []
+        version = pynvml.nvmlSystemGetDriverVersion()
+        gpus, lost, apart = [], [], []
         for index in range(pynvml.nvmlDeviceGetCount()):
-            where, handle = f"GPU {index}", None
+            where = f"GPU {index}"
+            handle = None
             try:
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                 if address_of(handle) in ignored:
@@ -143,7 +153,8 @@ def survey(persist: bool, ignored: Collection[str] = ()) -> dict[str, Any]:
                     gpus.append(_gpu(handle, persist))
             except pynvml.NVMLError as error:
                 # For a GPU that has left the bus, drivers also refuse the handle with "Unknown Error".
-                if error.value not in _LOST and (handle or error.value != pynvml.NVML_ERROR_UNKNOWN):
+                is_handle_refused = not handle and error.value == pynvml.NVML_ERROR_UNKNOWN
+                if error.value not in _LOST and not is_handle_refused:
                     raise
                 lost.append(f"{where} returned {error.value} ({error})")
         return {

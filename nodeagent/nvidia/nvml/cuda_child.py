@@ -12,7 +12,8 @@ def cuda() -> dict[str, object]:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
         return {"error": -1, "text": str(error)}
-    code, name = library.cuInit(0), ctypes.c_char_p()
+    code = library.cuInit(0)
+    name = ctypes.c_char_p()
     if code:
         library.cuGetErrorName(code, ctypes.byref(name))
     return {"error": code, "text": f"cuInit returned {code} ({(name.value or b'unknown').decode()})"}

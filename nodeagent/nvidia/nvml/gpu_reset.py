@@ -12,19 +12,19 @@ from nodeagent.system import kernel, programs
 from nodeagent.system.units import systemd
 
 PERSISTENCED = "nvidia-persistenced.service"
-_PAUSES = (0, 1, 3, 6)
+_PAUSE_SECONDS = (0, 1, 3, 6)  # Before each try.
 _under_way = threading.Lock()
 
 
 def await_end() -> None:
-    """For a step that would otherwise put back what a reset has just taken out of its way."""
+    """Wait for a reset under way, so that a step does not put back what the reset has just taken out."""
     with _under_way:
         pass
 
 
 def _reset() -> programs.Result:
     """Tries a few times, because the toolkit's refresh unit opens the GPUs briefly after each load."""
-    for pause in _PAUSES:
+    for pause in _PAUSE_SECONDS:
         time.sleep(pause)
         result = programs.run("nvidia-smi", "--gpu-reset", seconds=600)
         if result.ok or result.timed_out:
@@ -42,7 +42,8 @@ def reset_all(nvml: Nvml) -> programs.Result:
         if programs.find("udevadm"):
             programs.run("udevadm", "settle", "--timeout=30")
         daemon = systemd.unit(PERSISTENCED)
-        had_daemon, had_drm = daemon.running or daemon.has_job, kernel.has_loaded("nvidia_drm")
+        had_daemon = daemon.running or daemon.has_job
+        had_drm = kernel.has_loaded("nvidia_drm")
         try:
             if had_daemon:
                 systemd.stop(PERSISTENCED, Cause.GPUS_BUSY)

@@ -1,4 +1,9 @@
-"""Asks NVML and CUDA through a child process that can be killed."""
+"""Asks NVML and CUDA through a child process that can be killed.
+
+A survey is a full description of the GPUs, from a fresh child. Between surveys, the watch (a child that
+stays up) is asked for their vitals, which is cheap. A failure is kept as a trouble, which counts the looks
+that have met it, so that one passing error is not taken for a broken driver.
+"""
 
 import json
 import os
@@ -25,20 +30,27 @@ from nodeagent.nvidia.nvml import sessions
 from nodeagent.nvidia.nvml.watch import Watch
 from nodeagent.system import pci_bus, programs
 
-_TIMEOUT, _CORRUPT_INFOROM, _MISMATCH, _NOT_READY = 10, 14, 18, 27
-_CUDA_NO_LIBRARY, _CUDA_NO_DEVICE = -1, 100
+_NVML_TIMEOUT = 10
+_NVML_CORRUPT_INFOROM = 14
+_NVML_VERSION_MISMATCH = 18
+_NVML_NOT_READY = 27
+_CUDA_NO_LIBRARY = -1  # From cuda_child, not from CUDA.
+_CUDA_NO_DEVICE = 100
 # These errors are about the process that asked: its rights, its memory, or a library that it cannot load.
 _NVML_OWN_ERRORS = (4, 12, 13, 17, 20)
 _CUDA_OWN_ERRORS = (2, 304)
 
 _SURVEY_CHILD = "nodeagent.nvidia.nvml.child"
 _CUDA_CHILD = "nodeagent.nvidia.nvml.cuda_child"
-LOOKS_APART = 2  # Failures that are closer together may have one passing cause.
-_FRESH_SECONDS = 0.4
-_SECOND_LOOK_SECONDS = 1
-_WATCH_SECONDS = 4
-_SLOW_SECONDS = 10
-_SILENT_SECONDS = 15
+_ADDRESS_LENGTH = len("0000:00:00.0")  # Of a PCI address, as the children spell it.
+
+LOOKS_APART = 2  # In seconds. Failures that are closer together may have one passing cause.
+_FRESH_SECONDS = 0.4  # For how long steps share one answer.
+_SECOND_LOOK_SECONDS = 1  # The pause before a lost GPU is looked for again.
+_WATCH_SECONDS = 4  # The time that the watch has to answer.
+_SLOW_SECONDS = 10  # An answer that takes longer is logged.
+_SILENT_SECONDS = 15  # A longer silence is told to the daemon.
+_EXIT_SECONDS = 2  # The time that a killed child has to exit.
 
 
 class ProbeBroken(Failure):
@@ -46,11 +58,13 @@ class ProbeBroken(Failure):
 
 
 def fabric_manager_version() -> str | None:
+    """The version of the installed fabric manager, as the program itself reports it."""
     found = re.search(r"[0-9]+\.[0-9.]+", programs.run("nv-fabricmanager", "--version", seconds=5).output)
     return found[0] if found else None
 
 
 def _vitals(survey: Survey | None) -> object:
+    """The part of a survey that shows the GPUs' health, for comparing one survey with another."""
     if not survey:
         return None
     gpus = [
@@ -60,7 +74,7 @@ def _vitals(survey: Survey | None) -> object:
 
 
 def _needs_more_looks(survey: Survey | None) -> bool:
-    """These states become a verdict only if later surveys show them too."""
+    """Whether a GPU is off the fabric or unlicensed, which counts only if later surveys show it too."""
     return survey is not None and any(gpu.is_off_fabric or not gpu.licensed for gpu in survey.gpus)
 
 
@@ -70,6 +84,7 @@ def _copy(failure: Failure) -> Failure:
 
 
 def _mismatch() -> Failure:
+    """The failure for a library and a loaded module of different versions, with what is known of why."""
     driver = find_driver()
     kernel = os.uname().release
     shadow = (
@@ -77,7 +92,8 @@ def _mismatch() -> Failure:
         or obstacles.shadowed_module(driver, kernel)
         or obstacles.stale_initramfs(driver, kernel)
     )
-    reboot_helps = not shadow and not (driver.on_disk and driver.on_disk.version != driver.library)
+    disk_is_mismatched = driver.on_disk and driver.on_disk.version != driver.library
+    reboot_helps = not shadow and not disk_is_mismatched
     parts = [f"{driver} · fabric manager {fabric_manager_version() or 'none'}"]
     if not shadow and (transaction := driverchanges.to_blame(driver)):
         parts.append(f"changed by {transaction}")
@@ -89,16 +105,19 @@ def _mismatch() -> Failure:
 
 
 def _failure_of(code: int, text: str) -> Failure:
-    if code == _MISMATCH:
+    if code == _NVML_VERSION_MISMATCH:
         return _mismatch()
     if code in _NVML_OWN_ERRORS:
         return ProbeBroken(Cause.NVML_FAILED, text)
-    cause = Cause.CORRUPT_INFOROM if code == _CORRUPT_INFOROM else Cause.NVML_FAILED
-    return Failure(cause, text, transient=code in (_TIMEOUT, _NOT_READY))
+    cause = Cause.CORRUPT_INFOROM if code == _NVML_CORRUPT_INFOROM else Cause.NVML_FAILED
+    return Failure(cause, text, transient=code in (_NVML_TIMEOUT, _NVML_NOT_READY))
 
 
 class Nvml:
-    """One fresh child at a time: probes that pile up on a slow or sick GPU only make it worse."""
+    """The daemon's one way to NVML and CUDA, which remembers their last answers.
+
+    It runs one fresh child at a time, because probes that pile up on a slow or sick GPU make it worse.
+    """
 
     def __init__(
         self,
@@ -106,18 +125,20 @@ class Nvml:
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self._tell = tell  # Of news of the GPUs' health, of a trouble, and of a long silence.
-        self._clock, self._sleep = clock, sleep
+        self._tell = tell  # Called for news of the GPUs' health, for a trouble, and for a long silence.
+        self._clock = clock
+        self._sleep = sleep
         self._turn = threading.RLock()
         self._child: subprocess.Popen[str] | None = None
         self._fresh_until = 0.0
-        self._strangers: set[str] = set()
+        self._unknown_uuids: set[str] = set()  # Asked for, and not found by a new survey either.
         self._watch = Watch(clock)
         self._watched: object = None  # The watch's answer, with the vitals of the survey that followed it.
         self._unanswered_since: float | None = None  # Of the surveys.
         self._answered_at = float("-inf")
         self._told_of_silence = False
-        self._looked_at = self._cuda_looked_at = 0.0  # When each trouble last counted a look.
+        self._looked_at = 0.0  # When `trouble` last counted a look.
+        self._cuda_looked_at = 0.0  # The same for `cuda_trouble`.
         self.trouble: Trouble | None = None
         self.cuda_trouble: Trouble | None = None
         self.cuda_is_due = True  # Whether cuInit must pass again before the record of it is believed.
@@ -128,7 +149,8 @@ class Nvml:
     def ignore(self, addresses: frozenset[str]) -> None:
         """From now on, a survey sets these cards apart and changes nothing on them."""
         if addresses != self.ignored:
-            self.ignored, self.last = addresses, None
+            self.ignored = addresses
+            self.last = None
             self._watch.close()
 
     def wanted(self) -> list[PciDevice]:
@@ -140,6 +162,7 @@ class Nvml:
         return self._turn
 
     def forget(self) -> None:
+        """Make the next survey ask the driver, however recent the last one is."""
         self._fresh_until = 0
 
     def start_over(self) -> None:
@@ -148,11 +171,15 @@ class Nvml:
         self.cuda_is_due = True
 
     def discount_looks(self) -> None:
-        """Each trouble that stands needs a new look before it counts as confirmed."""
+        """Make each present trouble need a new look before it counts as confirmed."""
         if trouble := self.trouble:
-            self.trouble, self._looked_at = Trouble(trouble.failure, looks=1), self._clock()
+            now = self._clock()
+            self.trouble = Trouble(trouble.failure, looks=1)
+            self._looked_at = now
         if trouble := self.cuda_trouble:
-            self.cuda_trouble, self._cuda_looked_at = Trouble(trouble.failure, looks=1), self._clock()
+            now = self._clock()
+            self.cuda_trouble = Trouble(trouble.failure, looks=1)
+            self._cuda_looked_at = now
 
     def silent_for(self) -> float:
         """For how many seconds the driver has left the agent's questions unanswered.
@@ -162,10 +189,14 @@ class Nvml:
         asked = [at for at in (self._unanswered_since, self._watch.unanswered_since) if at is not None]
         if not asked or sessions.are_kept_closed():
             return 0
-        return self._clock() - max(min(asked), self._answered_at, self._watch.answered_at)
+        silent_since = max(min(asked), self._answered_at, self._watch.answered_at)
+        return self._clock() - silent_since
 
     def survey(self, seconds: float, *, persist: bool = False) -> Survey:
-        """With `persist`, turns persistence mode on first. Steps that ask together share one answer."""
+        """Describe every GPU, or raise the driver's failure. Steps that ask together share one answer.
+
+        With `persist`, persistence mode is turned on first.
+        """
         with self._turn:
             if not persist and self._clock() < self._fresh_until:
                 if self.trouble:
@@ -175,11 +206,11 @@ class Nvml:
             return self._new_survey(seconds, "persist" if persist else "survey")
 
     def knowing(self, uuids: set[str], seconds: float) -> Survey:
-        """The last survey, unless `uuids` has news for it, as after somebody else's change of MIG."""
-        if self.last and uuids <= self.last.uuids | self._strangers:
+        """The last survey, or a new one if `uuids` has a new device, as after somebody else slices a GPU."""
+        if self.last and uuids <= self.last.uuids | self._unknown_uuids:
             return self.last
         survey = self.survey(seconds)
-        self._strangers = uuids - survey.uuids
+        self._unknown_uuids = uuids - survey.uuids
         return survey
 
     def change(self, child: str, order: object, cause: Cause, seconds: float) -> None:
@@ -203,14 +234,7 @@ class Nvml:
             code, text = answer["error"], answer["text"]
             if code in _CUDA_OWN_ERRORS:
                 raise ProbeBroken(Cause.CUDA_INIT_FAILED, text)
-            lacks_instances = self.last is not None and not any(gpu.devices for gpu in self.last.gpus)
-            if not code:
-                self.cuda_is_due = False
-                if self.cuda_trouble:
-                    self.cuda_trouble = None
-                    self._tell()
-            elif code != _CUDA_NO_LIBRARY and not (code == _CUDA_NO_DEVICE and lacks_instances):
-                self._note_cuda_trouble(Failure(Cause.CUDA_INIT_FAILED, text))
+            self._note_cuda_answer(code, text)
             return code, text
 
     def keep_current(self, seconds: float, may_open: Callable[[], bool]) -> None:
@@ -234,6 +258,19 @@ class Nvml:
         self._watch.close()
         self._tell_of_silence()
 
+    def _note_cuda_answer(self, code: int, text: str) -> None:
+        if not code:
+            self.cuda_is_due = False
+            if self.cuda_trouble:
+                self.cuda_trouble = None
+                self._tell()
+            return
+        # GPUs that are set up for slices and have none yet give CUDA no device, through no fault of theirs.
+        lacks_slices = self.last is not None and not any(gpu.devices for gpu in self.last.gpus)
+        is_expected = code == _CUDA_NO_DEVICE and lacks_slices
+        if code != _CUDA_NO_LIBRARY and not is_expected:
+            self._note_cuda_trouble(Failure(Cause.CUDA_INIT_FAILED, text))
+
     def _survey_if_changed(self, seconds: float, may_open: Callable[[], bool]) -> None:
         answer = self._glance(seconds, may_open)
         is_unchanged = answer is not None and (answer, _vitals(self.last)) == self._watched
@@ -244,7 +281,8 @@ class Nvml:
         with self._turn:
             if self.trouble:  # Another step has met it meanwhile.
                 return
-            self._watched = answer, _vitals(self._new_survey(seconds, "survey"))
+            survey = self._new_survey(seconds, "survey")
+            self._watched = (answer, _vitals(survey))
         if self._watch_is_late(seconds):  # The driver answers others, so this child is stuck alone.
             self._watch.close()
 
@@ -265,13 +303,14 @@ class Nvml:
         return since is not None and self._clock() - since >= seconds
 
     def _ignored_in_nvml(self) -> list[str]:
-        return [address[-12:] for address in self.ignored]
+        return [address[-_ADDRESS_LENGTH:] for address in self.ignored]
 
     def _new_survey(self, seconds: float, question: str) -> Survey:
         before = self.last
         try:
             survey = self._look(seconds, question)
-            if not set(survey.lost) <= set(before.lost if before else ()):
+            already_lost = before.lost if before else ()
+            if any(gpu not in already_lost for gpu in survey.lost):
                 # A lost GPU costs a reboot, and NVML's word for one is also its word for a passing error.
                 self._sleep(_SECOND_LOOK_SECONDS)
                 survey = self._look(seconds, question)
@@ -283,13 +322,17 @@ class Nvml:
         finally:
             self._tell_of_silence()
         is_news = self.trouble is not None or _vitals(before) != _vitals(survey)
-        self.last, self.trouble, self.surveyed_at = survey, None, self._clock()
+        now = self._clock()
+        self.last = survey
+        self.trouble = None
+        self.surveyed_at = now
         self._fresh_until = self.surveyed_at + _FRESH_SECONDS
         if is_news:
             self._tell()
         return survey
 
     def _look(self, seconds: float, question: str) -> Survey:
+        """One survey by a fresh child, which keeps track of how long the driver has been silent."""
         earlier = self._unanswered_since
         self._unanswered_since = self._clock() if earlier is None else earlier
         try:
@@ -297,7 +340,9 @@ class Nvml:
         except (ProbeBroken, OSError):
             self._unanswered_since = earlier
             raise
-        self._unanswered_since, self._answered_at = None, self._clock()
+        now = self._clock()
+        self._unanswered_since = None
+        self._answered_at = now
         if "error" in answer:
             raise _failure_of(answer["error"], answer["text"])
         return self._without_ignored_losses(msgspec.convert(answer, Survey))
@@ -315,7 +360,9 @@ class Nvml:
         before = self.trouble
         # A watch that does not answer is the first look. Alone it is no trouble: the driver may be slow.
         if not before and self._watch_is_late(_WATCH_SECONDS + LOOKS_APART):
-            self.trouble, self._looked_at = Trouble(_copy(failure), looks=2), self._clock()
+            now = self._clock()
+            self.trouble = Trouble(_copy(failure), looks=2)
+            self._looked_at = now
         else:
             self.trouble, self._looked_at = self._counted(failure, before, self._looked_at)
         self._fresh_until = self._clock() + _FRESH_SECONDS
@@ -341,7 +388,7 @@ class Nvml:
         return before, looked_at
 
     def _tell_of_silence(self) -> None:
-        """As it becomes long, and as a long one ends."""
+        """Tell the daemon when a silence becomes long, and when a long one ends."""
         is_long = self.silent_for() > _SILENT_SECONDS
         if is_long != self._told_of_silence:
             self._told_of_silence = is_long
@@ -364,7 +411,7 @@ class Nvml:
 
         Raises ProbeBroken or OSError for the agent's own troubles. Any other Failure is the driver's silence.
         """
-        if self._child and not _has_exited(self._child, 2):
+        if self._child and not _has_exited(self._child, _EXIT_SECONDS):
             raise Failure(Cause.NVML_HUNG, f"an earlier probe (pid {self._child.pid}) is stuck in the driver")
         began = self._clock()
         self._child = child = subprocess.Popen(
@@ -392,7 +439,7 @@ class Nvml:
 
 
 def _has_exited(child: "subprocess.Popen[str]", seconds: float) -> bool:
-    """Waits that long. What the child prints meanwhile is kept for the next `communicate`."""
+    """Wait up to `seconds` for the child. What it prints meanwhile is kept for the next `communicate`."""
     with suppress(subprocess.TimeoutExpired):
         child.communicate(timeout=seconds)
         return True

@@ -1,6 +1,6 @@
 """The children that stay up with an NVML session open.
 
-An open session blocks a GPU reset, a change of MIG mode and an unload of the driver, so each of those
+An open session blocks a GPU reset, a change of its slices and an unload of the driver, so each of those
 closes the sessions first.
 """
 
@@ -70,7 +70,7 @@ class Session:
 
 
 def start(arguments: list[str], hear: Callable[[str], None], may_open: Callable[[], bool]) -> Session | None:
-    """None while the GPUs are being changed, or if `may_open` says no.
+    """Open a session. Returns None while the GPUs are being changed, or if `may_open` says no.
 
     `may_open` is asked under the lock of `close_all`. So whoever makes it false, and then closes the
     sessions, leaves none open.
@@ -84,6 +84,7 @@ def start(arguments: list[str], hear: Callable[[str], None], may_open: Callable[
 
 
 def start_after_changes(arguments: list[str], hear: Callable[[str], None]) -> Session | None:
+    """Open a session as soon as no change of the GPUs is under way."""
     with _lock:
         _lock.wait_for(lambda: not _changes)
         return start(arguments, hear, lambda: True)
@@ -96,12 +97,16 @@ def close_all() -> None:
 
 
 def are_kept_closed() -> bool:
+    """Whether a change of the GPUs is under way, during which no session opens."""
     return _changes > 0
 
 
 @contextmanager
 def kept_closed() -> Iterator[None]:
-    """For the time of a GPU reset or a change of MIG. What NVML says meanwhile counts as no trouble."""
+    """Keep every session closed during a GPU reset or a change of slices.
+
+    What NVML says meanwhile counts as no trouble.
+    """
     global _changes
     with _lock:
         _changes += 1

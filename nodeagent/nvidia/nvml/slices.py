@@ -1,4 +1,4 @@
-"""MIG through NVML, for the child process."""
+"""Reads a GPU's slices and their profiles through NVML, for the child process."""
 
 import ctypes
 from contextlib import suppress
@@ -31,7 +31,9 @@ def numbered(call: Any, owner: Any, count: int, *rest: int) -> list[Any]:
 
 
 def listed(call: Any, owner: Any, profile: int, kind: Any) -> list[Any]:
-    items, count = (kind * _MOST)(), ctypes.c_uint(_MOST)
+    """The items that `call` writes into an array of `kind`, for one profile."""
+    items = (kind * _MOST)()
+    count = ctypes.c_uint(_MOST)
     call(owner, profile, items, ctypes.byref(count))
     return list(items[: count.value])
 
@@ -45,6 +47,7 @@ def _name(profile: Any) -> str:
 
 
 def instances(gpu: Any) -> list[tuple[Any, Any]]:
+    """Each GPU instance, as a pair of its profile and its handle."""
     return [
         (profile, instance)
         for profile in instance_profiles(gpu)
@@ -53,7 +56,9 @@ def instances(gpu: Any) -> list[tuple[Any, Any]]:
 
 
 def profiles(gpu: Any) -> list[dict[str, Any]]:
-    call, kind = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements, pynvml.c_nvmlGpuInstancePlacement_t
+    """Each profile that the GPU offers, with the places where an instance of it can go."""
+    call = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
+    kind = pynvml.c_nvmlGpuInstancePlacement_t
     return [
         {
             "name": _name(profile),
@@ -66,22 +71,23 @@ def profiles(gpu: Any) -> list[dict[str, Any]]:
 
 
 def slices(gpu: Any) -> list[dict[str, Any]]:
-    """One for each compute instance, and one with no UUID for each GPU instance that has none."""
+    """A GPU's slices: one for each compute instance, and one with no UUID for each empty GPU instance."""
     names = {pynvml.nvmlGpuInstanceGetInfo(each).id: _name(profile) for profile, each in instances(gpu)}
-    found, used = [], set()
-    for device in numbered(
-        pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)
-    ):
-        told = pynvml.nvmlDeviceGetAttributes(device)
-        used.add(instance := pynvml.nvmlDeviceGetGpuInstanceId(device))
+    found = []
+    used = set()
+    most = pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)
+    for device in numbered(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, most):
+        attributes = pynvml.nvmlDeviceGetAttributes(device)
+        instance = pynvml.nvmlDeviceGetGpuInstanceId(device)
+        used.add(instance)
         profile = names.get(instance, "unknown")
-        if told.computeInstanceSliceCount != told.gpuInstanceSliceCount:
-            profile = f"{told.computeInstanceSliceCount}c.{profile}"
+        if attributes.computeInstanceSliceCount != attributes.gpuInstanceSliceCount:
+            profile = f"{attributes.computeInstanceSliceCount}c.{profile}"
         found.append(
             {
                 "profile": profile,
                 "uuid": pynvml.nvmlDeviceGetUUID(device),
-                "attributes": {key: getattr(told, field) for key, field in _ATTRIBUTES.items()},
+                "attributes": {key: getattr(attributes, field) for key, field in _ATTRIBUTES.items()},
             }
         )
     return found + [{"profile": name} for number, name in names.items() if number not in used]

@@ -30,7 +30,9 @@ class Watch:
             self._session.close()
 
     def _hear(self, _: str) -> None:
-        self._asked_at, self.answered_at = None, self._clock()
+        now = self._clock()
+        self._asked_at = None
+        self.answered_at = now
 
     def ask(self) -> None:
         """Returns at once. A question that is still open is not asked again."""
@@ -39,10 +41,10 @@ class Watch:
             self._session.ask()
 
     def has_replied(self, seconds: float) -> bool:
-        """Waits that long for the answer, or for the child's end."""
+        """Wait up to `seconds` for the answer, or for the child's end."""
         return not self._session or self._session.replied.wait(seconds)
 
     @property
     def answer(self) -> str | None:
-        """None if the last question has none."""
+        """The answer to the last question, or None if it has none."""
         return self._session.answer if self._session else None
