@@ -17,7 +17,9 @@ _ADDRESS = re.compile(r"\b([0-9a-f]{4,8}):([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])\b", r
 _NAMES_GPU = re.compile(r"NVRM: The NVIDIA v?GPU [0-9a-f]")
 _START_OF_TEXT = re.compile(r"NVRM|nvidia[ :_-]|Loading of|Lockdown|Module nvidia")
 _COMPANION_LOADED = {"Loaded the UVM driver": "nvidia_uvm", "nvidia-modeset: Loading": "nvidia_modeset"}
-_MOST_COMPLAINTS, _LONGEST_LINE, _LONGEST_QUOTE = 2000, 1000, 300
+_MOST_COMPLAINTS = 2000
+_LONGEST_LINE = 1000
+_LONGEST_QUOTE = 300
 
 
 class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,12 +39,15 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 @cache
 def rules() -> list[tuple[re.Pattern[str], Rule]]:
+    """The rules of complaints.toml, each with its compiled pattern."""
     table = tomllib.loads((files(__package__) / "complaints.toml").read_text())
     return [(re.compile(rule.pattern), rule) for rule in msgspec.convert(table["rules"], list[Rule])]
 
 
 @dataclass(frozen=True)
 class Complaint:
+    """A line of the kernel's that a rule has matched."""
+
     rule: Rule
     pci: str | None
     line: str
@@ -62,7 +67,7 @@ class Complaint:
 
 
 def may_concern_nvidia(line: str) -> bool:
-    """A cheap test, which keeps the table's patterns away from most of a log."""
+    """Whether a line may be about NVIDIA. This cheap test keeps the table's patterns from most of a log."""
     return (
         "NVRM" in line or "nvidia" in line or "is rejected" in line or "Lockdown" in line or "nv-caps" in line
     )
@@ -81,11 +86,10 @@ def _quote(line: str) -> str:
 
 def _first_of(complaints: list[Complaint]) -> Complaint:
     """The earliest complaint that explains something, with the rest as its evidence."""
-    ranked = sorted(
+    first, *rest = sorted(
         complaints, key=lambda each: (each.rule.anonymous, each.rule.role == "symptom", each.order)
     )
-    first = ranked[0]
-    others = [line for each in ranked[1:] for line in (*each.evidence, each.line)]
+    others = [line for each in rest for line in (*each.evidence, each.line)]
     return replace(
         first,
         evidence=tuple(dict.fromkeys([*first.evidence, *others])),
@@ -98,7 +102,7 @@ class Complaints:
     """Reads one boot's lines in order, and keeps the complaints that no later line has answered."""
 
     loaded: bool = False  # Whether the log shows NVIDIA's module in the kernel.
-    _standing: dict[tuple[Rule, str | None], Complaint] = field(default_factory=dict)
+    _open: dict[tuple[Rule, str | None], Complaint] = field(default_factory=dict)  # By rule and GPU.
     _attempt: int = 0
     _count: int = 0
     _named_gpu: str | None = None  # A long message names its GPU in its first line only.
@@ -115,9 +119,7 @@ class Complaints:
             return
         for words, module in _COMPANION_LOADED.items():
             if words in line:
-                self._standing = {
-                    key: each for key, each in self._standing.items() if key[0].module != module
-                }
+                self._open = {key: each for key, each in self._open.items() if each.rule.module != module}
                 return
         if _NAMES_GPU.search(line):
             self._named_gpu = _address_in(line)
@@ -140,46 +142,48 @@ class Complaints:
             self.loaded = True
 
         # A failure that no rule explains is best explained by whatever the driver said just before it.
-        before = (self._unknown_line,) if self._unknown_line and rule.role == "symptom" and pci else ()
+        evidence: tuple[str, ...] = ()
+        if self._unknown_line and rule.role == "symptom" and pci:
+            evidence = (self._unknown_line,)
         self._unknown_line = None
         self._count += 1
-        complaint = Complaint(rule, pci, _quote(line), self._attempt, self._count, before)
+        complaint = Complaint(rule, pci, _quote(line), self._attempt, self._count, evidence)
         self._keep(complaint)
-        goes_on = (
-            rule.last_words and rule.last_words not in line and self._standing.get((rule, pci)) is complaint
-        )
-        self._unfinished = complaint if goes_on else None
+        was_kept = self._open.get((rule, pci)) is complaint
+        goes_on = rule.last_words and rule.last_words not in line
+        self._unfinished = complaint if was_kept and goes_on else None
         if rule.ends_load:
             self._end_attempt(loaded=False)
 
     def _continue(self, complaint: Complaint, line: str) -> None:
         text = f"{complaint.line} {_quote(line).removeprefix('NVRM: ')}"
-        self._standing[complaint.rule, complaint.pci] = longer = replace(complaint, line=text)
+        longer = replace(complaint, line=text)
+        self._open[complaint.rule, complaint.pci] = longer
         is_whole = str(complaint.rule.last_words) in text or len(text) > _LONGEST_QUOTE
         self._unfinished = None if is_whole else longer
 
     def _keep(self, complaint: Complaint) -> None:
         key = (complaint.rule, complaint.pci)
-        earlier = self._standing.get(key)
+        earlier = self._open.get(key)
         if earlier and earlier.attempt == complaint.attempt:
             return
-        if earlier or len(self._standing) < _MOST_COMPLAINTS:
-            self._standing[key] = complaint
+        if earlier or len(self._open) < _MOST_COMPLAINTS:
+            self._open[key] = complaint
 
     def _give_address(self, stage: Stage, pci: str) -> None:
         """Many lines name no GPU. They belong to the GPU whose failure the kernel reports next."""
-        for rule, address in list(self._standing):
+        for rule, address in list(self._open):
             if address is None and rule.stage == stage:
-                self._keep(replace(self._standing.pop((rule, None)), pci=pci))
+                self._keep(replace(self._open.pop((rule, None)), pci=pci))
 
     def _end_attempt(self, loaded: bool) -> None:
         """The module has probed every GPU, so only what these probes said still counts.
 
         The module announces itself after its probes, also when some of them have failed.
         """
-        self._standing = {
+        self._open = {
             key: each
-            for key, each in self._standing.items()
+            for key, each in self._open.items()
             if each.attempt == self._attempt and each.rule.stage in ("probe", "summary")
         }
         self._attempt += 1
@@ -188,13 +192,15 @@ class Complaints:
 
     def first_causes(self) -> list[Complaint]:
         """One complaint for each GPU that failed, then those that name no GPU, the most telling first."""
-        standing = list(self._standing.values())
-        failed = dict.fromkeys(each.pci for each in standing if each.pci and each.rule.role != "clue")
-        found = [_first_of([each for each in standing if each.pci == pci]) for pci in failed]
+        complaints = list(self._open.values())
+        failed = dict.fromkeys(each.pci for each in complaints if each.pci and each.rule.role != "clue")
+        found = [_first_of([each for each in complaints if each.pci == pci]) for pci in failed]
 
         of_module, of_others = [], []
-        for each in standing:
-            if each.pci or each.rule.role == "clue" or (each.rule.anonymous and (self.loaded or found)):
+        for each in complaints:
+            if each.pci or each.rule.role == "clue":
+                continue
+            if each.rule.anonymous and (self.loaded or found):
                 continue
             if each.rule.stage == "summary" and any(_sums_up(each, gpu) for gpu in found):
                 continue

@@ -26,8 +26,13 @@ def make_nodes() -> None:
             make_node(path, *nodes[path])
         return
     # NVIDIA's tool honours the module's options for mode and owner. With -u, one -c makes both nodes.
-    minors = [word for path, (_, minor) in nodes.items() if "-" not in path for word in ("-c", str(minor))]
-    caps = [word for path in capabilities().values() for word in ("-f", str(path))]
+    minors = []
+    for path, (_, minor) in nodes.items():
+        if "-" not in path:  # The GPUs and nvidiactl.
+            minors += ["-c", str(minor)]
+    caps = []
+    for capability in capabilities().values():
+        caps += ["-f", str(capability)]
     modeset = ["-m"] if "/dev/nvidia-modeset" in nodes else []
     for arguments in (minors, ["-u", "-c", "0"], modeset, caps):
         if arguments and not (result := programs.run("nvidia-modprobe", *arguments)).ok:
@@ -35,7 +40,7 @@ def make_nodes() -> None:
 
 
 def only_capabilities_are_missing() -> bool:
-    """New slices of a GPU bring capability nodes and links that nothing has made yet."""
+    """Whether all that is missing is capability nodes and their links, which new slices of a GPU bring."""
     nodes = (*missing_nodes(), *missing_links().values())
     return all(node.startswith("/dev/nvidia-caps/") for node in nodes)
 
@@ -48,12 +53,13 @@ class DeviceNodes(HostStep):
     watches = (HARDWARE, "/dev/nvidiactl", "/dev/nvidia0", "/dev/nvidia-uvm", "/dev/char", events.POD_FILES)
 
     def check(self, host: Host) -> Verdict:
-        if "/dev/nvidiactl" not in (expected := device_nodes.expected()):
+        nodes = device_nodes.expected()
+        if "/dev/nvidiactl" not in nodes:
             raise Failure(self.cause, "/proc/devices does not list the driver")
         if missing := [*missing_nodes(), *device_nodes.missing_links()]:
             why = f"{len(missing)} nodes and links are missing, {missing[0]} among them"
             return Drifted(why, repair=not only_capabilities_are_missing())
-        return Fine(f"{len(expected)} nodes, each with its /dev/char link")
+        return Fine(f"{len(nodes)} nodes, each with its /dev/char link")
 
     def apply(self, host: Host) -> None:
         try:

@@ -14,6 +14,8 @@ from nodeagent.nvidia.kernel.rules import Obstacle
 from nodeagent.system import kernel_log
 
 _GPUS_NAMED = 8
+_LONGEST_QUOTE = 600
+_WHOLE_LOG = -1  # A position before the log's first line.
 
 
 def _lines(after: int) -> list[str]:
@@ -52,11 +54,14 @@ def of_load(module: str, said_by_modprobe: str, after: int, ignored: frozenset[s
         return setting.failure()
     lines = _lines(after)
     said = _complaints(lines)
-    found = [*rules.of_gpus(said, (), None, ignored), *rules.of_driver(said, None)]
+    found = [
+        *rules.of_gpus(said, devices=(), survey=None, ignored=ignored),
+        *rules.of_driver(said, facts=None),
+    ]
     if not found:
         why = said_by_modprobe or f"modprobe succeeded, and {module} is not loaded"
         if lines:
-            why += f"; the kernel says: {' '.join(lines)[:600]}"
+            why += f"; the kernel says: {' '.join(lines)[:_LONGEST_QUOTE]}"
         return Failure(Cause.DRIVER_LOAD_FAILED, why)
     # Error 46 is the planner's refusal, whose remedy has been taken by the time that a module is tried.
     cause = Cause.DRIVER_LOAD_FAILED if found[0].cause is Cause.UNSIGNED_MODULE else found[0].cause
@@ -65,8 +70,11 @@ def of_load(module: str, said_by_modprobe: str, after: int, ignored: frozenset[s
 
 def _of_each(gpus: Sequence[PciDevice]) -> tuple[list[Obstacle], list[Obstacle]]:
     """For GPUs that NVML lacks: the causes that the kernel's log gives, and the best guess for the rest."""
-    said, addresses = _complaints(_lines(-1)), {gpu.address for gpu in gpus}
-    logged = [each for each in rules.of_gpus(said, (), None, ()) if each.pci in addresses]
+    said = _complaints(_lines(_WHOLE_LOG))
+    addresses = {gpu.address for gpu in gpus}
+    logged = [
+        each for each in rules.of_gpus(said, devices=(), survey=None, ignored=()) if each.pci in addresses
+    ]
     explained = {each.pci for each in logged}
     bars = [bar for gpu in gpus if (bar := of_bar(gpu))]
     return logged, [rules.unserved(gpu, said, bars) for gpu in gpus if gpu.address not in explained]
@@ -80,13 +88,13 @@ def foreseen(gpus: Sequence[PciDevice]) -> list[Obstacle]:
     by_address = {gpu.address: gpu for gpu in gpus}
     return [
         replace(each, blocks=each.blocks and by_address[each.pci].driver is None)
-        for each in rules.of_gpus(_complaints(_lines(-1)), gpus, None, ())
+        for each in rules.of_gpus(_complaints(_lines(_WHOLE_LOG)), gpus, survey=None, ignored=())
         if each.pci and each.pci in by_address
     ]
 
 
 def of_missing_gpus(missing: Sequence[PciDevice], answering: int) -> Failure:
-    """Why NVML lacks these GPUs. Those that answer go on to be served."""
+    """Why NVML lacks these GPUs. The GPUs that answer go on being served."""
     logged, guessed = _of_each(missing)
     found = logged + guessed
     severity: Severity = "degraded" if answering else "error"
@@ -95,7 +103,7 @@ def of_missing_gpus(missing: Sequence[PciDevice], answering: int) -> Failure:
 
 
 def behind(symptom: Failure, gpus: Sequence[PciDevice]) -> Failure:
-    """A daemon or NVML has failed. If the kernel has given up on every GPU, that is the cause."""
+    """The cause of a daemon's or NVML's failure: the kernel's if it gave up on every GPU, else `symptom`."""
     logged, guessed = _of_each(gpus)
     if not logged or guessed:
         return symptom

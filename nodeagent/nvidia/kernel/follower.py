@@ -17,6 +17,8 @@ _REPEAT_SECONDS = 5
 
 
 class Follower:
+    """Counts the Xids of this boot as they come, and calls `tell` for news."""
+
     def __init__(self, tell: Callable[[], None] = lambda: None) -> None:
         self.position = -1
         self.blind: str | None = None  # Why the log cannot be read.
@@ -29,7 +31,7 @@ class Follower:
         self._listener: sessions.Session | None = None
 
     def seen(self) -> dict[Event, Sighting]:
-        """Up to this moment, so that a plugin's answer to an Xid is never judged without that Xid."""
+        """The events up to this moment, so that a plugin's answer to an Xid is never judged without it."""
         self._catch_up()
         return dict(self._tally.seen)
 
@@ -50,7 +52,8 @@ class Follower:
                     threading.Thread(target=follow, name="kernel-log", daemon=True).start()
                 for position, text in read_available(self._descriptor, self._rest):
                     self.position = position
-                    if ("NVRM" in text or "Xid" in text) and (event := self._tally.parse(text)):
+                    may_be_event = "NVRM" in text or "Xid" in text
+                    if may_be_event and (event := self._tally.parse(text)):
                         self._count(event, text, position)
             except OSError as error:
                 self.blind = f"{PATH}: {error.strerror}"
@@ -67,7 +70,8 @@ class Follower:
         now = time.monotonic()
         if not (sighting := self._tally.add(event, text, position, now)):
             return
-        if str(sighting.count).rstrip("0") == "1":  # The first, the tenth, the hundredth.
+        is_power_of_ten = str(sighting.count).rstrip("0") == "1"
+        if is_power_of_ten:
             times = f" ({sighting.count} times)" if sighting.count > 1 else ""
             log.info(sighting.text + times, step="health")
         if sighting.count == 1 or now > self._told + _REPEAT_SECONDS:

@@ -18,15 +18,19 @@ class Boot:
 
 
 def read(records: Iterable[tuple[int, str]]) -> list[Boot]:
-    """From (position, line) pairs. The latest boot is the last."""
-    boots, begun = [Boot()], False
+    """Sort a log's (position, line) pairs into boots. The latest boot is the last."""
+    boots = [Boot()]
+    boot_has_lines = False
     for position, line in records:
         # The plain tests come first, because the pattern would take a third of a flood's time.
-        if begun and (line.startswith("-- ") or "Linux version" in line) and _BOOT.search(line[:200]):
-            boots, begun = [*boots[-_BOOTS_KEPT:], Boot()], False
+        may_begin_boot = boot_has_lines and (line.startswith("-- ") or "Linux version" in line)
+        if may_begin_boot and _BOOT.search(line[:200]):
+            boots = [*boots[-_BOOTS_KEPT:], Boot()]
+            boot_has_lines = False
         if not ("Xid" in line or may_concern_nvidia(line)):
             continue
-        boot, begun = boots[-1], True
+        boot = boots[-1]
+        boot_has_lines = True
         if event := boot.tally.parse(line):
             boot.tally.add(event, line, position)
             if event.number != OFF_THE_BUS:  # Only that one can come from a load that then fails.

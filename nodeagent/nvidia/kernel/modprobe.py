@@ -14,9 +14,10 @@ def load(module: str) -> programs.Result:
 
 
 def _private_index(module: str) -> list[str]:
-    """With /usr read-only, the index of a sysext's modules is made in /run, over links to them."""
+    """modprobe's arguments for a sysext's modules. With /usr read-only, links in /run are indexed."""
     release = os.uname().release
-    source, mirror = Path(f"/lib/modules/{release}"), paths.MODULE_INDEX / f"lib/modules/{release}"
+    source = Path(f"/lib/modules/{release}")
+    mirror = paths.MODULE_INDEX / f"lib/modules/{release}"
     if driverfiles.is_indexed(release, "nvidia") or not driverfiles.unindexed(files.ROOT, release):
         return []
     if module == "nvidia" or not mirror.exists():

@@ -15,8 +15,22 @@ _DOES_NOTHING = ("false", "true", "exit", ":")
 
 @dataclass(frozen=True)
 class Line:
+    """One rule of a modprobe.d file: a command, a module, and the command's arguments."""
+
     path: str
     words: tuple[str, ...]
+
+    @property
+    def command(self) -> str:
+        return self.words[0]
+
+    @property
+    def module(self) -> str:
+        return self.words[1].replace("-", "_")
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return self.words[2:]
 
     def __str__(self) -> str:
         return f"{self.path} has `{' '.join(self.words)[:200]}`"
@@ -38,7 +52,8 @@ def lines(root: Path = files.ROOT) -> Iterator[Line]:
 
 
 def about(module: str, root: Path = files.ROOT) -> list[Line]:
-    return [line for line in lines(root) if line.words[1].replace("-", "_") == module]
+    """The rules that name that module."""
+    return [line for line in lines(root) if line.module == module]
 
 
 def _listed_on_command_line(root: Path, option: str, module: str) -> str | None:
@@ -53,12 +68,14 @@ def _refusal(module: str, root: Path) -> str | None:
     """The setting because of which `modprobe MODULE` loads nothing."""
     rules = about(module, root)
     for line in rules:
-        if line.words[0] == "alias" and line.words[2:3] in (("off",), ("null",)):
+        if line.command == "alias" and line.arguments and line.arguments[0] in ("off", "null"):
             return str(line)
     # Only the first install line counts. Distributions use others to load the module under another name.
-    install = next((line for line in rules if line.words[0] == "install" and line.words[2:]), None)
-    if install and install.words[2].rpartition("/")[2] in _DOES_NOTHING:
-        return str(install)
+    install = next((line for line in rules if line.command == "install" and line.arguments), None)
+    if install:
+        program = install.arguments[0].rpartition("/")[2]
+        if program in _DOES_NOTHING:
+            return str(install)
     if (files.read(files.inside(root, "proc/sys/kernel/modules_disabled")) or "").strip() == "1":
         return "the sysctl kernel.modules_disabled is 1"
     return _listed_on_command_line(root, "module_blacklist", module)
@@ -73,7 +90,7 @@ def disabling(module: str, loaded: bool, root: Path = files.ROOT) -> Obstacle | 
         return Obstacle(name, f"{why}, so {module} could not be loaded again", blocks=False)
     if loaded:
         return None
-    blacklist = next((str(line) for line in about(module, root) if line.words[0] == "blacklist"), None)
+    blacklist = next((str(line) for line in about(module, root) if line.command == "blacklist"), None)
     if why := blacklist or _listed_on_command_line(root, "modprobe.blacklist", module):
         return Obstacle(
             name, f"{why}, so {module} does not load at boot until the agent loads it", blocks=False
@@ -82,7 +99,7 @@ def disabling(module: str, loaded: bool, root: Path = files.ROOT) -> Obstacle | 
 
 
 def unset_options(options: str) -> list[str]:
-    """Those of `NVreg_Name=value ...` that the loaded nvidia module shows with another value."""
+    """The options in `NVreg_Name=value ...` that the loaded nvidia module shows with another value."""
     shown = {}
     for line in (files.read("/proc/driver/nvidia/params") or "").splitlines():
         name, _, value = line.partition(":")

@@ -45,7 +45,10 @@ class ModuleOptions(HostStep):
 
 
 def refuse_lost_libraries() -> None:
-    """Only reported, because the scripts of a driver's package are not safe to run under pods."""
+    """Raise Failure if a library that CUDA needs was deleted.
+
+    The agent does not repair that, because the scripts of a driver's package are not safe to run under pods.
+    """
     if lost := podfiles.lost_libraries():
         raise Failure(
             Cause.DRIVER_FILES_MISSING, f"{', '.join(lost)} is missing, so no new pod can use a GPU"
@@ -62,9 +65,10 @@ def _replacement() -> str:
 def _option_warning(option: str) -> Failure:
     """A warning, since only a reload would set the option and the GPUs may be at work."""
     why = f"nvidia was loaded without {option}"
+    name = option.partition("=")[0]
     for line in modprobe_rules.about("nvidia"):
-        names = [word.partition("=")[0] for word in line.words[2:] if word != option]
-        if line.words[0] == "options" and option.partition("=")[0] in names:
+        sets_other_value = any(word != option and word.partition("=")[0] == name for word in line.arguments)
+        if line.command == "options" and sets_other_value:
             why += f"; {line}"
     return Failure(Cause.MODULE_OPTION_UNSET, why, severity="warning")
 
@@ -100,7 +104,7 @@ class ModulesLoaded(HostStep):
         return Fine(f"{', '.join(self.modules)} are loaded")
 
     def _load(self, host: Host, module: str) -> None:
-        host.kernel_log.seen()
+        host.kernel_log.seen()  # This brings the position up to date.
         position = host.kernel_log.position
         result = modprobe.load(module)
         # An `install` line can make modprobe succeed and load nothing.

@@ -17,12 +17,14 @@ _BLOCK_FILE = Path("/etc/modprobe.d/nodeagent-nouveau.conf")
 _BLOCK_OF_NOUVEAU = "# Written by nodeagent.\nblacklist nouveau\noptions nouveau modeset=0\n"
 _BLOCK = _BLOCK_OF_NOUVEAU + "blacklist nova\nblacklist nova_core\n"
 _REBUILDERS = (("update-initramfs", "-u", "-k", "all"), ("dracut", "--force"))
+_REBUILD_SECONDS = 900
+_BOOT_MIB = 50
 # Each driver's modules, in the order in which they unload.
 _RIVAL_MODULES = {"nouveau": ("nouveau",), "nova_core": ("nova", "nova_core")}
 
 
 def _unload(rival: str) -> str | None:
-    """Returns why it stays."""
+    """Unload nouveau or nova_core. Returns why it stays loaded, or None."""
     # Unloading a nouveau that is in trouble has crashed kernels.
     if errors := [line for line in kernel_log.messages(rival) if re.search(r"\b(fault|timeout)", line)]:
         return f"it is not safe to unload: {errors[-1]}"
@@ -45,7 +47,7 @@ class NouveauOut(HostStep):
     watches = (HARDWARE, str(_BLOCK_FILE))
 
     def _owned(self) -> dict[str, str]:
-        """For each of those drivers that has GPUs which the agent wants, that in words."""
+        """Says, for nouveau and for nova_core, which of the GPUs that the agent wants it owns."""
         addresses: dict[str, list[str]] = {}
         for gpu in pci_bus.gpus():
             if gpu.rival and gpu.address not in self.ignored:
@@ -66,11 +68,8 @@ class NouveauOut(HostStep):
             state.mark_unfinished("initramfs")
             files.write(_BLOCK_FILE, _BLOCK)
         if state.is_unfinished("initramfs"):
-            command = next((c for c in _REBUILDERS if self.rebuild and programs.find(c[0])), None)
-            if command:
-                disk.require({"/boot": 50})
-            if command and not (result := jobs.run("nodeagent-initramfs.service", [command], 900)).ok:
-                raise Failure(self.cause, f"{command[0]} failed: {result.why}")
+            if self.rebuild:
+                self._rebuild_initramfs()
             state.mark_finished("initramfs")
         for rival, owns in self._owned().items():
             if why := _unload(rival):
@@ -79,6 +78,16 @@ class NouveauOut(HostStep):
         for rival in _RIVAL_MODULES.keys() - in_use:
             if kernel.has_loaded(rival) and not kernel.has_loaded("nvidia"):
                 _unload(rival)  # It has no GPU now, so it is in nobody's way if it stays.
+
+    def _rebuild_initramfs(self) -> None:
+        for command in _REBUILDERS:
+            program = command[0]
+            if programs.find(program):
+                disk.require({"/boot": _BOOT_MIB})
+                result = jobs.run("nodeagent-initramfs.service", [command], _REBUILD_SECONDS)
+                if not result.ok:
+                    raise Failure(self.cause, f"{program} failed: {result.why}")
+                return
 
     def for_image(self) -> HostStep:
         return self

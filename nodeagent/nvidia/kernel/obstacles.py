@@ -1,4 +1,4 @@
-"""Finds what stands in the driver's way in a host's files: in sysfs, and among the driver's own files."""
+"""Finds obstacles to the driver in a host's files: in sysfs, and among the driver's own files."""
 
 import os
 import re
@@ -14,11 +14,14 @@ from nodeagent.system import files, pci_bus, programs
 
 ESSENTIAL_MODULES = ("nvidia", "nvidia_uvm")
 _PROGRAMS = ("nvidia-smi", "nvidia-modprobe", "nvidia-persistenced", "nv-fabricmanager")
-_BARS, _BARS_OF_A_GPU = 6, 3
-_IS_64_BIT = 0x4
+_BARS = 6
+_BARS_OF_A_GPU = 3
+_IS_64_BIT = 0x4  # A 64-bit BAR takes two of the six places.
+_FIRST_GA10X_DEVICE = 0x2200
 
 
 def loaded_modules(root: Path = files.ROOT) -> frozenset[str]:
+    """Which of the driver's modules are loaded and have finished starting."""
     return frozenset(
         module
         for module in (*ESSENTIAL_MODULES, "nvidia_modeset")
@@ -44,6 +47,7 @@ def unassigned_bar(resources: str) -> int | None:
 
 
 def of_bar(gpu: PciDevice, root: Path = files.ROOT) -> Obstacle | None:
+    """The obstacle of a GPU that has a memory window (BAR) with no address."""
     bar = unassigned_bar(files.read(files.inside(root, f"{pci_bus.DEVICES}/{gpu.address}/resource")) or "")
     if bar is None:
         return None
@@ -84,7 +88,9 @@ def shadowed_library(driver: Driver, root: Path = files.ROOT) -> Obstacle | None
 
 def shadowed_module(driver: Driver, kernel: str | None, root: Path = files.ROOT) -> Obstacle | None:
     """A module of another version that modprobe prefers to the one that fits the library."""
-    if not (kernel and driver.on_disk and driver.library) or driver.on_disk.version == driver.library:
+    if not kernel or not driver.on_disk or not driver.library:
+        return None
+    if driver.on_disk.version == driver.library:
         return None
     chosen = driverfiles.module_file(root, kernel)
     for path in sorted(files.inside(root, f"lib/modules/{kernel}").rglob("nvidia.ko*")):
@@ -100,20 +106,25 @@ def shadowed_module(driver: Driver, kernel: str | None, root: Path = files.ROOT)
 
 
 def stale_initramfs(driver: Driver, kernel: str | None, root: Path = files.ROOT) -> Obstacle | None:
-    """The module on disk was there when this boot began, yet another version was loaded.
+    """The obstacle of a boot that loaded another version than the module that was on disk when it began.
 
     The initramfs then has the old module, and a reboot alone would load it again.
     """
     loaded, on_disk = driver.loaded, driver.on_disk
-    if not (kernel and loaded and on_disk) or loaded.version in (on_disk.version, driver.library):
+    if not kernel or not loaded or not on_disk:
+        return None
+    if loaded.version in (on_disk.version, driver.library):
         return None
     booted = re.search(r"^btime ([0-9]+)$", files.read(files.inside(root, "proc/stat")) or "", re.M)
     module = driverfiles.module_file(root, kernel)
-    if not (booted and module) or (installed := module.stat().st_ctime) > int(booted[1]):
+    if not booted or not module:
+        return None
+    installed_at = module.stat().st_ctime
+    if installed_at > int(booted[1]):
         return None
     for name in (f"/boot/initrd.img-{kernel}", f"/boot/initramfs-{kernel}.img"):
         image = files.inside(root, name)
-        if os.path.isfile(image) and image.stat().st_mtime < installed:
+        if os.path.isfile(image) and image.stat().st_mtime < installed_at:
             why = (
                 f"{name} is older than the module {on_disk.version}, and this boot loaded {loaded.version}; "
                 "rebuild it with update-initramfs or dracut before the next reboot"
@@ -123,7 +134,7 @@ def stale_initramfs(driver: Driver, kernel: str | None, root: Path = files.ROOT)
 
 
 def _shadowed_programs(root: Path) -> Iterator[Obstacle]:
-    """Only warnings, because a wrapper in /usr/local may be there on purpose."""
+    """The programs with two copies on the PATH. Only warnings, since a wrapper may be there on purpose."""
     for name in _PROGRAMS:
         copies: dict[Path, str] = {}
         for directory in programs.PATH.split(":"):
@@ -135,9 +146,11 @@ def _shadowed_programs(root: Path) -> Iterator[Obstacle]:
 
 
 def missing_files(driver: Driver, kernel: str | None, root: Path = files.ROOT) -> Obstacle | None:
+    """The obstacle of a loaded driver whose library or module file is gone."""
     if not driver.loaded:
         return None
-    name, version = Cause.DRIVER_FILES_MISSING.label, driver.loaded.version
+    name = Cause.DRIVER_FILES_MISSING.label
+    version = driver.loaded.version
     if not driverfiles.library(root):
         gone = (
             "its library libnvidia-ml.so.1 is" if driver.on_disk else "its module file and its libraries are"
@@ -152,12 +165,12 @@ def missing_files(driver: Driver, kernel: str | None, root: Path = files.ROOT) -
 
 def firmware_for(gpu: PciDevice, declared: Collection[str]) -> str | None:
     """Which of the files that the module declares this GPU runs. Turing and the A100's chip share one."""
-    family = "tu10x" if gpu.device < 0x2200 else "ga10x"
+    family = "tu10x" if gpu.device < _FIRST_GA10X_DEVICE else "ga10x"
     return next((name for name in declared if name.endswith((f"/gsp_{family}.bin", "/gsp.bin"))), None)
 
 
 def has_firmware(name: str, kernel: str, root: Path = files.ROOT) -> bool:
-    """Looks where the kernel does, which also takes compressed files."""
+    """Whether the kernel would find that firmware file, which may be compressed."""
     places = [f"lib/firmware/{place}" for place in (f"updates/{kernel}", "updates", kernel, "")]
     if custom := (files.read(files.inside(root, "sys/module/firmware_class/parameters/path")) or "").strip():
         places += custom.split(":")
@@ -169,9 +182,10 @@ def has_firmware(name: str, kernel: str, root: Path = files.ROOT) -> bool:
 
 
 def _missing_firmware(facts: Facts, gpus: list[PciDevice], root: Path) -> Obstacle | None:
-    """The open module cannot start a GPU without it. A vGPU's firmware is its host's."""
+    """The open module cannot start a GPU without its firmware. A vGPU's firmware is its host's."""
     driver = facts.driver
-    if not (facts.kernel and driver.on_disk and driver.on_disk.kind == "open") or driver.grid:
+    has_open_module = driver.on_disk and driver.on_disk.kind == "open"
+    if not facts.kernel or not has_open_module or driver.grid:
         return None
     declared = driverfiles.declared_firmware(root, facts.kernel)
     for gpu in gpus:
@@ -183,8 +197,9 @@ def _missing_firmware(facts: Facts, gpus: list[PciDevice], root: Path) -> Obstac
 
 
 def find(facts: Facts, ignored: Collection[str], root: Path = files.ROOT) -> tuple[Obstacle, ...]:
-    """All that can be seen without the kernel's log, in the order in which a bring-up would meet it."""
-    driver, loaded = facts.driver, loaded_modules(root)
+    """Every obstacle that shows without the kernel's log, in the order in which a bring-up would meet it."""
+    driver = facts.driver
+    loaded = loaded_modules(root)
     if driver.loaded:
         loaded |= {"nvidia"}
     gpus = [gpu for gpu in facts.gpus or () if not gpu.reserved and gpu.address not in ignored]

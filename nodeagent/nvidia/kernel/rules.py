@@ -106,7 +106,8 @@ def first_for_each_gpu(
     found = list(of_gpus(said, (*(facts.gpus or ()), *facts.switches), survey, ignored))
     explained = {each.pci for each in found}
     for gpu in facts.gpus or ():
-        if gpu.address in explained or gpu.address in ignored or (survey and survey.has(gpu.address)):
+        answers = survey and survey.has(gpu.address)
+        if answers or gpu.address in explained or gpu.address in ignored:
             continue
         in_log = any(not each.pci and each.rule.stage == "start" for each in said.first_causes())
         in_sysfs = any(each.pci == gpu.address and each.blocks for each in in_files)

@@ -14,6 +14,9 @@ Kind = Literal["xid", "sxid"]
 Action = XidAction | Literal["lost"]
 HARMLESS = ("ignore", "application")
 OFF_THE_BUS = 79
+_RECOVERY_ACTION_CHANGED = 154
+_NVLINK_XIDS = range(144, 151)  # Like SXids, their lines say whether they are fatal.
+_NO_RECOVERY = 0
 # The recovery actions that the driver ends by itself, with no reset.
 DRAIN_PEERS = 3
 RECOVER_DOMAIN = 5  # Of GPUs that share memory across nodes.
@@ -27,7 +30,9 @@ _ACTIONS: dict[str, dict[int, Action]] = {
 _ADDRESS = r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.([0-7]))?"
 _XID = re.compile(rf"\b(S?Xid) \((?:PCI:)?{_ADDRESS}(?: [^)]{{0,80}})?\): ?([0-9]{{1,6}})\b,?(.*)", re.I)
 _GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_ADDRESS}", re.I)
-_MOST_KINDS, _LONGEST_LINE = 2000, 2000
+_MOST_KINDS = 2000
+_LONGEST_LINE = 2000
+_LONGEST_QUOTE = 300
 
 
 class Event(Struct, frozen=True):
@@ -56,22 +61,29 @@ def recovery_in(text: str) -> int | None:
 
 
 def _says_fatal(kind: Kind, number: int, text: str) -> bool | None:
-    if kind == "xid" and number == 154:
+    """Whether the line calls its error fatal. None if it does not say."""
+    if kind == "xid" and number == _RECOVERY_ACTION_CHANGED:
         recovery = recovery_in(text)
-        return None if recovery is None else recovery not in (0, *PASSING_RECOVERY)
-    told = (kind == "sxid" or 144 <= number <= 150) and re.search(r"\b(non-?)?fatal\b", text, re.I)
-    return not told[1] if told else None
+        return None if recovery is None else recovery not in (_NO_RECOVERY, *PASSING_RECOVERY)
+    if kind == "xid" and number not in _NVLINK_XIDS:
+        return None
+    severity = re.search(r"\b(?P<negation>non-?)?fatal\b", text, re.I)
+    return not severity["negation"] if severity else None
 
 
 def action_of(event: Event, settings: Health) -> Action:
-    for rule in settings.xids if event.kind == "xid" else settings.sxids:
+    """What an event asks for: by the configuration, or else by the table, or else by its own line."""
+    rules = settings.xids if event.kind == "xid" else settings.sxids
+    for rule in rules:
         if event.number in rule.numbers:
             return rule.action
-    by_text: Action = "warn" if event.fatal is None else "reset" if event.fatal else "ignore"
-    # An SXid is followed by lines of data that have its number and no severity.
-    return _ACTIONS[event.kind].get(
-        event.number, "ignore" if event.kind == "sxid" and not event.fatal else by_text
-    )
+    if event.number in _ACTIONS[event.kind]:
+        return _ACTIONS[event.kind][event.number]
+    if event.fatal:
+        return "reset"
+    if event.kind == "sxid":
+        return "ignore"  # An SXid is followed by lines of data that have its number and no severity.
+    return "warn" if event.fatal is None else "ignore"
 
 
 def passes(event: Event, settings: Health) -> bool:
@@ -81,6 +93,7 @@ def passes(event: Event, settings: Health) -> bool:
 
 
 def numbers_for(actions: tuple[str, ...], settings: Health) -> list[int]:
+    """The Xids, of the table and of the configuration, that ask for one of these actions."""
     known = {*_ACTIONS["xid"], *(number for rule in settings.xids for number in rule.numbers)}
     return sorted(number for number in known if action_of(Event("xid", None, number), settings) in actions)
 
@@ -93,27 +106,30 @@ class Tally:
         self._last_gpu: str | None = None
 
     def parse(self, line: str) -> Event | None:
+        """The event that a line of the kernel's reports, if any."""
         line = line[:_LONGEST_LINE]
         if found := _XID.search(line):
-            kind: Kind = "sxid" if len(found[1]) == 4 else "xid"
-            number = int(found[5])
-            return Event(
-                kind, _address(found[2], found[3], found[4]), number, _says_fatal(kind, number, found[6])
-            )
+            label, domain, device, function, digits, rest = found.groups()
+            kind: Kind = "xid" if len(label) == len("Xid") else "sxid"
+            number = int(digits)
+            return Event(kind, _address(domain, device, function), number, _says_fatal(kind, number, rest))
         # The GPU may be named two lines above the words, and there may be no Xid at all.
         if found := _GPU.search(line):
-            self._last_gpu = _address(found[1], found[2], found[3])
-        return (
-            Event("xid", self._last_gpu, OFF_THE_BUS) if re.search("NVRM.*fallen off the bus", line) else None
-        )
+            domain, device, function = found.groups()
+            self._last_gpu = _address(domain, device, function)
+        if re.search("NVRM.*fallen off the bus", line):
+            return Event("xid", self._last_gpu, OFF_THE_BUS)
+        return None
 
     def add(self, event: Event, text: str, position: int, now: float = 0) -> Sighting | None:
+        """Count one more of this event. Returns None for a new kind of event once the tally is full."""
         if old := self.seen.get(event):
             self.seen[event] = sighting = Sighting(old.text, old.count + 1, position, now)
             return sighting
-        grave = event.fatal or _ACTIONS[event.kind].get(event.number) in ("reset", "lost")
-        if len(self.seen) >= _MOST_KINDS * (2 if grave else 1):
+        is_grave = event.fatal or _ACTIONS[event.kind].get(event.number) in ("reset", "lost")
+        limit = 2 * _MOST_KINDS if is_grave else _MOST_KINDS
+        if len(self.seen) >= limit:
             return None
         start = max(text.find("NVRM"), text.find("nvidia-nvswitch"), 0)
-        self.seen[event] = Sighting(text[start : start + 300].strip(), 1, position, now)
+        self.seen[event] = Sighting(text[start : start + _LONGEST_QUOTE].strip(), 1, position, now)
         return self.seen[event]
