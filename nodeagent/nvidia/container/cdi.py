@@ -30,17 +30,18 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], device_nodes.N
     try:
         spec = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         edits = [spec["containerEdits"], *(device["containerEdits"] for device in spec["devices"])]
-        nodes = {
-            str(node.get("hostPath") or node["path"]): node
-            for e in edits
-            for node in e.get("deviceNodes") or []
-        }
+        nodes = {}
+        for edit in edits:
+            for node in edit.get("deviceNodes") or []:
+                nodes[str(node.get("hostPath") or node["path"])] = node
         mounts = [str(mount["hostPath"]) for edit in edits for mount in edit.get("mounts") or []]
-        slices = {
-            name: [str(node["path"]) for node in device["containerEdits"].get("deviceNodes") or []]
-            for device in spec["devices"]
-            if (name := str(device.get("name"))).startswith("MIG-")
-        }
+        slices = {}
+        for device in spec["devices"]:
+            name = str(device.get("name"))
+            if name.startswith("MIG-"):
+                slices[name] = [
+                    str(node["path"]) for node in device["containerEdits"].get("deviceNodes") or []
+                ]
     except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError):
         return "is not a CDI specification"
     if not any(path.endswith(f".so.{survey.version}") for path in mounts):
@@ -48,7 +49,8 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], device_nodes.N
     for gpu in survey.gpus:
         if not gpu.mig and f"/dev/nvidia{gpu.minor}" not in nodes:
             return f"lacks the GPU {gpu.address}"
-    if slices.keys() != {name for gpu in (*survey.gpus, *survey.ignored) if gpu.mig for name in gpu.devices}:
+    sliced_gpus = [gpu for gpu in (*survey.gpus, *survey.ignored) if gpu.mig]
+    if slices.keys() != {name for gpu in sliced_gpus for name in gpu.devices}:
         return "is of another MIG layout"
     for name, paths in sorted(slices.items()):
         # nvidia-ctk only warns if it runs after a slice is made, and before the slice's nodes are.
@@ -87,7 +89,8 @@ class CdiSpec(HostStep):
         # specification is right, so that is tidied up and never reported.
         failed = [name for name in _REFRESH if systemd.unit(name).state == "failed"]
         refresh = host.memory(_Refresh)
-        was_just_cleared, refresh.was_just_cleared = refresh.was_just_cleared, False
+        was_just_cleared = refresh.was_just_cleared
+        refresh.was_just_cleared = False
         if failed and not was_just_cleared:
             return Drifted(f"{failed[0]} has failed", repair=False)
         return Fine(f"{SPEC} matches the driver")

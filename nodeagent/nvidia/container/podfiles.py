@@ -55,7 +55,7 @@ class Spec:
 
 
 def parse(text: str) -> Spec | None:
-    """None for a text that is no CDI specification."""
+    """The paths that a CDI specification names. None for a text that is no CDI specification."""
     import yaml
 
     try:
@@ -77,7 +77,10 @@ def parse(text: str) -> Spec | None:
 
 
 def identity(path: Path) -> object:
-    """Changes when a file goes, is replaced or is edited. A device or directory in use stays the same."""
+    """A value that changes when a file goes, is replaced or is edited.
+
+    Use of a device or a directory does not change it.
+    """
     try:
         found = os.stat(path)
     except OSError:
@@ -99,7 +102,7 @@ def read_spec(name: str, machine: Machine = HOST) -> Spec | None:
 
 @lru_cache(maxsize=256)
 def _is_nvidias(path: Path, _identity: object) -> bool:
-    """A runtime goes by the kind inside. The name still counts, for a file that was emptied."""
+    """Whether a CDI file is NVIDIA's: by the kind inside, as for a runtime, or by name if it was emptied."""
     return "nvidia" in path.name or "nvidia.com/" in (files.read(path) or "")
 
 
@@ -145,20 +148,22 @@ def lost_libraries() -> list[str]:
     names = {f"{library}.so.{driver.loaded.version}" for library in _COMPUTE_LIBRARIES}
     known = [*map(os.path.realpath, _COMPUTE_LINKS)]
     known += [path for spec in specs().values() for path in spec.mounts]
-    gone = {name: path for path in missing(known) if (name := os.path.basename(path)) in names}
+    gone = {os.path.basename(path): path for path in missing(known) if os.path.basename(path) in names}
     return [path for name, path in gone.items() if not driverfiles.copies(name)]
 
 
 def runtime_programs(runtime: Runtime) -> tuple[str, ...]:
-    """Those that its settings or its own PATH lead to, wherever they are."""
-    named = {_SHIM, "runc", *(runtime.handlers.binaries.values() if runtime.handlers else ())}
-    places = [place for place in runtime.search_path.split(":") if os.path.isabs(place)]
-    paths = {os.path.join(place, name) for name in named if name for place in places or ["/usr/bin"]}
+    """Each path at which the runtime's settings or its own PATH may find a shim or a runc."""
+    names = {_SHIM, "runc"}
+    if runtime.handlers:
+        names.update(name for name in runtime.handlers.binaries.values() if name)
+    places = [place for place in runtime.search_path.split(":") if os.path.isabs(place)] or ["/usr/bin"]
+    paths = {os.path.join(place, name) for name in names for place in places}
     return tuple(sorted(paths))
 
 
 def identities(machine: Machine, programs: Collection[str] = ()) -> dict[str, object]:
-    """Of every file that a container's GPU depends on. `programs` are the runtime's own."""
+    """The identity of every file that a container's GPU depends on. `programs` are the runtime's own."""
     names = {*RUNTIME_FILES, *programs, *_COMPUTE_LINKS, *_TOOLKIT_LINKS, *_spec_files(machine)}
     names.update(glob.glob("/dev/nvidia*"))
     for spec in specs(machine).values():

@@ -29,6 +29,7 @@ def trusts_the_variable(machine: Machine = HOST) -> bool:
 
 
 def locate(program: str, search_path: str) -> str | None:
+    """The real path at which NVIDIA's runtime would find a program."""
     found = shutil.which(program, path=f"{search_path}:{_STANDARD_PATH}".lstrip(":"))
     return os.path.realpath(found) if found else None
 
@@ -38,7 +39,10 @@ def low_level_runtime(search_path: str) -> str | None:
     section = _settings(HOST).get(RUNTIME)
     named = section.get("runtimes") if isinstance(section, dict) else None
     candidates = named if isinstance(named, list) else ["runc", "crun"]
-    return next((found for name in candidates if (found := locate(str(name), search_path))), None)
+    for name in candidates:
+        if found := locate(str(name), search_path):
+            return found
+    return None
 
 
 def objection(program: str, search_path: str, machine: Machine = HOST) -> str | None:
