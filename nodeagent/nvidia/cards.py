@@ -76,28 +76,39 @@ def survey(config: Config, facts: Facts, family: SizeRule | None, expected: int 
     promised_by = sku or ""
     if config.expected_gpus is not None:
         expected, promised_by = config.expected_gpus, "expectedGpus"
-    elif not expected and facts.remembered_gpus and not (facts.azure and sku):
-        expected, promised_by = facts.remembered_gpus, "an earlier boot"
+    else:
+        size_is_known = facts.azure and sku
+        if not expected and facts.remembered_gpus and not size_is_known:
+            expected, promised_by = facts.remembered_gpus, "an earlier boot"
 
     left_alone = ignored(config, facts)
     present = [device for device in facts.gpus or () if device.address not in left_alone]
     usable = [device for device in present if not device.reserved]
-    promised = bool(expected) or (config.expected_gpus is None and bool(family and family.device))
+    family_has_device = config.expected_gpus is None and family and family.device
+    only_family_is_known = facts.gpus is None and family and expected != 0
+    should_have_gpus = expected or family_has_device or only_family_is_known
     if present:
         kinds = tuple(dict.fromkeys(gpu_table.gpu(config, d.device, d.subsystem) for d in usable or present))
-    elif left_alone:
-        kinds = ()
-    elif promised or (facts.gpus is None and family and expected != 0):
-        kinds = (gpu_table.gpu(config, int(family.device, 16) if family and family.device else UNANNOUNCED),)
+    elif should_have_gpus and not left_alone:
+        device_id = int(family.device, 16) if family and family.device else UNANNOUNCED
+        kinds = (gpu_table.gpu(config, device_id),)
     else:
         kinds = ()
+
+    count: int | None
+    if present:
+        count = len(present)
+    elif kinds or facts.gpus is None:
+        count = expected
+    else:
+        count = 0
     return Hardware(
         sku=sku,
         family=family,
         kinds=kinds,
         expected=expected if expected or not kinds else None,
         promised_by=promised_by,
-        count=len(present) or (expected if kinds or facts.gpus is None else 0),
+        count=count,
         usable=len(usable),
         ignored=frozenset(left_alone),
         warnings=tuple(warnings(config, facts, left_alone)),

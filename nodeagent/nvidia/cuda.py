@@ -39,6 +39,7 @@ class CudaStarts(HostStep):
     repairs = False
 
     def _occasion(self) -> str:
+        """Names this load of the driver and this start of fabric manager, for which one pass counts."""
         return fabric_run() or f"{kernel.load_id('nvidia')}:0"
 
     def check(self, host: Host) -> Verdict:
@@ -69,9 +70,12 @@ class CudaStarts(HostStep):
         if code:
             # Where NVML has no fabric state, this error is the only sign that training is still under way.
             gpus = host.nvml.survey(self.nvml_seconds).gpus
-            training = self.has_fabric and code == _SYSTEM_NOT_READY and not any(g.fabric_state for g in gpus)
+            reports_fabric = any(gpu.fabric_state for gpu in gpus)
+            is_training = self.has_fabric and code == _SYSTEM_NOT_READY and not reports_fabric
             if not any(gpu.devices for gpu in gpus):
                 words += "; the GPUs are in MIG mode with no instance, so set mig.profile, if only to none"
-            raise Failure(self.cause, words, transient=training)
-        first = state.load().fabric_run
-        state.update(cuda_passed=occasion, fabric_run=first if is_of_this_load(first) else fabric_run())
+            raise Failure(self.cause, words, transient=is_training)
+        first_run = state.load().fabric_run
+        if not is_of_this_load(first_run):
+            first_run = fabric_run()
+        state.update(cuda_passed=occasion, fabric_run=first_run)

@@ -67,5 +67,5 @@ class Decisions:
         return manager_for(self.config, self.facts, publisher)
 
     def optional_manager(self, publisher: Publisher = "nvidia") -> Manager | None:
-        """None where the OS has no packages, so that the software must be there already."""
+        """The package manager. None where the OS has no packages, and software must be there already."""
         return self.manager(publisher) if self.has_packages else None

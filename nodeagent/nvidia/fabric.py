@@ -16,7 +16,7 @@ FABRIC_MANAGER = "nvidia-fabricmanager.service"
 
 
 def fabric_run() -> str | None:
-    """Differs for each start of fabric manager, and each load of the driver. None while it is down."""
+    """An id that differs for each start of fabric manager and each load of the driver. None while down."""
     if not systemd.unit(FABRIC_MANAGER).active:
         return None
     return f"{kernel.load_id('nvidia')}:{systemd.started_at(FABRIC_MANAGER)}"

@@ -13,6 +13,9 @@ from nodeagent.config.schema import (
 )
 from nodeagent.model.facts import Module, branch_of
 
+_NO_LAST_BRANCH = 9999
+_DEFAULT_GRID_BRANCH = 580
+
 
 class _Table(Section, frozen=True):
     gpus: tuple[GpuRule, ...]
@@ -24,6 +27,7 @@ DATA = msgspec.toml.decode((files(__package__) / "gpus.toml").read_text(), type=
 
 
 def _covers(ranges: tuple[str, ...], number: int) -> bool:
+    """Whether the number is in one of the ranges, each a hexadecimal id or two: 2330, or 2300-23ff."""
     return any(int(span[:4], 16) <= number <= int(span[-4:], 16) for span in ranges)
 
 
@@ -45,6 +49,7 @@ class Gpu:
 
 
 def gpu(config: Config, device: int, subsystem: int = 0) -> Gpu:
+    """What the tables say of the GPU with these PCI ids."""
     rule = first_set([rule for rule in config.tables.gpus + DATA.gpus if _covers(rule.ids, device)])
     return Gpu(
         name=rule.model or f"10de:{device:04x}",
@@ -52,9 +57,9 @@ def gpu(config: Config, device: int, subsystem: int = 0) -> Gpu:
         listed=rule.model is not None,
         modules=rule.modules or ("open",),
         min_branch=rule.min_branch or 0,
-        max_branch=rule.max_branch or 9999,
+        max_branch=rule.max_branch or _NO_LAST_BRANCH,
         virtual=_covers(rule.vgpu_subsystems or (), subsystem),
-        grid_branch=rule.grid_branch or 580,
+        grid_branch=rule.grid_branch or _DEFAULT_GRID_BRANCH,
         fabric_manager=bool(rule.fabric_manager),
         external_fabric=bool(rule.external_fabric),
         module_options=rule.module_options or "",
@@ -65,7 +70,9 @@ def gpu(config: Config, device: int, subsystem: int = 0) -> Gpu:
 
 def known_branches(config: Config) -> set[int]:
     """NVIDIA's driver branches, and each one that the configuration's own tables and sources name."""
-    named = [b for rule in config.tables.gpus for b in (rule.min_branch, rule.max_branch, rule.grid_branch)]
+    named: list[int | None] = []
+    for gpu_rule in config.tables.gpus:
+        named += [gpu_rule.min_branch, gpu_rule.max_branch, gpu_rule.grid_branch]
     named += [rule.from_branch for rule in config.tables.packages]
     named += [branch_of(runfile.version) for runfile in config.sources.runfiles]
     return {*DATA.branches, *filter(None, named)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nodeagent.config.schema import SizeRule
 from nodeagent.nvidia.gpu_table import Gpu
 
-UNANNOUNCED = 0xFFFF
+UNANNOUNCED = 0xFFFF  # The device id that is assumed for a promised GPU whose model is not known.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -62,6 +62,7 @@ class HostStep(Step[Host]):
         """Raise the Failure that a download would meet, as far as the host shows it. Changes nothing."""
 
     def pending_install(self) -> PendingInstall | None:
+        """The package transaction that this step has yet to make, if any."""
         return None
 
     def supplies_driver_packages(self) -> bool:

@@ -75,8 +75,11 @@ class PersistenceOn(HostStep):
             return self.owns_unit and bool(programs.find("nvidia-persistenced"))
         if unit.active or systemd.get(PERSISTENCED, "LoadState") == "masked":
             return False
-        # Such a unit stops again at once unless udev wants it.
+        # A unit with StopWhenUnneeded stops again at once unless udev wants it.
         return self.owns_unit or not systemd.get(PERSISTENCED, "StopWhenUnneeded", "b")
+
+    def _needs_drop_in(self) -> bool:
+        return self.owns_unit and bool(programs.find("nvidia-persistenced"))
 
     def _drop_in(self) -> str:
         program = programs.find("nvidia-persistenced") or ""
@@ -95,13 +98,10 @@ class PersistenceOn(HostStep):
         # The daemon comes before any probe: without it, each probe initialises every GPU again.
         if self._needs_start():
             return Drifted(f"{PERSISTENCED} is not running")
-        if (
-            self.owns_unit
-            and programs.find("nvidia-persistenced")
-            and files.read(systemd.drop_in(PERSISTENCED)) != self._drop_in()
-        ):
+        if self._needs_drop_in() and files.read(systemd.drop_in(PERSISTENCED)) != self._drop_in():
             return Drifted(f"{PERSISTENCED} lacks its drop-in")
-        survey, wanted = self._survey(host), host.nvml.wanted()
+        survey = self._survey(host)
+        wanted = host.nvml.wanted()
         silent = [gpu for gpu in wanted if not survey.has(gpu.address)]
         if survey.lost:
             addresses = ", ".join(gpu.address for gpu in silent)
@@ -116,7 +116,7 @@ class PersistenceOn(HostStep):
         return Fine(f"on for all {len(survey.gpus)}", seen=seen)
 
     def apply(self, host: Host) -> None:
-        if self.owns_unit and programs.find("nvidia-persistenced"):
+        if self._needs_drop_in():
             files.write(systemd.drop_in(PERSISTENCED), self._drop_in())
             # Asked of the files, because systemd may not have seen a merge yet.
             if not any(os.path.exists(f"{place}/{PERSISTENCED}") for place in _UNIT_PLACES):
@@ -130,9 +130,9 @@ class PersistenceOn(HostStep):
 
     def _not_started(self, host: Host, failure: Failure) -> Failure:
         """Pods do not need the daemon, so a node that serves goes on, if its GPUs answer."""
-        cause = first_cause.behind(failure, host.nvml.wanted())
-        if cause.cause is Cause.UNIT_START_FAILED and plugins.serving():
+        explained = first_cause.behind(failure, host.nvml.wanted())
+        if explained.cause is Cause.UNIT_START_FAILED and plugins.serving():
             survey = self._survey(host, persist=True)
             if len(survey.gpus) >= len(host.nvml.wanted()):
-                cause.severity = "warning"
-        return cause
+                explained.severity = "warning"
+        return explained

@@ -11,6 +11,7 @@ from nodeagent.system.stored import state
 
 
 def shortfall(count: int, expected: int | None, promised_by: str) -> str | None:
+    """Says that the bus has fewer GPUs than promised. None if it has enough."""
     if count >= (expected or 1):
         return None
     return f"{promised_by} promises {expected or 'some'}, and the PCI bus has {count or 'none'}"

@@ -36,6 +36,7 @@ def os_installer(decisions: Decisions) -> list[HostStep]:
 
 
 def before_install(decisions: Decisions, after: tuple[str, ...]) -> list[HostStep]:
+    """The steps that prepare the host for the driver: the GPUs, the module's options, and nouveau."""
     hardware = decisions.hardware
     gpus = GpusPresent(
         after=after,
