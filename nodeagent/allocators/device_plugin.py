@@ -28,21 +28,28 @@ from nodeagent.kube.plugins import ALLOCATORS, DEVICE_PLUGIN, PLUGIN_SPEC
 from nodeagent.model import events
 from nodeagent.model.errors import Cause
 from nodeagent.model.events import EVIDENCE
+from nodeagent.model.gpus import Survey
 from nodeagent.model.log import log
 from nodeagent.nvidia.host import Host
 from nodeagent.nvidia.kernel import xids
 from nodeagent.system.stored import state
 from nodeagent.system.units import systemd
 
+_XID_LIST = re.compile(r"(?<=_HEALTHCHECKS=)[0-9,]*")
+
+
+def _xid_lists(drop_in: str) -> list[set[str]]:
+    return [set(numbers.split(",")) for numbers in _XID_LIST.findall(drop_in)]
+
 
 def only_adds_xids(in_force: str, wanted: str, configured: set[int]) -> bool:
     """Whether two drop-ins differ only by Xids that the built-in table has gained."""
-    lists = r"(?<=_HEALTHCHECKS=)[0-9,]*"
-    if re.sub(lists, "", in_force) != re.sub(lists, "", wanted):
+    if _XID_LIST.sub("", in_force) != _XID_LIST.sub("", wanted):
         return False
-    old, new = ([set(each.split(",")) for each in re.findall(lists, text)] for text in (in_force, wanted))
-    known = {str(number) for number in configured}.union(*old)
-    return all(before == after & known for before, after in zip(old, new, strict=True))
+    old_lists = _xid_lists(in_force)
+    new_lists = _xid_lists(wanted)
+    known = {str(number) for number in configured}.union(*old_lists)
+    return all(old == new & known for old, new in zip(old_lists, new_lists, strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,29 +75,45 @@ class DevicePluginServes(Serves):
     )
     interval = 300
 
+    def _survey(self, host: Host) -> Survey:
+        return host.nvml.knowing(set(), self.nvml_seconds)
+
     def _wanted(self, host: Host) -> tuple[Strategy, TimeSlicing]:
-        survey, slicing = host.nvml.knowing(set(), self.nvml_seconds), self.options.time_slicing
+        survey = self._survey(host)
         strategy = self.slice_strategy(survey) if self.slice_strategy else "none"
-        return strategy, slicing if slicing.replicas > 1 else TimeSlicing()
+        if self.options.time_slicing.replicas > 1:
+            return strategy, self.options.time_slicing
+        return strategy, TimeSlicing()
 
     def _allowed(self, host: Host, running: Kubelet) -> tuple[Strategy, TimeSlicing]:
-        """Renamed or replicated, a device that a pod holds would be handed out again."""
-        (strategy, slicing), old = self._wanted(host), in_force(running)
-        if (strategy, slicing) != old and plugins.pods_using_gpus(running, self.plugin):
-            there = usual_strategy(host.nvml.knowing(set(), self.nvml_seconds))
-            strategy, slicing = old[0] if there != "none" and old[0] in ("mixed", there) else strategy, old[1]
+        """The sharing to put in force now, which is the old one while pods use the GPUs.
+
+        Renamed or replicated, a device that a pod holds would be handed out again.
+        """
+        strategy, slicing = self._wanted(host)
+        old_strategy, old_slicing = in_force(running)
+        would_change = (strategy, slicing) != (old_strategy, old_slicing)
+        if would_change and plugins.pods_using_gpus(running, self.plugin):
+            slicing = old_slicing
+            usual = usual_strategy(self._survey(host))
+            old_strategy_fits_slices = usual != "none" and old_strategy in ("mixed", usual)
+            if old_strategy_fits_slices:
+                strategy = old_strategy
         host.memory(Served).time_slicing = slicing
         return strategy, slicing
 
     def _sharing(self, host: Host, running: Kubelet) -> str | None:
-        content = document(*self._allowed(host, running), host.nvml.knowing(set(), self.nvml_seconds))
-        return json.dumps({"version": "v1"} | content, indent=2) + "\n" if content else None
+        """The text of the plugin's configuration file, or None if it needs none."""
+        strategy, slicing = self._allowed(host, running)
+        content = document(strategy, slicing, self._survey(host))
+        if not content:
+            return None
+        return json.dumps({"version": "v1"} | content, indent=2) + "\n"
 
     def postponed(self, host: Host, running: Kubelet) -> Waiting | None:
-        behind = in_force(running) != self._wanted(host)
-        return (
-            exclusive.refusal(running, self.plugin, "keeps sharing the GPUs as it does") if behind else None
-        )
+        if in_force(running) == self._wanted(host):
+            return None
+        return exclusive.refusal(running, self.plugin, "keeps sharing the GPUs as it does")
 
     def own_files(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
         return {running.machine.file(FILE): self._sharing(host, running)}
@@ -99,14 +122,15 @@ class DevicePluginServes(Serves):
         # Variables, so that a site's own flags stay and win.
         # With device specs, the GPU is in the container's cgroup rules, and survives a daemon-reload.
         words = ["DRIVER_ROOT_CTR_PATH=/", "PASS_DEVICE_SPECS=true"]
-        words += [f"DEVICE_LIST_STRATEGY={strategy_in_force(self.wishes).name}"]
+        words.append(f"DEVICE_LIST_STRATEGY={strategy_in_force(self.wishes).name}")
         words += [device.variable for device in self.pod_devices if device.is_passed_in(running.machine)]
-        # Its own list ignores 109, which needs a reset, and gives a GPU up for an application's 94.
-        for variable, actions in (("DISABLE", xids.HARMLESS), ("ENABLE", ("reset", "replace", "lost"))):
-            words.append(
-                f"DP_{variable}_HEALTHCHECKS={','.join(map(str, xids.numbers_for(actions, self.health)))}"
-            )
-        words += [f"CONFIG_FILE={FILE}"] if self._sharing(host, running) else []
+        # The plugin's own list ignores 109, which needs a reset, and gives a GPU up for an application's 94.
+        harmless = xids.numbers_for(xids.HARMLESS, self.health)
+        fatal = xids.numbers_for(("reset", "replace", "lost"), self.health)
+        words.append(f"DP_DISABLE_HEALTHCHECKS={','.join(map(str, harmless))}")
+        words.append(f"DP_ENABLE_HEALTHCHECKS={','.join(map(str, fatal))}")
+        if self._sharing(host, running):
+            words.append(f"CONFIG_FILE={FILE}")
         return f"Environment={' '.join(words)}"
 
     def can_wait(self, running: Kubelet, in_force: str, wanted: str) -> bool:
@@ -120,12 +144,16 @@ class DevicePluginServes(Serves):
             if device.is_granted and device.is_passed_in(machine) and machine.seen(device.node).exists():
                 # The grant tells, because a site's own flags outrank the agent's variables.
                 sample = running.sample_grant()
-                if sample and not device.is_granted(sample[1]):
+                if not sample:
+                    continue
+                _, grant = sample
+                if not device.is_granted(grant):
                     return f"the plugin gives pods no {device.title}"
         return None
 
     def start(self, host: Host, running: Kubelet) -> None:
-        after_boot = state.load().allocator == self.plugin.unit and not systemd.started_at(self.unit(running))
+        has_served_before = state.load().allocator == self.plugin.unit
+        after_boot = has_served_before and not systemd.started_at(self.unit(running))
         opened = (running.device_plugins / "kubelet.sock").stat().st_mtime
         super().start(host, running)
         if after_boot:

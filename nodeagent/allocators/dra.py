@@ -30,9 +30,8 @@ def predates_boot_ids(text: str) -> bool:
     try:
         document = json.loads(text)
         body = document.get("v2") or document["v1"]
-        states = [
-            claim.get("checkpointState", "PrepareCompleted") for claim in body["preparedClaims"].values()
-        ]
+        claims = body["preparedClaims"].values()
+        states = [claim.get("checkpointState", "PrepareCompleted") for claim in claims]
         return "PrepareCompleted" in states and not body.get("nodeBootID")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return False
@@ -43,6 +42,7 @@ class DraPluginServes(Serves):
     interval = 60
 
     def command(self, running: Kubelet, kubeconfig: str, *flags: str) -> str:
+        """The lines for [Service] that run the plugin with `flags` added."""
         found = None if running.machine.name else programs.find(self.plugin.program)
         words = systemd.command_line(
             found or str(paths.PROGRAMS / self.plugin.program),
@@ -55,22 +55,28 @@ class DraPluginServes(Serves):
             f"--kubelet-plugins-directory-path={running.root}/plugins",
         )
         command = f"ExecStart=\nExecStart={words}"
-        # Otherwise it copies the hook into kubelet's directory, which may be mounted noexec.
-        return f"{_HOOK_SETTING}{command}" if running.machine.seen(_HOOK).exists() else command
+        if running.machine.seen(_HOOK).exists():
+            # Otherwise the plugin copies the hook into kubelet's directory, which may be mounted noexec.
+            return f"{_HOOK_SETTING}{command}"
+        return command
 
     def can_wait(self, running: Kubelet, in_force: str, wanted: str) -> bool:
-        copy = self._checkpoint(running).with_name("nvidia-cdi-hook")
-        return in_force == wanted.replace(_HOOK_SETTING, "") and os.access(copy, os.X_OK)
+        copied_hook = self._checkpoint(running).with_name("nvidia-cdi-hook")
+        lacks_only_hook_setting = in_force == wanted.replace(_HOOK_SETTING, "")
+        return lacks_only_hook_setting and os.access(copied_hook, os.X_OK)
 
     def _checkpoint(self, running: Kubelet) -> Path:
         return dra_files.checkpoint(running, str(self.plugin.driver))
 
     def circumstances(self, running: Kubelet) -> tuple[object, ...]:
         path = self._checkpoint(running)
-        return *super().circumstances(running), path.exists() and path.stat().st_ctime_ns
+        common = super().circumstances(running)
+        checkpoint_changed_at = path.stat().st_ctime_ns if path.exists() else None
+        return *common, checkpoint_changed_at
 
     def start(self, host: Host, running: Kubelet) -> None:
-        running.dra_sockets(str(self.plugin.driver))[0].parent.mkdir(exist_ok=True)
+        registration_socket, _ = running.dra_sockets(str(self.plugin.driver))
+        registration_socket.parent.mkdir(exist_ok=True)
         self._set_stale_checkpoint_aside(running)
         try:
             super().start(host, running)
@@ -82,16 +88,21 @@ class DraPluginServes(Serves):
             raise
 
     def _set_stale_checkpoint_aside(self, running: Kubelet) -> None:
-        """The plugin would take its claims for prepared, although the reboot undid that."""
+        """Rename a checkpoint from before this boot.
+
+        The plugin would take its claims for prepared, although the reboot undid that.
+        """
         path = self._checkpoint(running)
         booted = systemd.get(running.machine.unit("sysinit.target"), "ActiveEnterTimestamp", "t") / 1e6
-        if not predates_boot_ids(files.read(path) or "") or path.stat().st_mtime >= booted:
+        is_stale = predates_boot_ids(files.read(path) or "") and path.stat().st_mtime < booted
+        if not is_stale:
             return
         if running.has_prepared_claims() and (pods := plugins.pods_using_gpus(running, self.plugin)):
             log.warning(f"{path} is from before this boot, and stays because of {', '.join(pods[:8])}")
             return
         systemd.stop(self.unit(running), self.cause)
-        os.replace(path, backup := path.with_name("checkpoint.json.stale"))
+        backup = path.with_name("checkpoint.json.stale")
+        os.replace(path, backup)
         log.warning(f"{path} had prepared claims from before this boot, and is now {backup.name}")
 
 

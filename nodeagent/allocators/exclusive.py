@@ -22,6 +22,7 @@ from nodeagent.system.units import systemd
 def refusal(
     running: Kubelet, plugin: Plugin, fate: str = "stays", severity: Severity = "pending"
 ) -> Waiting | None:
+    """The refusal to disturb a plugin while pods hold its devices, or None if no pod does."""
     if not (pods := pods_using_gpus(running, plugin)):
         return None
     why = f"the {plugin.title} {fate}, because it has granted devices to {', '.join(pods[:8])}"
@@ -35,12 +36,17 @@ def doubling(running: Kubelet, plugin: Plugin) -> Waiting | None:
 
 def predecessor(running: Kubelet, plugin: Plugin) -> Plugin | None:
     """The allocator that served last, if `plugin` is to take its place and has not yet worked."""
-    last = state.load().allocator if plugin in ALLOCATORS else None
-    others = (each for each in ALLOCATORS if each.unit == last and each is not plugin)
-    return next((each for each in others if is_ours(running, each)), None)
+    if plugin not in ALLOCATORS:
+        return None
+    last_unit = state.load().allocator
+    for other in ALLOCATORS:
+        if other is not plugin and other.unit == last_unit and is_ours(running, other):
+            return other
+    return None
 
 
 def withdraw(running: Kubelet, plugin: Plugin, settings: KubeletSettings) -> None:
+    """Stop a plugin, and delete its ResourceSlice if it is a DRA plugin."""
     systemd.stop(running.machine.unit(plugin.unit), Cause.UNIT_START_FAILED)
     # The scheduler would go on using its slice until kubelet removes that, half a minute later.
     with suppress(Unreachable, Failure):
@@ -48,7 +54,8 @@ def withdraw(running: Kubelet, plugin: Plugin, settings: KubeletSettings) -> Non
             kubeapi.unpublish(running.kubeconfig(settings), running.node_name(settings), plugin.driver)
 
 
-def _foreigner(sockets: Iterable[Path], own: Iterable[Plugin] = ALLOCATORS) -> str | None:
+def _foreign_listener(sockets: Iterable[Path], own: Iterable[Plugin] = ALLOCATORS) -> str | None:
+    """Describe the first process that listens on one of `sockets` and is not in a unit of `own`."""
     for socket in sockets:
         pid = grpc.listener(socket)
         if pid is not None and processes.unit_of(pid) not in [plugin.unit for plugin in own]:
@@ -58,17 +65,31 @@ def _foreigner(sockets: Iterable[Path], own: Iterable[Plugin] = ALLOCATORS) -> s
 
 def refuse_foreign(running: Kubelet, plugin: Plugin) -> None:
     """Raise Failure if somebody else's copy of the plugin runs."""
-    if why := _foreigner(_sockets(running, plugin), own=[plugin]):
+    if why := _foreign_listener(_sockets(running, plugin), own=[plugin]):
         raise Failure(Cause.FOREIGN_ALLOCATOR, why)
 
 
 def _sockets(running: Kubelet, plugin: Plugin) -> list[Path]:
-    return [running.dra_sockets(plugin.driver)[0]] if plugin.driver else running.nvidia_sockets()
+    if not plugin.driver:
+        return running.nvidia_sockets()
+    registration_socket, _ = running.dra_sockets(plugin.driver)
+    return [registration_socket]
+
+
+def _foreign_allocator(running: Kubelet) -> str | None:
+    """Describe somebody else's allocator of either kind, if one runs."""
+    for plugin in ALLOCATORS:
+        if why := _foreign_listener(_sockets(running, plugin)):
+            return why
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
 class OneAllocator(HostStep):
-    """The switch between the agent's own two is the new one's job, so that it can put the old one back."""
+    """Stops the agent's allocators that must not run, and reports somebody else's.
+
+    The switch between the agent's own two is the new one's job, so that it can put the old one back.
+    """
 
     id: str = "one-allocator"
     summary: str = "no other allocator"
@@ -81,12 +102,20 @@ class OneAllocator(HostStep):
     def _unwanted(self, running: Kubelet) -> list[Plugin]:
         """The agent withdraws only what it started: where it is to run none, or would double a stranger."""
         ours = [each for each in ALLOCATORS if is_ours(running, each)]
-        # kubelet keeps only the later of two of one kind, and the one that left would take the socket.
-        strangers = {each for each in ALLOCATORS if _foreigner(_sockets(running, each))}
-        return [each for each in ours if (not self.keep or strangers - {each}) and is_up(running, each)]
+        foreign_kinds = {each for each in ALLOCATORS if _foreign_listener(_sockets(running, each))}
+        unwanted = []
+        for plugin in ours:
+            # kubelet keeps only the later of two of one kind, and the one that left would take the socket.
+            doubles_other_kind = bool(foreign_kinds - {plugin})
+            if (not self.keep or doubles_other_kind) and is_up(running, plugin):
+                unwanted.append(plugin)
+        return unwanted
 
     def _enabled(self, running: Kubelet) -> list[str]:
-        """At boot even the chosen one must wait for the driver and for kubelet, so the agent starts it."""
+        """The allocators' units that systemd would start at boot.
+
+        Even the chosen allocator must wait for the driver and for kubelet, so the agent starts it.
+        """
         units = [running.machine.unit(plugin.unit) for plugin in ALLOCATORS]
         return [unit for unit in units if self.keep and systemd.is_enabled(unit)]
 
@@ -96,11 +125,14 @@ class OneAllocator(HostStep):
         unwanted = self._unwanted(running)
         if idle := [plugin for plugin in unwanted if not pods_using_gpus(running, plugin)]:
             return Drifted(f"{idle[0].unit} must stop")
-        if self.keep and (why := _foreigner(s for each in ALLOCATORS for s in _sockets(running, each))):
+        if self.keep and (why := _foreign_allocator(running)):
             return held(Failure(self.cause, why))
         if unwanted:
-            is_doubled = any(_foreigner(_sockets(running, each)) for each in ALLOCATORS)
-            if busy := doubling(running, unwanted[0]) if is_doubled else refusal(running, unwanted[0]):
+            if _foreign_allocator(running):
+                busy = doubling(running, unwanted[0])
+            else:
+                busy = refusal(running, unwanted[0])
+            if busy:
                 return busy
         if enabled := self._enabled(running):
             return Drifted(f"{enabled[0]} must not start by itself")

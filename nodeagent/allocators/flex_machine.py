@@ -27,19 +27,26 @@ from nodeagent.system.units.machines import Machine
 
 def stale(machine: Machine, plugin: Plugin) -> dict[Path, str]:
     """The copies of the host's programs that the machine lacks, or has from before they changed."""
+    if not machine.name:
+        return {}
     needs = {paths.PROGRAMS / plugin.program: plugin.program}
     if plugin.driver:
-        needs[Path("/opt/bin/nvidia-smi")] = "nvidia-smi"  # It exits without one, and looks here first.
-    copies = {machine.file(path): programs.find(name) or "" for path, name in needs.items() if machine.name}
-    return {
-        copy: source
-        for copy, source in copies.items()
-        if os.path.exists(source)
-        and not (copy.exists() and copy.stat().st_mtime_ns == os.stat(source).st_mtime_ns)
-    }
+        # A DRA plugin exits without nvidia-smi, and looks here first.
+        needs[Path("/opt/bin/nvidia-smi")] = "nvidia-smi"
+    copies = {}
+    for path, name in needs.items():
+        target = machine.file(path)
+        source = programs.find(name)
+        if not (source and os.path.exists(source)):
+            continue
+        is_current = target.exists() and target.stat().st_mtime_ns == os.stat(source).st_mtime_ns
+        if not is_current:
+            copies[target] = source
+    return copies
 
 
 def copy(copies: dict[Path, str]) -> None:
+    """Make the copies that `stale` lists. Each keeps its source's time, by which `stale` compares them."""
     for path, source in copies.items():
         original = os.stat(source)
         files.write(path, Path(source).read_bytes(), original.st_mode & 0o777)
@@ -47,13 +54,13 @@ def copy(copies: dict[Path, str]) -> None:
 
 
 def _defect(machine: Machine, version: str | None) -> str | None:
+    """What the machine lacks for the loaded driver `version`, as the rest of a sentence about it."""
     began = "was started" if has_start_hooks(machine) else "was built"
     nodes = [path for path in device_nodes.expected() if not path.endswith(("modeset", "tools"))]
     if absent := [path for path in nodes if not machine.seen(path).exists()]:
-        what = (
-            "the GPUs" if "/dev/nvidiactl" in absent else f"{len(absent)} device nodes, such as {absent[0]}"
-        )
-        return f"{began} without {what}"
+        if "/dev/nvidiactl" in absent:
+            return f"{began} without the GPUs"
+        return f"{began} without {len(absent)} device nodes, such as {absent[0]}"
     if not has_start_hooks(machine) and (gone := lost_binds(machine)):
         return f"binds {gone[0]}, which is gone, so it would not start again"
     # After an upgrade, the machine's links to the host's libraries follow or dangle. Its CDI file stays.

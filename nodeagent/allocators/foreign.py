@@ -1,7 +1,6 @@
 """Somebody else's plugin, such as the GPU Operator's."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from nodeagent.allocators import offers
 from nodeagent.allocators.injection.strategy import KEY, Wishes, edits_containerd
@@ -31,7 +30,8 @@ def _unserved_variable(running: Kubelet, wishes: Wishes) -> Failure | None:
     """A device plugin that does not use CDI names GPUs in a variable, which runc ignores."""
     if not (wishes.may_edit and plugin_lacks_cdi(running)):  # A stranger's toolkit may have other ways.
         return None
-    handlers = runtime.handlers if (runtime := running.runtime()) else None
+    runtime = running.runtime()
+    handlers = runtime.handlers if runtime else None
     if not handlers or handlers.default_is_nvidia:
         return None
     why = (
@@ -45,9 +45,19 @@ def _unserved_variable(running: Kubelet, wishes: Wishes) -> Failure | None:
 
 
 def _silence(running: Kubelet) -> Failure | None:
-    """Only reported, because the plugin is not the agent's to signal."""
-    look = partial(lookout.plugin_silence, running, lookout.LOOK_SECONDS, ALLOCATORS)
-    return look() and look()
+    """The failure of a plugin that misses two calls in a row.
+
+    The silence is only reported, because the plugin is not the agent's to signal.
+    """
+    if not lookout.plugin_silence(running, lookout.LOOK_SECONDS, ALLOCATORS):
+        return None
+    return lookout.plugin_silence(running, lookout.LOOK_SECONDS, ALLOCATORS)
+
+
+def _no_plugin_yet() -> Waiting:
+    return Waiting(
+        "waiting for a device plugin that somebody else runs", poll=5, seen=Seen(advertised_gpus=0)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,20 +78,20 @@ class GpusListed(HostStep):
     interval = 5
 
     def check(self, host: Host) -> Verdict:
-        if running := kubelet.find():
-            if failure := _silence(running):
-                return held(failure)
-            try:
-                by_plugin = running.allocatable()
-                listed = by_plugin or offers.published(host, running, DRA_DRIVER, self.kubelet)
-            except Unreachable as error:
-                return offers.api_is_down(error)
-            if listed:
-                verdict = offers.counted(host, listed, self.gpus, self.cause, self.nvml_seconds, self.health)
-                failure = _unserved_variable(running, self.wishes) if by_plugin else None
-                if failure and (failure.severity == "error" or isinstance(verdict, Fine)):
-                    return replace(held(failure, poll=5), seen=verdict.seen)
-                return verdict
-        return Waiting(
-            "waiting for a device plugin that somebody else runs", poll=5, seen=Seen(advertised_gpus=0)
-        )
+        if not (running := kubelet.find()):
+            return _no_plugin_yet()
+        if failure := _silence(running):
+            return held(failure)
+        try:
+            by_device_plugin = running.allocatable()
+            listed = by_device_plugin or offers.published(host, running, DRA_DRIVER, self.kubelet)
+        except Unreachable as error:
+            return offers.api_is_down(error)
+        if not listed:
+            return _no_plugin_yet()
+        verdict = offers.counted(host, listed, self.gpus, self.cause, self.nvml_seconds, self.health)
+        if by_device_plugin and (mismatch := _unserved_variable(running, self.wishes)):
+            outranks_count = mismatch.severity == "error" or isinstance(verdict, Fine)
+            if outranks_count:
+                return replace(held(mismatch, poll=5), seen=verdict.seen)
+        return verdict

@@ -37,12 +37,16 @@ class KubeletListens(HostStep):
                 return held(Failure(Cause.KUBELET_HUNG, why))
             where = f" in {running.machine.name}" if running.machine.name else ""
             return Fine(f"kubelet (pid {running.pid}{where}) accepts connections")
-        units = map(systemd.unit, flex.UNITS if self.in_machine else [kubelet.unit_name()])
-        unit = max(units, key=lambda unit: (unit.running, unit.state == "failed"))
+        return self._wait_for_kubelet()
+
+    def _wait_for_kubelet(self) -> Verdict:
+        names = flex.UNITS if self.in_machine else [kubelet.unit_name()]
+        # A unit that runs says the most, and next one that has failed.
+        unit = max(map(systemd.unit, names), key=lambda unit: (unit.running, unit.state == "failed"))
         if unit.state == "failed" or (self.in_machine and unit.crashed):
             return held(flex.start_failure(unit.name), poll=5)
         if not unit.running:
-            # For as long as it takes: it may be installed later.
+            # For as long as it takes: kubelet may be installed later.
             return Waiting("waiting for kubelet", poll=2, seen=Seen(advertised_gpus=0))
         then = Failure(
             self.cause, f"kubelet was started, but has had no device plugin socket for {self.patience:g} s"

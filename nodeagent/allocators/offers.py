@@ -1,6 +1,7 @@
 """The devices that a plugin offers, and whether they are all the GPUs."""
 
 import time
+from dataclasses import dataclass
 
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
@@ -27,11 +28,20 @@ _XID_CAUSES = {
 }
 
 
+@dataclass(frozen=True)
+class _Answer:
+    """What the API server has said about one DRA driver."""
+
+    occasion: object  # The kubelet, the plugin's processes and the settings at that time.
+    trusted_until: float
+    devices: set[str]
+
+
 class _Published(Memory):
-    """What each DRA driver had published: on what occasion, until when that is trusted, and its devices."""
+    """The API server's last answer about each DRA driver."""
 
     def __init__(self) -> None:
-        self.by_driver: dict[str, tuple[object, float, set[str]]] = {}
+        self.by_driver: dict[str, _Answer] = {}
 
     def start_over(self) -> None:
         self.by_driver.clear()
@@ -54,19 +64,20 @@ def published(
     pids = [grpc.listener(socket) for socket in running.dra_sockets(plugin.driver)]
     if None in pids:
         return None
-    now, occasion = time.monotonic(), (running, pids, settings)
-    settled = systemd.started_at(running.unit) < now - SLICE_REMOVAL_SECONDS
-    asked_on, until, found = host.memory(_Published).by_driver.get(plugin.driver, (None, 0, set()))
-    if asked_on != occasion or now > until + max_age or not found:
-        found = kubeapi.published(running.kubeconfig(settings), running.node_name(settings), plugin.driver)
-        # A plugin that has just started may yet replace the slice that its predecessor left.
-        steady = settled and asked_on == occasion
-        host.memory(_Published).by_driver[plugin.driver] = (
-            occasion,
-            now + TRUST_SECONDS if steady else now,
-            found,
-        )
-    return found or None
+    now = time.monotonic()
+    occasion = (running, pids, settings)
+    kubelet_has_settled = systemd.started_at(running.unit) < now - SLICE_REMOVAL_SECONDS
+    answers = host.memory(_Published).by_driver
+    last = answers.get(plugin.driver, _Answer(occasion=None, trusted_until=0, devices=set()))
+    is_same_occasion = last.occasion == occasion
+    if is_same_occasion and last.devices and now <= last.trusted_until + max_age:
+        return last.devices
+    devices = kubeapi.published(running.kubeconfig(settings), running.node_name(settings), plugin.driver)
+    # A plugin that has just started may yet replace the slice that its predecessor left.
+    is_steady = kubelet_has_settled and is_same_occasion
+    trusted_until = now + TRUST_SECONDS if is_steady else now
+    answers[plugin.driver] = _Answer(occasion, trusted_until, devices)
+    return devices or None
 
 
 def left_out(survey: Survey, listed: set[str]) -> list[str]:
@@ -75,7 +86,10 @@ def left_out(survey: Survey, listed: set[str]) -> list[str]:
 
 
 def _xid_to_blame(host: Host, settings: Health, addresses: list[str]) -> tuple[Cause, xids.Event] | None:
-    """The worst Xid of those GPUs. A device plugin gives a GPU up for any that it was not told to ignore."""
+    """The worst Xid of the GPUs at `addresses`.
+
+    A device plugin gives a GPU up for any Xid that it was not told to ignore.
+    """
     theirs = [event for event in host.kernel_log.seen() if event.kind == "xid" and event.pci in addresses]
     for action, cause in _XID_CAUSES.items():
         for event in reversed(theirs):
@@ -87,9 +101,10 @@ def _xid_to_blame(host: Host, settings: Health, addresses: list[str]) -> tuple[C
 def counted(
     host: Host, listed: set[str], wanted: int, cause: Cause, nvml_seconds: float, settings: Health
 ) -> Verdict:
+    """Judge whether the devices in `listed` add up to the `wanted` number of GPUs."""
     survey = host.nvml.knowing(listed, nvml_seconds)
     by_uuid = not listed or any(name.startswith(("GPU-", "MIG-")) for name in listed)
-    # A stranger may have its own names.
+    # Somebody else's plugin may have its own names for the devices.
     count = survey.whole(listed) if by_uuid else min(len(listed), wanted)
     message = f"kubelet lists {count} of {wanted} GPUs"
     if by_uuid and (gone := listed - survey.uuids):

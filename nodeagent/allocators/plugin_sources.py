@@ -18,7 +18,9 @@ from nodeagent.system.stored import state
 from nodeagent.system.units import systemd
 from nodeagent.system.web import images, oci
 
-ALLOCATOR_PACKAGE = "allocator-package"  # The id of its step.
+ALLOCATOR_PACKAGE = "allocator-package"  # The id of the step that brings the allocator.
+_DOWNLOAD_MIB = 300
+_PROGRAMS_MIB = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,20 +28,25 @@ class PluginImage(HostStep):
     milestone: Milestone = "ready"
     plugin: Plugin
     image: str
-    named: bool  # A default that a later release changes replaces no plugin that works.
+    # Whether the configuration names the image. A later release's new default replaces no plugin that works.
+    named: bool
     offline: bool
     access: oci.Access
     cause = Cause.DOWNLOAD_FAILED
 
+    def _is_extracted(self, unit_text: str | None) -> bool:
+        has_files = all(path.exists() for path in self.plugin.taken.values())
+        if not (has_files and unit_text):
+            return False
+        return not self.named or unit_text == self.plugin.unit_text(self.image)
+
     def check(self, host: Host) -> Verdict:
-        program, unit = programs.find(self.plugin.program), files.read(paths.UNITS / self.plugin.unit)
-        if program and not program.startswith(str(paths.PROGRAMS)) and systemd.unit(self.plugin.unit).exists:
+        program = programs.find(self.plugin.program)
+        unit_text = files.read(paths.UNITS / self.plugin.unit)
+        is_from_package = program and not program.startswith(str(paths.PROGRAMS))
+        if is_from_package and systemd.unit(self.plugin.unit).exists:
             return Fine(f"{program} is installed")
-        if (
-            all(path.exists() for path in self.plugin.taken.values())
-            and unit
-            and (unit == self.plugin.unit_text(self.image) or not self.named)
-        ):
+        if self._is_extracted(unit_text):
             return Fine(f"{self.plugin.program} is taken from its image")
         if self.offline and not self.named:
             raise Failure(
@@ -49,7 +56,7 @@ class PluginImage(HostStep):
         return Drifted(f"taking {self.plugin.program} from {self.image}")
 
     def apply(self, host: Host) -> None:
-        disk.require({str(paths.DOWNLOADS): 300, str(paths.PROGRAMS): 100})
+        disk.require({str(paths.DOWNLOADS): _DOWNLOAD_MIB, str(paths.PROGRAMS): _PROGRAMS_MIB})
         images.extract(self.image, self.plugin.taken, self.access)
         state.mark_unfinished(self.plugin.unit)
         files.write(paths.UNITS / self.plugin.unit, self.plugin.unit_text(self.image))
@@ -70,6 +77,7 @@ def _comes_as_package(decisions: Decisions) -> bool:
 
 
 def from_image(decisions: Decisions, plugin: Plugin, id: str, after: str) -> PluginImage:
+    """The step that takes a plugin from the configured image, or else from the default one."""
     sources = decisions.config.sources
     named = _image(sources.images, plugin)
     return PluginImage(

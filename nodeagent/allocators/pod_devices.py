@@ -33,4 +33,5 @@ class PodDevice:
         if not machine.seen(self.node).exists():
             return False
         unit = machine.unit(DEVICE_PLUGIN.unit)
-        return self.variable in (files.read(systemd.drop_in(unit)) or "") or not systemd.unit(unit).active
+        has_variable = self.variable in (files.read(systemd.drop_in(unit)) or "")
+        return has_variable or not systemd.unit(unit).active

@@ -26,6 +26,11 @@ from nodeagent.system.units import systemd
 from nodeagent.system.units.bus import Refused
 
 _BUSY_SECONDS = 20  # A silent plugin gets this much longer to answer or to stop, before it is killed.
+_GLANCE_SECONDS = 1
+# How long the device plugin gets to register again by itself. A new kubelet may be too busy to hear at first.
+_GRACE_SECONDS = 0.6
+_NEW_KUBELET_GRACE_SECONDS = 4
+_NEW_KUBELET_SECONDS = 10  # A kubelet counts as new for so long.
 
 
 class _LastServed(Memory):
@@ -57,7 +62,10 @@ class RunningPlugin:
         return self.running.silent_plugin(self.plugin.driver, seconds) is not None
 
     def silence(self) -> Drifted | None:
-        """kubelet goes on listing the devices of a frozen plugin, and each pod that gets one hangs."""
+        """The verdict on a plugin that runs and does not answer, or None for any other.
+
+        kubelet goes on listing the devices of a frozen plugin, and each pod that gets one hangs.
+        """
         if self.is_active() and lookout.stays_silent(self._is_silent):
             return Drifted(f"the {self.plugin.title} does not answer")
         return None
@@ -81,13 +89,18 @@ class RunningPlugin:
             return offers.published(self.host, running, self.plugin, self.kubelet, self.max_age)
         if not running.nvidia_sockets():
             return None  # kubelet keeps the connection that it has, and could not make another.
-        return running.allocatable() or (set() if running.reported_all_unhealthy() else None)
+        if devices := running.allocatable():
+            return devices
+        return set() if running.reported_all_unhealthy() else None
 
     def counted(self, listed: set[str]) -> Verdict:
         return offers.counted(self.host, listed, self.gpus, self.plugin.cause, self.nvml_seconds, self.health)
 
     def look(self) -> set[str] | Drifted:
-        """Its devices, or what must be mended first. Raises `Unreachable`, and what no restart would mend."""
+        """The plugin's devices, or what must be repaired first.
+
+        Raises `Unreachable` if the API server cannot tell, and `Failure` for what no restart would repair.
+        """
         if silence := self.silence():
             return silence
         listed = self.listed() if self.is_active() else None
@@ -103,7 +116,10 @@ class RunningPlugin:
         return listed
 
     def _lost_checkpoint(self) -> str | None:
-        """A DRA plugin fails every claim without it, and makes a new one only as it starts."""
+        """Say so if a DRA plugin's checkpoint is missing.
+
+        The plugin fails every claim without that file, and makes a new one only as it starts.
+        """
         if not self.plugin.driver:
             return None
         path = dra_files.checkpoint(self.running, self.plugin.driver)
@@ -125,13 +141,19 @@ class RunningPlugin:
             if self._have_recovered(listed):
                 return "the plugin has withdrawn a GPU for a fault that has passed"
             return None
-        return self._outdated_spec() if listed and not self.plugin.driver else None
+        if listed and not self.plugin.driver:
+            return self._outdated_spec()
+        return None
 
     def _outdated_spec(self) -> str | None:
-        """The device plugin writes its CDI specification only as it starts."""
-        machine, loaded = self.running.machine, driverfiles.find_driver(kernel=None).loaded
+        """Why the device plugin's CDI specification, which it writes only as it starts, must be renewed."""
+        machine = self.running.machine
+        loaded = driverfiles.find_driver(kernel=None).loaded
         spec = podfiles.read_spec(PLUGIN_SPEC, machine)
-        if not spec or (loaded and not any(path.endswith(f".so.{loaded.version}") for path in spec.mounts)):
+        is_of_other_driver = False
+        if spec and loaded:
+            is_of_other_driver = not any(path.endswith(f".so.{loaded.version}") for path in spec.mounts)
+        if not spec or is_of_other_driver:
             why = f"{PLUGIN_SPEC} is missing, or is of another driver"
         elif gone := podfiles.missing(spec.mounts, machine):
             why = f"{gone[0]} is missing, and {PLUGIN_SPEC} names it"
@@ -141,23 +163,31 @@ class RunningPlugin:
             return None
         # The grant tells, because a site's own flags outrank the agent's variables.
         sample = self.running.sample_grant()
-        return why if sample and sample[1].cdi_devices else None
+        if not sample:
+            return None
+        _, grant = sample
+        return why if grant.cdi_devices else None
 
     def wake(self) -> bool:
-        """Returns whether it answers now. SIGCONT mends a stopped process, and makes it forget nothing."""
-        if not self._is_silent(1):
+        """Send SIGCONT to a silent plugin, and return whether the plugin answers now.
+
+        The signal resumes a stopped process, and makes it forget nothing.
+        """
+        if not self._is_silent(_GLANCE_SECONDS):
             return True
         systemd.signal(self.unit, signal.SIGCONT)
         return not self._is_silent(_BUSY_SECONDS)
 
     def not_restarted(self, reason: str) -> Failure:
+        """The failure of a silent plugin that must not be restarted."""
         why = f"the {self.plugin.title} does not answer, and is not restarted because {reason}"
         return Failure(self.plugin.cause, why)
 
     def _kill(self) -> None:
-        """A plugin that is stuck would not act on SIGTERM."""
+        """Send SIGKILL, because a plugin that is stuck would not act on SIGTERM."""
         listed = set() if self.plugin.driver else self.running.allocatable()
-        if (withdrawn := self.withdrawn(listed)) and not self._have_recovered(listed):
+        withdrawn = self.withdrawn(listed)
+        if withdrawn and not self._have_recovered(listed):
             raise self.not_restarted(
                 f"it would offer {', '.join(withdrawn[:8])} again, which it has withdrawn"
             )
@@ -165,14 +195,14 @@ class RunningPlugin:
         systemd.signal(self.unit, signal.SIGKILL)
 
     def _grace(self) -> float:
-        """The device plugin registers again with a new kubelet, which may be too busy to hear at first."""
+        """The seconds that the plugin gets to register again. Only the device plugin does so by itself."""
         if self.plugin.driver:
             return 0
         kubelets_age = time.monotonic() - systemd.started_at(self.running.unit)
-        return 4 if kubelets_age < 10 else 0.6
+        return _NEW_KUBELET_GRACE_SECONDS if kubelets_age < _NEW_KUBELET_SECONDS else _GRACE_SECONDS
 
-    def mend_without_restart(self) -> bool:
-        """Returns whether that was enough."""
+    def repair_without_restart(self) -> bool:
+        """Wake the plugin and let it register again. Returns False if it needs a restart after all."""
         if state.is_unfinished(self.unit) or not self.is_active():
             return False
         if not self.wake():
@@ -180,16 +210,19 @@ class RunningPlugin:
             return False
         if not self._registers_within(self._grace()) or self._lost_checkpoint():
             return False
-        listed = None if self.plugin.driver else self.listed()
+        if self.plugin.driver:
+            return True
+        listed = self.listed()
         return listed is None or not self._why_restart(listed)
 
     def restart(self, patience: float) -> None:
+        """Restart the plugin. Raises `Failure` unless it registers within `patience` seconds."""
         deadline = time.monotonic() + _BUSY_SECONDS
 
         def kill_if_stuck() -> None:
             """A plugin can be frozen with no socket to show it, and systemd would wait 90 s for it."""
             if time.monotonic() > deadline and systemd.unit(self.unit).substate == "stop-sigterm":
-                with suppress(Refused):  # It has just ended.
+                with suppress(Refused):  # The plugin has just ended.
                     systemd.signal(self.unit, signal.SIGKILL)
 
         systemd.start(self.unit, self.plugin.cause, restart=True, meanwhile=kill_if_stuck)
@@ -200,7 +233,10 @@ class RunningPlugin:
             raise Failure(self.plugin.cause, why)
 
     def _registers_within(self, seconds: float) -> bool:
-        """Also true where the API server cannot tell, which the next check reports."""
+        """Whether the plugin registers in time.
+
+        Also true where the API server cannot tell, which the next check reports.
+        """
         began = time.monotonic()
         while True:
             if kubelet.find() != self.running:

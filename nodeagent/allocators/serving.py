@@ -1,4 +1,4 @@
-"""Runs a kubelet plugin, and holds that kubelet has its devices now. An active unit proves nothing."""
+"""Runs a kubelet plugin, and checks that kubelet has its devices now. An active unit proves nothing."""
 
 import os
 from abc import abstractmethod
@@ -39,6 +39,14 @@ RestartSec=2
 _OLD_SLICE_SECONDS = 60
 
 
+@dataclass(frozen=True)
+class _OldAllocator:
+    """An allocator that goes on serving in the place of the configured one."""
+
+    plugin: RunningPlugin
+    reason: Waiting
+
+
 def _meanwhile(pending: Waiting, count: Verdict) -> Verdict:
     """A change is only pending while the node serves all its GPUs in the old way."""
     return replace(pending, seen=count.seen) if isinstance(count, Fine) else count
@@ -46,6 +54,8 @@ def _meanwhile(pending: Waiting, count: Verdict) -> Verdict:
 
 @dataclass(frozen=True, kw_only=True)
 class Serves(HostStep):
+    """The base of the steps that configure, start and watch one kubelet plugin."""
+
     milestone: Milestone = "ready"
     gpus: int
     patience: float
@@ -59,7 +69,7 @@ class Serves(HostStep):
         """Lines for [Service]. They must set the driver root, whose default suits only a container."""
 
     def own_files(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
-        """Beside the drop-in. None is a file that must not exist."""
+        """The text of each file that the plugin needs beside its drop-in. None means no such file."""
         return {}
 
     def can_wait(self, running: Kubelet, in_force: str, wanted: str) -> bool:
@@ -78,6 +88,7 @@ class Serves(HostStep):
         return None
 
     def judge(self, own: RunningPlugin, listed: set[str]) -> Verdict:
+        """The verdict on the devices that the plugin offers."""
         return own.counted(listed)
 
     def start(self, host: Host, running: Kubelet) -> None:
@@ -86,7 +97,12 @@ class Serves(HostStep):
     def circumstances(self, running: Kubelet) -> tuple[object, ...]:
         """What must change before a start that was given up is worth another try."""
         program = programs.find(self.plugin.program)
-        return self, running.machine, program and os.stat(program).st_ctime_ns
+        program_changed_at = os.stat(program).st_ctime_ns if program else None
+        return self, running.machine, program_changed_at
+
+    def _given_up(self, host: Host, running: Kubelet) -> Failure | None:
+        """The failure of a start that was given up in the present circumstances."""
+        return host.memory(GivenUp).failures.get(self.circumstances(running))
 
     def unit(self, running: Kubelet) -> str:
         return running.machine.unit(self.plugin.unit)
@@ -104,10 +120,16 @@ class Serves(HostStep):
         )
 
     def _rival(self, running: Kubelet) -> Plugin | None:
-        others = [plugin for plugin in ALLOCATORS if plugin is not self.plugin and self.plugin in ALLOCATORS]
-        return next((plugin for plugin in others if plugins.is_up(running, plugin)), None)
+        """The agent's other allocator, if this plugin is an allocator and the other one is up."""
+        if self.plugin not in ALLOCATORS:
+            return None
+        for other in ALLOCATORS:
+            if other is not self.plugin and plugins.is_up(running, other):
+                return other
+        return None
 
     def _differing(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
+        """The wanted text of each of the plugin's files that does not have it."""
         unit = self.unit(running)
         wanted = self.own_files(host, running)
         wanted[systemd.drop_in(unit)] = _DROP_IN.format(
@@ -120,11 +142,12 @@ class Serves(HostStep):
 
     def _outdated(self, host: Host, running: Kubelet) -> dict[Path, str | None]:
         """The files to write now, at the cost of a restart."""
-        unit, differing = self.unit(running), self._differing(host, running)
+        unit = self.unit(running)
+        differing = self._differing(host, running)
         drop_in = systemd.drop_in(unit)
-        stays_up = (
-            differing.keys() == {drop_in} and systemd.unit(unit).active and not state.is_unfinished(unit)
-        )
+        if differing.keys() != {drop_in}:
+            return differing
+        stays_up = systemd.unit(unit).active and not state.is_unfinished(unit)
         if stays_up and self.can_wait(running, files.read(drop_in) or "", differing[drop_in] or ""):
             return {}
         return differing
@@ -132,48 +155,55 @@ class Serves(HostStep):
     def _fault(self, host: Host) -> Failure | None:
         return withhold.withholding(host, self.health) if self.plugin in ALLOCATORS else None
 
-    def _old_allocator(self, host: Host, running: Kubelet) -> tuple[RunningPlugin, Waiting] | None:
+    def _old_allocator(self, host: Host, running: Kubelet) -> _OldAllocator | None:
         """The allocator that serves in this one's place for now, with the reason.
 
         One that has stopped still counts while pods hold its grants, which this one would hand out again.
         """
         predecessor = exclusive.predecessor(running, self.plugin)
-        if not (old := predecessor or self._rival(running)) or systemd.unit(self.unit(running)).running:
+        old = predecessor or self._rival(running)
+        if not old or systemd.unit(self.unit(running)).running:
             return None
-        failure = switch.obstacle(host, self.plugin) or host.memory(GivenUp).failures.get(
-            self.circumstances(running)
-        )
+        failure = switch.obstacle(host, self.plugin) or self._given_up(host, running)
         if predecessor and failure and failure.severity == "pending":
-            return self._running(host, running, old), held(failure)
-        refusal = exclusive.refusal(running, old)
-        return (self._running(host, running, old), refusal) if refusal else None
+            return _OldAllocator(self._running(host, running, old), held(failure))
+        if refusal := exclusive.refusal(running, old):
+            return _OldAllocator(self._running(host, running, old), refusal)
+        return None
 
     def check(self, host: Host) -> Verdict:
         if not (running := kubelet.find()):
             return Waiting("waiting for kubelet")
         own = self._running(host, running, self.plugin)
         if fault := self._fault(host):
-            if silence := own.silence():
-                return silence
-            # One that has left the GPU out goes on as it is, because a restart would make it forget.
-            with suppress(Unreachable):
-                if own.is_active() and (serving := own.listed()):
-                    return self.judge(own, serving)
-            return held(fault)
-        if (running.machine.view / withhold.WITHHELD[1:]).exists() and self.plugin in ALLOCATORS:
+            return self._check_during_fault(own, fault)
+        if withhold.flag_in(running.machine).exists() and self.plugin in ALLOCATORS:
             return Waiting("waiting for the end of a fault to be noted", poll=0.2)
         try:
-            if found := self._old_allocator(host, running):
-                old, pending = found
-                listed = old.look()
-                return listed if isinstance(listed, Drifted) else _meanwhile(pending, old.counted(listed))
+            if old := self._old_allocator(host, running):
+                return self._check_old(old)
             return self._check_own(host, own)
         except Unreachable as error:
             return api_is_down(error)
 
+    def _check_during_fault(self, own: RunningPlugin, fault: Failure) -> Verdict:
+        if silence := own.silence():
+            return silence
+        # A plugin that has left the GPU out goes on as it is, because a restart would make it forget.
+        with suppress(Unreachable):
+            if own.is_active() and (listed := own.listed()):
+                return self.judge(own, listed)
+        return held(fault)
+
+    def _check_old(self, old: _OldAllocator) -> Verdict:
+        listed = old.plugin.look()
+        if isinstance(listed, Drifted):
+            return listed
+        return _meanwhile(old.reason, old.plugin.counted(listed))
+
     def _check_own(self, host: Host, own: RunningPlugin) -> Verdict:
         running = own.running
-        failure = host.memory(GivenUp).failures.get(self.circumstances(running))
+        failure = self._given_up(host, running)
         if failure and failure.severity != "pending":
             return held(failure)
         if rival := self._rival(running):
@@ -184,18 +214,25 @@ class Serves(HostStep):
             or flex_machine.stale(running.machine, self.plugin)
         ):
             return Drifted(f"{own.unit} needs its settings")
-        if isinstance(listed := own.look(), Drifted):
+        listed = own.look()
+        if isinstance(listed, Drifted):
             return listed
         if self.plugin in ALLOCATORS and state.load().allocator != self.plugin.unit:
             return Drifted(f"noting that the {self.plugin.title} works", repair=False)
         if why := self._missed(own, listed):
             return Drifted(why)
-        count, pending = self.judge(own, listed), self.postponed(host, running)
+        count = self.judge(own, listed)
+        pending = self.postponed(host, running)
         return _meanwhile(pending, count) if pending else count
 
     def _missed(self, own: RunningPlugin, listed: set[str] | None) -> str | None:
-        """No restart is worth making the plugin forget a GPU that it has withdrawn."""
-        return self.why_restart(own.running) if listed and not own.withdrawn(listed) else None
+        """Why a plugin that serves needs a restart.
+
+        No restart is worth making the plugin forget a GPU that it has withdrawn.
+        """
+        if not listed or own.withdrawn(listed):
+            return None
+        return self.why_restart(own.running)
 
     def apply(self, host: Host) -> None:
         running = kubelet.require()
@@ -203,25 +240,27 @@ class Serves(HostStep):
         if fault := self._fault(host):
             if own.is_active() and not own.wake():
                 raise own.not_restarted(fault.message)
-        elif found := self._old_allocator(host, running):
-            self._keep_up(found[0])
+        elif old := self._old_allocator(host, running):
+            self._keep_up(old.plugin)
         else:
             self._apply_own(host, own)
 
     def _keep_up(self, old: RunningPlugin) -> None:
-        if not old.mend_without_restart():
+        if not old.repair_without_restart():
             old.restart(self.patience)
 
     def _write_files(self, host: Host, running: Kubelet) -> None:
         outdated = self._outdated(host, running)
-        if (copies := flex_machine.stale(running.machine, self.plugin)) or outdated:
-            state.mark_unfinished(self.unit(running))
-            flex_machine.copy(copies)
-            for path, text in outdated.items():
-                if text:
-                    files.write(path, text)
-                else:
-                    path.unlink(missing_ok=True)
+        copies = flex_machine.stale(running.machine, self.plugin)
+        if not (copies or outdated):
+            return
+        state.mark_unfinished(self.unit(running))
+        flex_machine.copy(copies)
+        for path, text in outdated.items():
+            if text:
+                files.write(path, text)
+            else:
+                path.unlink(missing_ok=True)
 
     def _apply_own(self, host: Host, own: RunningPlugin) -> None:
         running = own.running
@@ -229,7 +268,10 @@ class Serves(HostStep):
         if rival := self._rival(running):
             exclusive.withdraw(running, rival, self.kubelet)
         try:
-            if not own.mend_without_restart() or (not self.plugin.driver and self._missed(own, own.listed())):
+            needs_start = not own.repair_without_restart()
+            if not needs_start and not self.plugin.driver:
+                needs_start = bool(self._missed(own, own.listed()))
+            if needs_start:
                 self.start(host, running)
         except Failure as failure:
             if failure.transient:

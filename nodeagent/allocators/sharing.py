@@ -20,12 +20,14 @@ FILE = paths.STATE.parent / "device-plugin.json"
 
 def document(strategy: Strategy, slicing: TimeSlicing, survey: Survey) -> dict[str, Any]:
     """The plugin's configuration, less its version."""
-    document: dict[str, Any] = {"flags": {"migStrategy": strategy}} if strategy != "none" else {}
+    document: dict[str, Any] = {}
+    if strategy != "none":
+        document["flags"] = {"migStrategy": strategy}
     if slicing.replicas > 1:
-        kinds = {f"mig-{each.label}" for gpu in survey.gpus for each in gpu.slices if strategy == "mixed"}
-        resources = [
-            {"name": f"nvidia.com/{n}", "replicas": slicing.replicas} for n in ("gpu", *sorted(kinds))
-        ]
+        names = ["gpu"]
+        if strategy == "mixed":
+            names += sorted({f"mig-{each.label}" for gpu in survey.gpus for each in gpu.slices})
+        resources = [{"name": f"nvidia.com/{name}", "replicas": slicing.replicas} for name in names]
         document["sharing"] = {
             "timeSlicing": {
                 "renameByDefault": slicing.rename_by_default,
@@ -37,12 +39,16 @@ def document(strategy: Strategy, slicing: TimeSlicing, survey: Survey) -> dict[s
 
 
 def in_force(running: Kubelet) -> tuple[Strategy, TimeSlicing]:
+    """The strategy and the time-slicing in the plugin's file, or the defaults if it is absent or damaged."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         document = json.loads(files.read(running.machine.file(FILE)) or "{}")
         slicing = TimeSlicing()
         if shared := document.get("sharing", {}).get("timeSlicing"):
-            options = shared["renameByDefault"], shared["failRequestsGreaterThanOne"]
-            slicing = TimeSlicing(shared["resources"][0]["replicas"], *options)
+            slicing = TimeSlicing(
+                replicas=shared["resources"][0]["replicas"],
+                rename_by_default=shared["renameByDefault"],
+                fail_requests_greater_than_one=shared["failRequestsGreaterThanOne"],
+            )
         return document.get("flags", {}).get("migStrategy", "none"), slicing
     return "none", TimeSlicing()
 

@@ -37,6 +37,7 @@ class Preparation:
 
 
 def wishes_of(decisions: Decisions, demands: Demands) -> Wishes:
+    """Collect the settings and demands that decide how pods get their GPUs."""
     config = decisions.config
     return Wishes(
         plugin=decisions.plugin,
@@ -55,7 +56,9 @@ def preparation(
     decisions: Decisions, demands: Demands, after_install: str, kubelet_waits_for: tuple[str, ...]
 ) -> Preparation:
     """All that an allocator needs: its program, kubelet, a runtime that fits, and for DRA the API."""
-    config, plugin, last_served = decisions.config, decisions.plugin, decisions.facts.last_allocator
+    config = decisions.config
+    plugin = decisions.plugin
+    last_served = decisions.facts.last_allocator
     steps: list[HostStep] = []
     needed: list[str] = []
     if plugin:
@@ -82,7 +85,8 @@ def preparation(
 
 
 def _allocator(decisions: Decisions, demands: Demands) -> HostStep:
-    config, after = decisions.config, (OneAllocator.id,)
+    config = decisions.config
+    after = (OneAllocator.id,)
     if decisions.plugin is DEVICE_PLUGIN:
         return DevicePluginServes(
             after=after,
@@ -118,12 +122,14 @@ def _allocator(decisions: Decisions, demands: Demands) -> HostStep:
 
 def serving(decisions: Decisions, demands: Demands, after: tuple[str, ...]) -> list[HostStep]:
     """The allocator, and the test containers that prove it."""
-    config, wishes = decisions.config, wishes_of(decisions, demands)
+    config = decisions.config
+    wishes = wishes_of(decisions, demands)
     # The old allocator goes only once all that the new one needs is there.
     alone = OneAllocator(after=after, keep=decisions.plugin, kubelet=config.kubelet)
     allocator = _allocator(decisions, demands)
     devices = _pod_devices(decisions, demands)
-    if config.kubelet.flex_node:  # Its machine gets such a node only at its next start, as its step says.
+    if config.kubelet.flex_node:
+        # The machine gets these device nodes only at its next start, which `MachineFits` reports.
         devices = tuple(device for device in devices if not device.must_precede_plugin)
     canary = CanarySeesGpu(
         # `start` does not wait for somebody else's plugin, so the canary must not either.

@@ -34,7 +34,8 @@ class NeededForSwitch(HostStep):
             yield
         except Failure as failure:
             running = kubelet.find()
-            if not (old := exclusive.predecessor(running, self.plugin) if running else None):
+            old = exclusive.predecessor(running, self.plugin) if running else None
+            if not old:
                 raise
             why = f"{failure.message}; the {old.title} stays"
             pending = Failure(failure.cause, why, transient=failure.transient, severity="pending")
@@ -51,7 +52,8 @@ class NeededForSwitch(HostStep):
     def apply(self, host: Host) -> None:
         with self._holding_the_switch(host):
             self.need.apply(host)
-            if isinstance(verdict := self.need.check(host), Drifted):
+            verdict = self.need.check(host)
+            if isinstance(verdict, Drifted):
                 raise Failure(self.need.cause, verdict.message)
 
     def for_image(self) -> HostStep | None:
@@ -59,7 +61,7 @@ class NeededForSwitch(HostStep):
 
 
 def needed(step: HostStep, plugin: Plugin | None, last_served: str | None) -> HostStep:
-    """The step itself, unless `plugin` is to take the place of the unit that has served last."""
+    """Wrap `step` in `NeededForSwitch` if `plugin` is to replace the unit that has served last."""
     if not plugin or last_served in (None, plugin.unit):
         return step
     return NeededForSwitch(
@@ -74,7 +76,8 @@ def needed(step: HostStep, plugin: Plugin | None, last_served: str | None) -> Ho
 
 
 def obstacle(host: Host, plugin: Plugin) -> Failure | None:
-    return next(
-        (each for (unit, _), each in list(host.memory(_Obstacles).failures.items()) if unit == plugin.unit),
-        None,
-    )
+    """The failure that keeps `plugin` from taking over from the old allocator, if there is one."""
+    for (unit, _step_id), failure in list(host.memory(_Obstacles).failures.items()):
+        if unit == plugin.unit:
+            return failure
+    return None

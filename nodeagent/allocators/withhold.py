@@ -1,4 +1,4 @@
-"""Rules on the GPUs, and withholds the plugin by that ruling. It waits for no other step, and for no plan."""
+"""Judges the GPUs' health, and withholds the plugin after a fault. This waits for no other step or plan."""
 
 import time
 from contextlib import suppress
@@ -25,12 +25,18 @@ from nodeagent.nvidia.kernel import xids
 from nodeagent.system import identity, pci_bus
 from nodeagent.system.stored import records, state
 from nodeagent.system.units import systemd
+from nodeagent.system.units.machines import Machine
 
-# The allocators' units do not start while it exists, so that systemd cannot bring one back.
+# The allocators' units do not start while this file exists, so that systemd cannot bring one back.
 WITHHELD = "/run/nodeagent-withheld"
 _NVML_SECONDS = 10
 _SILENT_SECONDS = 15
 _PLUGIN_SECONDS = 1.5  # The plugin hears of an Xid as the agent does, and gets this long to withdraw the GPU.
+
+
+def flag_in(machine: Machine) -> Path:
+    """The path by which the host reaches a machine's `WITHHELD` file."""
+    return machine.view / WITHHELD.removeprefix("/")
 
 
 def _withheld(bar: Failure) -> Failure:
@@ -47,28 +53,35 @@ def withholding(host: Host, settings: Health) -> Failure | None:
 
 def has_recovered(host: Host, settings: Health, listed: set[str], since: float) -> bool:
     """Whether each GPU that the plugin has withdrawn since it started had only faults that pass."""
-    missing = (
-        {gpu.address for gpu in host.nvml.last.gpus if gpu.devices - listed} if host.nvml.last else set()
-    )
+    gpus = host.nvml.last.gpus if host.nvml.last else ()
+    withdrawn = {gpu.address for gpu in gpus if gpu.devices - listed}
     seen = faults.without_superseded(host.kernel_log.seen())
     recent = [event for event, each in seen.items() if each.at > since]
     mild = {event.pci for event in recent if xids.passes(event, settings)}
     grave = {event.pci for event in recent if not xids.passes(event, settings)}
-    return bool(missing) and missing <= mild - grave and not ledger.verdicts(host, settings, [])
+    had_only_mild_xids = bool(withdrawn) and withdrawn <= mild - grave
+    return had_only_mild_xids and not ledger.verdicts(host, settings, [])
 
 
 def _restart_if_short(host: Host) -> None:
-    """Only a restart makes the device plugin offer a GPU again."""
-    running, survey = kubelet.find(), host.nvml.last
-    if not (running and systemd.unit(unit := running.machine.unit(DEVICE_PLUGIN.unit)).active):
+    """Mark the device plugin for a restart if it lacks a GPU. Only a restart makes it offer one again."""
+    running = kubelet.find()
+    survey = host.nvml.last
+    if not running:
+        return
+    unit = running.machine.unit(DEVICE_PLUGIN.unit)
+    if not systemd.unit(unit).active:
         return
     listed = running.allocatable()
-    if not survey or survey.whole(listed) + len(listed - survey.uuids) < len(survey.gpus) + len(survey.lost):
-        state.mark_unfinished(unit)
+    if survey:
+        offered = survey.whole(listed) + len(listed - survey.uuids)
+        if offered >= len(survey.gpus) + len(survey.lost):
+            return
+    state.mark_unfinished(unit)
 
 
 def clear(host: Host) -> None:
-    """The operator has reset the GPUs."""
+    """Forget this boot's faults once the operator has reset the GPUs, and have them offered again."""
     if any(each.spoils_gpu for each in ledger.load().faults if each.boot_id == identity.boot_id()):
         with suppress(Failure):  # A kubelet that comes back has the same effect.
             _restart_if_short(host)
@@ -76,14 +89,17 @@ def clear(host: Host) -> None:
 
 
 def _is_paused() -> bool:
-    """A record that cannot be read must not hide a fault. During a pause the engine applies nothing."""
+    """Whether the agent is paused. A record that cannot be read counts as no pause, so as to hide no fault.
+
+    During a pause the engine applies nothing.
+    """
     with suppress(Failure, OSError):
         return records.pause() is not None
     return False
 
 
 def _flags() -> list[Path]:
-    return [machine.view / WITHHELD[1:] for machine in kubelet.places()]
+    return [flag_in(machine) for machine in kubelet.places()]
 
 
 def _exposes(host: Host, ruling: Ruling) -> bool:
@@ -91,13 +107,21 @@ def _exposes(host: Host, ruling: Ruling) -> bool:
     try:
         if not (serving := plugins.serving()):
             return False
-        if serving[1] is not DEVICE_PLUGIN or ruling.gpus is None:
+        running, plugin = serving
+        if plugin is not DEVICE_PLUGIN or ruling.gpus is None:
             return True
         gpus = {gpu.address: gpu for gpu in host.nvml.knowing(set(), _NVML_SECONDS).gpus}
-        listed = serving[0].allocatable()
+        listed = running.allocatable()
     except Failure:
         return True
     return any(address not in gpus or gpus[address].devices & listed for address in ruling.gpus)
+
+
+def _let_plugin_react(host: Host) -> None:
+    """Sleep until the device plugin has had its time to withdraw a GPU after the latest Xid."""
+    latest = max((each.at for each in host.kernel_log.seen().values()), default=0)
+    remaining = latest + _PLUGIN_SECONDS - time.monotonic()
+    time.sleep(max(0, min(_PLUGIN_SECONDS, remaining)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,14 +149,15 @@ class Healthy(HostStep):
     urgent = True
 
     def _withholds(self, ruling: Ruling) -> bool | None:
-        """None where too little is known to change anything."""
+        """Whether the plugin is to be withheld, or None where too little is known to change anything."""
         if self.settings.on_fault != "withhold" or ruling.is_clear:
             return False
         return True if ruling.bar else None
 
     def check(self, host: Host) -> Verdict:
         known = knowledge.gather(host, self.settings, self.expected_gpus)
-        ruling = host.memory(HealthMemory).ruling = rule(known)
+        ruling = rule(known)
+        host.memory(HealthMemory).ruling = ruling
         withholds = self._withholds(ruling)
         if withholds is not None and not _is_paused():
             if any(flag.exists() != withholds for flag in _flags()):
@@ -140,7 +165,8 @@ class Healthy(HostStep):
             if withholds and ruling.bar and _exposes(host, ruling):
                 return Drifted(f"{ruling.bar.message}; withholding the plugin")
         if bar := ruling.bar:
-            failure = _withheld(bar) if withholds and not _is_paused() and not plugins.serving() else bar
+            is_withheld = withholds and not _is_paused() and not plugins.serving()
+            failure = _withheld(bar) if is_withheld else bar
             # For an outage, the step that has met it says more, and its error is the one to show.
             is_fault = bar not in known.outages
             severity: Severity = failure.severity if is_fault else "degraded"
@@ -148,9 +174,10 @@ class Healthy(HostStep):
         return self._lesser_trouble(host, known) or Fine("no fault stands")
 
     def _lesser_trouble(self, host: Host, known: Known) -> Waiting | None:
-        """What is no reason to keep pods away, or is none yet."""
+        """The verdict on trouble that is no reason to keep pods away, or is none yet."""
         if known.faults:
-            return held(known.faults[0][1], poll=self.interval)
+            _, worst = known.faults[0]
+            return held(worst, poll=self.interval)
         if host.nvml.silent_for() > _SILENT_SECONDS and cuda.has_worked():
             why = f"NVML has not answered for {_SILENT_SECONDS} s"
             return held(Failure(Cause.NVML_HUNG, why, severity="degraded"))
@@ -161,8 +188,8 @@ class Healthy(HostStep):
             return Waiting(f"taking a second look: {suspicion}")
         if _is_paused() and cuda.has_worked() and not paused.may_open_gpus():
             return paused.NOT_ASKED
-        if blind := self.settings.nvml_events is False and host.kernel_log.blind:
-            why = f"{blind}, so no Xid is seen"
+        if self.settings.nvml_events is False and (why_blind := host.kernel_log.blind):
+            why = f"{why_blind}, so no Xid is seen"
             return held(Failure(Cause.HEALTH_UNKNOWN, why, severity="degraded"), poll=self.interval)
         for remark in checks.run(take_snapshot(host, self.settings), self.feature_warnings).remarks:
             if remark.severity == "warning":
@@ -187,7 +214,7 @@ class Healthy(HostStep):
                 flag.touch()
         finally:
             if ruling.gpus and _exposes(host, ruling):
-                latest = max((each.at for each in host.kernel_log.seen().values()), default=0)
-                time.sleep(max(0, min(_PLUGIN_SECONDS, latest + _PLUGIN_SECONDS - time.monotonic())))
+                _let_plugin_react(host)
             if _exposes(host, ruling) and (serving := plugins.serving()):
-                exclusive.withdraw(*serving, self.cluster)
+                running, plugin = serving
+                exclusive.withdraw(running, plugin, self.cluster)

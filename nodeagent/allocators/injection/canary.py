@@ -34,6 +34,15 @@ def shortfall(sight: Sight, must_open: list[str], must_see: list[str], version: 
     return None
 
 
+def _gpu_shortfall(sight: Sight, gpu: Gpu | None, device: str) -> str | None:
+    if not sight.gpus:
+        return "has no GPU"
+    is_slice = gpu is not None and device != gpu.uuid
+    if is_slice and not any(node.startswith("/dev/nvidia-caps/") for node in sight.devices):
+        return "has none of its MIG device's nodes in /dev/nvidia-caps"
+    return None
+
+
 def _not_run(why: object) -> Waiting:
     message = f"pods are judged by the runtime's settings alone, because {why}"
     return held(Failure(Cause.CANARY_NOT_RUN, message, severity="warning"), poll=10)
@@ -45,7 +54,7 @@ class CanarySeesGpu(HostStep):
     summary: str = "test container"
     milestone: Milestone = "ready"
     wishes: Wishes
-    extra_nodes: tuple[str, ...]  # Those that the device plugin is to give with every GPU.
+    extra_nodes: tuple[str, ...]  # Device nodes that the device plugin is to give with every GPU.
     nvml_seconds: float
     role = "allocator"
     cause = Cause.CANARY_FAILED
@@ -79,14 +88,15 @@ class CanarySeesGpu(HostStep):
         return self.wishes.plugin is DEVICE_PLUGIN and not plugins.is_up(running, DRA_DRIVER)
 
     def _grant(self, running: Kubelet, runtime: cri.Runtime, survey: Survey) -> tuple[str, Grant]:
-        """A GPU or MIG device, and what gives it to a container. Raises `CannotRun`."""
+        """A GPU or a slice of one, and what gives it to a container. Raises `CannotRun`."""
         if self._device_plugin_serves(running):
             ignored = {name for gpu in survey.ignored for name in (gpu.uuid, *gpu.devices)}
             if not (sample := running.sample_grant(leave_out=ignored)):
                 raise canary.CannotRun("kubelet lists no GPU")
             return sample
         # The DRA driver grants only to a claim, and a stranger's plugin may keep books of its grants.
-        if not (device := min((name for gpu in survey.gpus for name in gpu.devices), default=None)):
+        device = min((name for gpu in survey.gpus for name in gpu.devices), default=None)
+        if not device:
             raise canary.CannotRun("the GPUs have no MIG instance")
         specs = (running.machine.seen(f"{directory}/nvidia.yaml") for directory in podfiles.CDI_DIRECTORIES)
         if runtime.has_cdi_on and any(device in (files.read(spec) or "") for spec in specs):
@@ -103,7 +113,9 @@ class CanarySeesGpu(HostStep):
             if why := podfiles.why_unusable(grant.cdi_devices, running.machine):
                 return self._failed(f"no container with a GPU can start: {why}; install that file again")
             gpu = next((each for each in survey.gpus if device in (each.uuid, *each.devices)), None)
-            must_open = ["/dev/nvidiactl", "/dev/nvidia-uvm", *([f"/dev/nvidia{gpu.minor}"] if gpu else [])]
+            must_open = ["/dev/nvidiactl", "/dev/nvidia-uvm"]
+            if gpu:
+                must_open.append(f"/dev/nvidia{gpu.minor}")
             sight = canary.look(runtime, grant, must_open)
         except canary.CannotRun as error:
             return _not_run(error)
@@ -114,13 +126,13 @@ class CanarySeesGpu(HostStep):
         extra_nodes = self.extra_nodes if self._device_plugin_serves(running) else ()
         must_see = [node for node in extra_nodes if running.machine.seen(node).exists()]
         if why := shortfall(sight, must_open, must_see, survey.version) or _gpu_shortfall(sight, gpu, device):
-            how = (
-                "through CDI"
-                if grant.cdi_devices
-                else f"by {grants.VARIABLE}, which only NVIDIA's runtime reads"
-            )
+            if grant.cdi_devices:
+                how = "through CDI"
+            else:
+                how = f"by {grants.VARIABLE}, which only NVIDIA's runtime reads"
             return self._failed(f"a container on {runtime} was given a GPU {how}, and {why}")
-        if (handlers := runtime.handlers) and not handlers.shares_the_kernel(handlers.default):
+        handlers = runtime.handlers
+        if handlers and not handlers.shares_the_kernel(handlers.default):
             why = f"a GPU works with the runtime runc; the default, {handlers.default}, was not tried"
             return held(Failure(Cause.CANARY_NOT_RUN, why, severity="warning"), poll=self.interval)
         return Fine(f"a container saw {sight.gpus[0]} and the libraries of driver {survey.version}")
@@ -129,12 +141,3 @@ class CanarySeesGpu(HostStep):
         # With a stranger's plugin and a stranger's toolkit, pods may get their GPUs in another way.
         is_certain = self.wishes.plugin or self.wishes.may_edit
         return held(Failure(self.cause, why, severity="error" if is_certain else "warning"), poll=10)
-
-
-def _gpu_shortfall(sight: Sight, gpu: Gpu | None, device: str) -> str | None:
-    if not sight.gpus:
-        return "has no GPU"
-    is_slice = gpu is not None and device != gpu.uuid
-    if is_slice and not any(node.startswith("/dev/nvidia-caps/") for node in sight.devices):
-        return "has none of its MIG device's nodes in /dev/nvidia-caps"
-    return None

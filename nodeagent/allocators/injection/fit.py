@@ -39,24 +39,28 @@ def silence(socket: str, machine: Machine = HOST) -> Waiting:
 
 
 def cri_is_disabled(configuration: Configuration) -> str:
+    """The message for a containerd whose configuration disables the CRI plugin."""
     return (
         f"kubelet uses containerd, whose CRI plugin is in disabled_plugins of {configuration.files[0].path}"
     )
 
 
 def refuse_ignored_variable(machine: Machine = HOST) -> None:
+    """Raise `Failure` if NVIDIA's runtime is set to ignore the variable that names a pod's GPUs."""
     if not toolkit.trusts_the_variable(machine):
         why = f"{toolkit.CONFIG} sets {toolkit.ACCEPT_VARIABLE} to false, so pods would get no driver"
         raise Failure(Cause.RUNTIME_MISMATCH, f"{why}; set {KEY} to cdi-cri")
 
 
 def refuse_broken_default(handlers: Runtimes, search_path: str, machine: Machine = HOST) -> None:
-    """Every pod starts through the default runtime, with or without a GPU."""
-    name, program = handlers.default, handlers.program(handlers.default)
+    """Raise `Failure` if the default runtime cannot work. Every pod starts through it, GPU or not."""
+    name = handlers.default
+    program = handlers.program(name)
+    why = None
     if handlers.shares_the_kernel(name) and os.path.isabs(program) and not machine.seen(program).exists():
-        why: str | None = f"{program} does not exist; correct BinaryName of that runtime"
-    else:
-        why = toolkit.objection(program, search_path, machine) if handlers.default_is_nvidia else None
+        why = f"{program} does not exist; correct BinaryName of that runtime"
+    elif handlers.default_is_nvidia:
+        why = toolkit.objection(program, search_path, machine)
     if why:
         raise Failure(Cause.RUNTIME_MISMATCH, f"no pod can start through the default runtime, {name}: {why}")
 
@@ -64,34 +68,37 @@ def refuse_broken_default(handlers: Runtimes, search_path: str, machine: Machine
 def _where_to_change(wishes: Wishes, startup: Startup) -> str:
     if startup.machine.name or containerd.why_not_kubelets(startup):
         return f"in {startup.distribution.runtime_settings}"
-    return "in containerd's configuration" + ("" if wishes.may_edit else ", or toolkit.enabled to true")
+    if wishes.may_edit:
+        return "in containerd's configuration"
+    return "in containerd's configuration, or toolkit.enabled to true"
 
 
-def refuse_misfit(wishes: Wishes, chosen: Strategy, startup: Startup, runtime: cri.Runtime) -> None:
-    """Raises `Failure` where kubelet would list the GPUs, and pods would start without them."""
-    handlers, where = runtime.handlers, _where_to_change(wishes, startup)
-    if chosen.is_cdi:
-        if wishes.plugin is DEVICE_PLUGIN and (why := startup.why_no_cdi()):
-            raise Failure(Cause.RUNTIME_MISMATCH, f"{why}; set {KEY} to auto")
-        if not runtime.has_cdi_on:
-            remedy = (
-                f"set enable_cdi to true {where}" if runtime.knows_cdi else "it is too old or of another kind"
-            )
-            raise Failure(
-                Cause.RUNTIME_MISMATCH, f"the allocator needs CDI, which kubelet's {runtime} lacks; {remedy}"
-            )
-        directories = set(map(os.path.normpath, handlers.cdi_directories)) if handlers else set()
-        if directories and not directories & {"/var/run/cdi", "/run/cdi"}:
-            why = f"kubelet's {runtime} does not read /var/run/cdi; add that to cdi_spec_dirs {where}"
-            raise Failure(Cause.RUNTIME_MISMATCH, why)
-        return
+def _refuse_unfit_for_cdi(wishes: Wishes, startup: Startup, runtime: cri.Runtime, where: str) -> None:
+    if wishes.plugin is DEVICE_PLUGIN and (why := startup.why_no_cdi()):
+        raise Failure(Cause.RUNTIME_MISMATCH, f"{why}; set {KEY} to auto")
+    if not runtime.has_cdi_on:
+        why = f"the allocator needs CDI, which kubelet's {runtime} lacks"
+        remedy = (
+            f"set enable_cdi to true {where}" if runtime.knows_cdi else "it is too old or of another kind"
+        )
+        raise Failure(Cause.RUNTIME_MISMATCH, f"{why}; {remedy}")
+    handlers = runtime.handlers
+    directories = set(map(os.path.normpath, handlers.cdi_directories)) if handlers else set()
+    if directories and directories.isdisjoint({"/var/run/cdi", "/run/cdi"}):
+        why = f"kubelet's {runtime} does not read /var/run/cdi; add that to cdi_spec_dirs {where}"
+        raise Failure(Cause.RUNTIME_MISMATCH, why)
+
+
+def _refuse_unfit_for_variable(wishes: Wishes, startup: Startup, runtime: cri.Runtime, where: str) -> None:
+    handlers = runtime.handlers
     if handlers and not handlers.default_is_nvidia:
         why = f"kubelet's {runtime} defaults to {handlers.default}, which ignores the plugin's variable"
-        remedies = [f"set default_runtime_name to NVIDIA's runtime {where}"]
+        remedies = []
         if runtime.has_cdi_on and not startup.why_no_cdi():
-            remedies.insert(0, f"set {KEY} to cdi-cri")
+            remedies.append(f"set {KEY} to cdi-cri")
         elif runtime.knows_cdi and not startup.why_no_cdi():
-            remedies.insert(0, f"set enable_cdi to true {where}")
+            remedies.append(f"set enable_cdi to true {where}")
+        remedies.append(f"set default_runtime_name to NVIDIA's runtime {where}")
         raise Failure(Cause.RUNTIME_MISMATCH, f"{why}; {', or '.join(remedies)}")
     if runtime.name not in cri.FIRST_WITH_CDI and wishes.may_edit:
         why = f"the agent cannot read the settings of kubelet's {runtime}"
@@ -100,6 +107,15 @@ def refuse_misfit(wishes: Wishes, chosen: Strategy, startup: Startup, runtime: c
             f"{why}; make NVIDIA's runtime its default, and set toolkit.enabled to false",
         )
     refuse_ignored_variable(runtime.machine)
+
+
+def refuse_misfit(wishes: Wishes, chosen: Strategy, startup: Startup, runtime: cri.Runtime) -> None:
+    """Raises `Failure` where kubelet would list the GPUs, and pods would start without them."""
+    where = _where_to_change(wishes, startup)
+    if chosen.is_cdi:
+        _refuse_unfit_for_cdi(wishes, startup, runtime, where)
+    else:
+        _refuse_unfit_for_variable(wishes, startup, runtime, where)
 
 
 def describe(chosen: Strategy, runtime: cri.Runtime) -> str:

@@ -17,7 +17,8 @@ from nodeagent.system.units.machines import HOST
 
 def _as_configured(wishes: Wishes, startup: Startup) -> cri.Runtime:
     """The host's containerd as it will be after the agent's edit. Raises what that edit would meet."""
-    configuration, needs = containerd.configuration(), runtime.needs_of(wishes)
+    configuration = containerd.configuration()
+    needs = runtime.needs_of(wishes)
     if why := containerd.objection(configuration):
         raise Failure(Cause.CONTAINERD_FAILED, why)
     if not configuration.serves_cri:
@@ -25,10 +26,9 @@ def _as_configured(wishes: Wishes, startup: Startup) -> cri.Runtime:
     if why := cri.load_error(startup.socket):
         raise Failure(Cause.CONTAINERD_FAILED, f"containerd could not load its CRI plugin: {why}")
     handlers = configuration.runtimes()
-    awaits_toolkit = not programs.find(toolkit.RUNTIME) and handlers.program(handlers.default) in (
-        toolkit.RUNTIME,
-        f"/usr/bin/{toolkit.RUNTIME}",
-    )
+    toolkit_programs = (toolkit.RUNTIME, f"/usr/bin/{toolkit.RUNTIME}")
+    default_is_toolkits = handlers.program(handlers.default) in toolkit_programs
+    awaits_toolkit = not programs.find(toolkit.RUNTIME) and default_is_toolkits
     if not awaits_toolkit:
         fit.refuse_broken_default(handlers, containerd.search_path())
     if needs.lack(handlers):
@@ -45,6 +45,13 @@ def _as_configured(wishes: Wishes, startup: Startup) -> cri.Runtime:
     return cri.Runtime(startup.socket, HOST, 0, cri.CONTAINERD, containerd.version() or "", handlers, None)
 
 
+def _agent_sets_default(default: str) -> bool:
+    """Whether NVIDIA's runtime is containerd's default by an edit of the agent's, made or yet to come."""
+    if not containerd.configuration().runtimes().default_is_nvidia:
+        return True
+    return bool(containerd_edits.replaced_default(default))
+
+
 def runtime_outlook(wishes: Wishes) -> str:
     """How pods will get their GPUs. Raises the `Failure`, or the warning, that bring-up would report."""
     if not (startup := kubelet.startup()):
@@ -56,7 +63,7 @@ def runtime_outlook(wishes: Wishes) -> str:
         found = live
         if live.handlers:
             fit.refuse_broken_default(live.handlers, live.search_path, live.machine)
-    elif os.geteuid():
+    elif os.geteuid() != 0:
         raise Failure(
             Cause.NOT_ROOT, f"only root may ask the runtime on {startup.socket}", severity="warning"
         )
@@ -66,9 +73,6 @@ def runtime_outlook(wishes: Wishes) -> str:
     if wishes.plugin and not strategy.is_overridden(wishes, chosen, startup):
         fit.refuse_misfit(wishes, chosen, startup, found)
     if found.handlers and isolation.settings_expose(found.handlers, found.machine):
-        is_new = configured and not containerd.configuration().runtimes().default_is_nvidia
-        own_default = is_new or (
-            configured and bool(containerd_edits.replaced_default(found.handlers.default))
-        )
+        own_default = configured and _agent_sets_default(found.handlers.default)
         raise isolation.exposure(chosen, own_default, found.machine)
     return fit.describe(chosen, found)

@@ -29,7 +29,7 @@ class _Exposed(Fine):
 
 
 def exposure(chosen: Strategy, own_default: bool, machine: Machine) -> Failure:
-    """The warning, with the remedy for this node."""
+    """The warning that any pod can take the GPUs, with the remedy for this node."""
     if chosen.is_cdi and own_default:
         why = "until the agent has made runc the default runtime again"
     elif chosen.is_cdi:
@@ -45,7 +45,15 @@ def exposure(chosen: Strategy, own_default: bool, machine: Machine) -> Failure:
 
 
 def settings_expose(handlers: Runtimes | None, machine: Machine = HOST) -> bool:
+    """Whether the runtime's settings let a pod take GPUs just by naming them in the variable."""
     return bool(handlers and handlers.default_is_nvidia and toolkit.trusts_the_variable(machine))
+
+
+def _grants_cdi_devices(running: Kubelet) -> bool:
+    if not (sample := running.sample_grant()):
+        return False
+    _, grant = sample
+    return bool(grant.cdi_devices)
 
 
 def _postponed(why: str) -> Waiting:
@@ -75,6 +83,7 @@ class GpusIsolated(HostStep):
         return containerd_edits.replaced_default(written.default) if written.default_is_nvidia else None
 
     def _is_behind_its_files(self, running: Kubelet, runtime: cri.Runtime) -> bool:
+        """Whether NVIDIA's runtime is the running containerd's default, and no longer that of its files."""
         if not (runtime.handlers and runtime.handlers.default_is_nvidia):
             return False
         ours = strategy.edits_containerd(self.wishes, running.startup)
@@ -83,7 +92,7 @@ class GpusIsolated(HostStep):
     def _why_plugin_needs_default(self, running: Kubelet) -> str | None:
         """The configuration may ask for CDI while the plugin that runs does not use it."""
         if self.wishes.plugin is DEVICE_PLUGIN:
-            if not (sample := running.sample_grant()) or not sample[1].cdi_devices:
+            if not _grants_cdi_devices(running):
                 return "the device plugin grants no CDI devices; remove --device-list-strategy from its unit"
         elif foreign.plugin_lacks_cdi(running):
             return "somebody else's device plugin needs NVIDIA's runtime; give it the strategy cdi-cri"
@@ -94,7 +103,8 @@ class GpusIsolated(HostStep):
             running = kubelet.find()
             if not running or not (runtime := running.runtime()):
                 return Waiting("waiting for kubelet and its runtime")
-            chosen, replaced = strategy.choose(self.wishes), self._replaced_default(running)
+            chosen = strategy.choose(self.wishes)
+            replaced = self._replaced_default(running)
             if chosen.is_cdi and (verdict := self._judge_default(host, running, runtime, replaced)):
                 return verdict
         if records.pause():
@@ -110,13 +120,15 @@ class GpusIsolated(HostStep):
     def _judge_default(
         self, host: Host, running: Kubelet, runtime: cri.Runtime, replaced: str | None
     ) -> Verdict | None:
-        """None once nothing is left of the agent's own default."""
-        noted, behind = state.load().replaced_default, self._is_behind_its_files(running, runtime)
+        """The verdict on taking back the default runtime that the agent set, or None once that is done."""
+        noted = state.load().replaced_default
+        behind = self._is_behind_its_files(running, runtime)
         if failure := host.memory(GivenUp).failures.get(self):
             return _postponed(f"because NVIDIA's runtime could not be taken back: {failure.message}")
         if replaced and (why := self._why_plugin_needs_default(running)):
             return _postponed(f"because {why}")
-        if (replaced or (noted and behind)) and (pods := running.pods_granted_by_variable()):
+        own_default_remains = replaced or (noted and behind)
+        if own_default_remains and (pods := running.pods_granted_by_variable()):
             return _postponed(
                 f"until the pods that got their GPUs by that variable end: {', '.join(pods[:8])}"
             )
@@ -130,11 +142,9 @@ class GpusIsolated(HostStep):
             return _postponed(f"until containerd restarts, and {harm}; drain the node, then restart it")
         if behind and not noted:
             return _postponed("until containerd restarts; `systemctl restart containerd` leaves pods running")
-        return (
-            Drifted("putting the earlier default runtime in force")
-            if noted and self.wishes.may_edit
-            else None
-        )
+        if noted and self.wishes.may_edit:
+            return Drifted("putting the earlier default runtime in force")
+        return None
 
     def _by_settings(self, runtime: cri.Runtime) -> Verdict:
         if settings_expose(runtime.handlers, runtime.machine):
@@ -149,8 +159,9 @@ class GpusIsolated(HostStep):
         if sight.gpus:
             return _Exposed(_EXPOSED)
         message = f"a container with {grants.VARIABLE}=all and no request saw no GPU"
-        if runtime.handlers and (handler := runtime.handlers.nvidia) not in (None, runtime.handlers.default):
-            message += f"; only a RuntimeClass for the handler {handler} would give it any"
+        handlers = runtime.handlers
+        if handlers and handlers.nvidia not in (None, handlers.default):
+            message += f"; only a RuntimeClass for the handler {handlers.nvidia} would give it any"
         return Fine(message)
 
     def apply(self, host: Host) -> None:

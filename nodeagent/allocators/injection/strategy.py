@@ -41,6 +41,7 @@ class Strategy:
 
 
 def decide(wishes: Wishes, serves_by_variable: bool, why_no_cdi: str | None) -> Strategy:
+    """Pick the strategy from the wishes and from what `choose` has found on the node. Pure."""
     if wishes.plugin is DRA_DRIVER:
         return Strategy("cdi-cri", "DRA uses CDI")
     if wishes.strategy != "auto":
@@ -83,7 +84,7 @@ def edits_containerd(wishes: Wishes, startup: Startup | None) -> bool:
     try:
         containerd.configuration()
     except Failure:
-        return False  # Its own step reports that. The running containerd may serve well meanwhile.
+        return False  # containerd's step reports that. The running containerd may serve well meanwhile.
     return True
 
 
@@ -94,36 +95,50 @@ def _runtime_abilities(wishes: Wishes, startup: Startup | None) -> tuple[Runtime
         too_old = version_key(version) < cri.FIRST_WITH_CDI[cri.CONTAINERD]
         why = f"containerd {version} reads no CDI devices, as 1.7.2 and later do" if too_old else None
         return containerd.configuration().runtimes(), why
-    if not (runtime := cri.ask(startup.socket, startup.machine) if startup else None):
+    runtime = cri.ask(startup.socket, startup.machine) if startup else None
+    if not runtime:
         return None, None
     if runtime.machine.name and runtime.handlers and runtime.handlers.default_is_nvidia:
         # Flex Node leaves most of NVIDIA's CDI hooks out, as unfit for nspawn. The plugin would add them all.
         return runtime.handlers, "Flex Node sets its machine up for it"
-    return runtime.handlers, None if runtime.has_cdi_on else f"{runtime} does not have CDI on"
+    if not runtime.has_cdi_on:
+        return runtime.handlers, f"{runtime} does not have CDI on"
+    return runtime.handlers, None
 
 
 def choose(wishes: Wishes) -> Strategy:
+    """The strategy that this node should have. `in_force` tells the one that it can have now."""
     if wishes.plugin is not DEVICE_PLUGIN or wishes.strategy != "auto":
         return decide(wishes, serves_by_variable=False, why_no_cdi=None)
     startup = kubelet.startup()
     handlers, why_no_cdi = _runtime_abilities(wishes, startup)
     serves_by_variable = plugin_uses_variable(startup)
     if handlers and handlers.default_is_nvidia and not state.load().allocator:
-        # containerd is set up for the variable, and kubelet has yet to come.
-        serves_by_variable |= bool(containerd_edits.replaced_default(handlers.default))
-    return decide(wishes, serves_by_variable, why_no_cdi or (startup.why_no_cdi() if startup else None))
+        # containerd may be set up for the variable while kubelet has yet to come.
+        agent_set_default = bool(containerd_edits.replaced_default(handlers.default))
+        serves_by_variable = serves_by_variable or agent_set_default
+    if startup and not why_no_cdi:
+        why_no_cdi = startup.why_no_cdi()
+    return decide(wishes, serves_by_variable, why_no_cdi)
+
+
+def _containerd_is_ready_for(chosen: Strategy, startup: Startup) -> bool:
+    runtime = cri.ask(startup.socket)
+    if not (runtime and runtime.handlers):
+        return False
+    if chosen.is_cdi:
+        return runtime.handlers.cdi
+    return not runtime.handlers.default_is_runc
 
 
 def in_force(wishes: Wishes) -> Strategy:
-    """The chosen one, or the device plugin's old one while containerd has yet to restart for that."""
-    chosen, startup = choose(wishes), kubelet.startup()
+    """The chosen strategy, or the device plugin's old one while containerd has yet to restart."""
+    chosen = choose(wishes)
+    startup = kubelet.startup()
     has_served = wishes.plugin is DEVICE_PLUGIN and state.load().allocator == DEVICE_PLUGIN.unit
     old = _written(startup) if has_served else None
-    if not (startup and old and old != chosen.name and edits_containerd(wishes, startup)):
+    if not startup or not old or old == chosen.name:
         return chosen
-    runtime = cri.ask(startup.socket)
-    if (live := runtime.handlers if runtime else None) and (
-        live.cdi if chosen.is_cdi else not live.default_is_runc
-    ):
+    if not edits_containerd(wishes, startup) or _containerd_is_ready_for(chosen, startup):
         return chosen
     return Strategy(old, "containerd has yet to restart")

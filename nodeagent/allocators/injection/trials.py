@@ -18,7 +18,7 @@ WATCHES = (
 
 
 def circumstances(running: Kubelet, runtime: cri.Runtime) -> object:
-    """Changes with the runtime, the device plugin, the driver, and each file that a container's GPU needs."""
+    """A value that changes with the runtime, the plugin, the driver, and each file that a pod's GPU needs."""
     driver = kernel.load_id("nvidia") if kernel.has_loaded("nvidia") else None
     pod_files = podfiles.identities(running.machine, podfiles.runtime_programs(runtime))
     return runtime.pid, driver, pod_files, [podfiles.identity(path) for path in running.nvidia_sockets()]
