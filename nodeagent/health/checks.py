@@ -12,11 +12,16 @@ from nodeagent.health.faults import Fault
 from nodeagent.health.findings import Finding
 from nodeagent.health.snapshot import Snapshot
 from nodeagent.model.errors import Cause
+from nodeagent.model.gpus import Gpu
 from nodeagent.nvidia.kernel import xids
 
 Check = Callable[[Snapshot], Iterable[Fault | Finding]]
 
 _UNLICENSED_SECONDS = 20 * 60  # For so long, NVIDIA lets a vGPU with no licence run at full speed.
+
+
+def _gpus(snapshot: Snapshot) -> Sequence[Gpu]:
+    return snapshot.survey.gpus if snapshot.survey else ()
 
 
 def grave_xids(snapshot: Snapshot) -> list[Fault]:
@@ -28,15 +33,17 @@ def damage_that_nvml_reports(snapshot: Snapshot) -> list[Fault]:
 
 
 def fabric(snapshot: Snapshot) -> Iterator[Finding]:
+    """An outage for each GPU that is not on the NVLink fabric."""
     words = "has left the NVLink fabric" if snapshot.has_worked else "has not joined it"
-    for gpu in snapshot.survey.gpus if snapshot.survey else ():
+    for gpu in _gpus(snapshot):
         if gpu.is_off_fabric:
             yield Finding("error", Cause.FABRIC_NOT_READY, f"{gpu.address} {words}", gpu.address)
 
 
 def licence(snapshot: Snapshot) -> Iterator[Finding]:
+    """An outage for each vGPU that has no licence."""
     words = "has lost its licence" if snapshot.has_worked else "has no licence"
-    for gpu in snapshot.survey.gpus if snapshot.survey else ():
+    for gpu in _gpus(snapshot):
         if not gpu.licensed:
             why = f"{gpu.address} {words}"
             yield Finding("error", Cause.UNLICENSED, why, gpu.address, grace_seconds=_UNLICENSED_SECONDS)

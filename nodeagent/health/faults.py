@@ -1,6 +1,6 @@
 """Faults of the hardware: which there are, and what to do about them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -27,12 +27,23 @@ _CAUSES: dict[Kind, Cause] = {
     "fabric": Cause.FABRIC_RESTARTED,
     "inforom": Cause.CORRUPT_INFOROM,
 }
-_RECOVERY_XID = 154  # It announces each change of a GPU's recovery action.
+_RECOVERY_XID = 154  # This Xid announces each change of a GPU's recovery action.
 _OF_ACTION: dict[str, Kind] = {"replace": "replace", "lost": "lost", "reset": "reset"}
-_RECOVERY = {1: "a GPU reset", 2: "a reboot", 3: "a drain of peer traffic", 4: "a drain and a reset"}
-_RECOVERY |= {6: "a bus reset", 7: "a reboot"}
+# By the driver's number for a recovery action.
+_RECOVERY = {
+    1: "a GPU reset",
+    2: "a reboot",
+    3: "a drain of peer traffic",
+    4: "a drain and a reset",
+    6: "a bus reset",
+    7: "a reboot",
+}
+_NO_LASTING_RECOVERY = (0, *PASSING_RECOVERY)  # 0 asks for nothing.
+_ADDRESS_LENGTH = len("0000:00:00.0")  # A survey has only this much of the end of a PCI address.
 # Names of faults. The ledger stores them, so they cannot change.
-_RECOVERY_ACTION, _MEMORY_REPAIR, _LOST_IN_NVML = "recovery action", "memory repair", "NVML"
+_RECOVERY_ACTION = "recovery action"
+_MEMORY_REPAIR = "memory repair"
+_LOST_IN_NVML = "NVML"
 # The evidence with which version 0.1.0 stored recovery actions 3 and 5.
 _PASSING_IN_FIRST_RELEASE = (
     "the driver asks for a drain of peer traffic",
@@ -56,7 +67,8 @@ class Fault(Struct, frozen=True, rename="camel"):
 
     @property
     def bars_pods(self) -> bool:
-        return self.kind != "inforom"  # Such a GPU has lost its records, and goes on computing.
+        """Whether new pods must stay away. A GPU with a corrupt InfoROM has only lost its records."""
+        return self.kind != "inforom"
 
 
 def _asks_for(recovery: int) -> str:
@@ -64,7 +76,7 @@ def _asks_for(recovery: int) -> str:
 
 
 def lasts(fault: Fault) -> bool:
-    """Whether a fault stands until a reset, and so belongs in the ledger.
+    """Whether a fault remains until a reset, and so belongs in the ledger.
 
     The driver ends recovery actions 3 and 5 by itself. An earlier release noted them as resets, with nothing
     but their evidence to tell them by.
@@ -80,11 +92,16 @@ def without_superseded(seen: Mapping[Event, Sighting]) -> dict[Event, Sighting]:
     """Leaves out each call for a reset, by Xid 154, that the driver has taken back since."""
 
     def is_taken_back(event: Event) -> bool:
-        later = seen.get(Event("xid", event.pci, _RECOVERY_XID, fatal=False))
-        is_call = event == Event("xid", event.pci, _RECOVERY_XID, fatal=True)
-        return is_call and later is not None and later.position > seen[event].position
+        if event != Event("xid", event.pci, _RECOVERY_XID, fatal=True):
+            return False
+        retraction = seen.get(Event("xid", event.pci, _RECOVERY_XID, fatal=False))
+        return retraction is not None and retraction.position > seen[event].position
 
     return {event: each for event, each in seen.items() if not is_taken_back(event)}
+
+
+def _gpu_at(survey: Survey, pci: str) -> Gpu | None:
+    return next((gpu for gpu in survey.gpus if gpu.address == pci[-_ADDRESS_LENGTH:]), None)
 
 
 def has_ended(fault: Fault, survey: Survey | None, seen: Mapping[Event, Sighting]) -> bool:
@@ -94,13 +111,13 @@ def has_ended(fault: Fault, survey: Survey | None, seen: Mapping[Event, Sighting
         return call in seen and call not in without_superseded(seen)
     if not survey:
         return False
-    gpu = next((each for each in survey.gpus if fault.pci and each.address == fault.pci[-12:]), None)
+    gpu = _gpu_at(survey, fault.pci) if fault.pci else None
     if fault.name == _LOST_IN_NVML:
         return gpu is not None if fault.pci else not survey.lost
     if gpu and fault.name == _MEMORY_REPAIR:
         return gpu.wear.repair_pending is False
     if gpu and fault.name == _RECOVERY_ACTION:
-        return gpu.wear.recovery in (0, *PASSING_RECOVERY)
+        return gpu.wear.recovery in _NO_LASTING_RECOVERY
     return False
 
 
@@ -110,72 +127,99 @@ def has_multicast(survey: Survey | None) -> bool:
 
 
 def in_log(seen: Mapping[Event, Sighting], settings: Health, after: int = -1) -> list[Fault]:
-    return [
-        Fault(
-            action,
-            f"{'SXid' if event.kind == 'sxid' else 'Xid'} {event.number}",
-            event.pci,
-            each.text,
-            event.number,
-        )
-        for event, each in without_superseded(seen).items()
-        if each.position > after and (action := _OF_ACTION.get(action_of(event, settings)))
-    ]
+    """The faults that the kernel's log shows past the position `after`."""
+    found = []
+    for event, sighting in without_superseded(seen).items():
+        if sighting.position <= after:
+            continue
+        if kind := _OF_ACTION.get(action_of(event, settings)):
+            label = "SXid" if event.kind == "sxid" else "Xid"
+            found.append(Fault(kind, f"{label} {event.number}", event.pci, sighting.text, event.number))
+    return found
 
 
-def _of_gpu(gpu: Gpu) -> list[Fault]:
-    wear, recovery = gpu.wear, gpu.wear.recovery or 0
-    signs: list[tuple[object, Kind, str, str]] = [
-        (wear.remap_failed, "replace", "row remapping", "a row of its memory could not be remapped"),
-        (wear.repair_pending, "reset", _MEMORY_REPAIR, "a row remap or page retirement is pending"),
-        (recovery not in (0, *PASSING_RECOVERY), "reset", _RECOVERY_ACTION, _asks_for(recovery)),
-        (wear.recovery == DRAIN_PEERS, "drain", "peer traffic", _asks_for(DRAIN_PEERS)),
-        (wear.inforom_corrupt, "inforom", "InfoROM", "its checksum is wrong"),
-    ]
-    return [Fault(kind, name, gpu.address, text) for present, kind, name, text in signs if present]
+def _of_gpu(gpu: Gpu) -> Iterator[Fault]:
+    wear = gpu.wear
+    recovery = wear.recovery or 0
+    if wear.remap_failed:
+        yield Fault("replace", "row remapping", gpu.address, "a row of its memory could not be remapped")
+    if wear.repair_pending:
+        yield Fault("reset", _MEMORY_REPAIR, gpu.address, "a row remap or page retirement is pending")
+    if recovery not in _NO_LASTING_RECOVERY:
+        yield Fault("reset", _RECOVERY_ACTION, gpu.address, _asks_for(recovery))
+    if recovery == DRAIN_PEERS:
+        yield Fault("drain", "peer traffic", gpu.address, _asks_for(DRAIN_PEERS))
+    if wear.inforom_corrupt:
+        yield Fault("inforom", "InfoROM", gpu.address, "its checksum is wrong")
+
+
+def _lost_gpus(survey: Survey, addresses: Iterable[str]) -> list[Fault]:
+    """A GPU that is lost cannot tell its address, so it is the one on the bus that does not answer."""
+    if not survey.lost:
+        return []
+    evidence = survey.lost[0]
+    silent = [pci for pci in addresses if _gpu_at(survey, pci) is None]
+    if not silent:
+        return [Fault("lost", _LOST_IN_NVML, None, evidence)]
+    return [Fault("lost", _LOST_IN_NVML, pci, evidence) for pci in silent]
 
 
 def in_survey(survey: Survey, addresses: Iterable[str]) -> list[Fault]:
-    """A GPU that is lost cannot tell its address, so it is the one on the bus that does not answer."""
-    answering = {gpu.address for gpu in survey.gpus}
-    silent: list[str | None] = [each for each in addresses if each[-12:] not in answering]
-    lost = [Fault("lost", _LOST_IN_NVML, pci, survey.lost[0]) for pci in silent or [None] if survey.lost]
-    return lost + [fault for gpu in survey.gpus for fault in _of_gpu(gpu)]
+    """The faults that NVML reports. `addresses` are those of the GPUs on the PCI bus."""
+    found = _lost_gpus(survey, addresses)
+    for gpu in survey.gpus:
+        found.extend(_of_gpu(gpu))
+    return found
 
 
 def doubts(seen: Mapping[Event, Sighting], survey: Survey | None, settings: Health) -> list[Fault]:
-    """What is worth a look, and no reason to take a GPU away."""
+    """The Xids and ECC errors that are worth a look, and no reason to take a GPU away."""
     found = [
         Fault("reset", f"Xid {event.number}", event.pci, each.text, event.number)
         for event, each in seen.items()
         if action_of(event, settings) == "warn"
     ]
-    return found + [
-        Fault("reset", "ECC", gpu.address, f"{count} uncorrectable errors since the driver was loaded")
-        for gpu in (survey.gpus if survey else ())
-        if (count := gpu.wear.uncorrected)
-    ]
+    gpus = survey.gpus if survey else ()
+    for gpu in gpus:
+        if count := gpu.wear.uncorrected:
+            evidence = f"{count} uncorrectable errors since the driver was loaded"
+            found.append(Fault("reset", "ECC", gpu.address, evidence))
+    return found
 
 
 def words(fault: Fault) -> str:
+    """Describe a fault in one line: its GPU, its name and its evidence."""
     return ": ".join(filter(None, (fault.pci, fault.name, fault.evidence)))
 
 
 def _overridden(fault: Fault, settings: Health) -> bool:
+    """Whether the configuration now gives the fault's Xid a milder action."""
     rules = settings.sxids if fault.name.startswith("SXid") else settings.xids
     return any(fault.xid in rule.numbers and rule.action not in ("reset", "replace") for rule in rules)
+
+
+def _failure_of(fault: Fault, earlier: Sequence[Fault], settings: Health) -> Failure:
+    """The failure to report for a fault. A GPU that has had faults in too many boots is to be replaced."""
+    kind = fault.kind
+    why = words(fault)
+    boots = {each.boot_id for each in earlier if each.pci == fault.pci and each.spoils_gpu}
+    counts_against_gpu = fault.spoils_gpu and kind != "drain"
+    if counts_against_gpu and len(boots) >= settings.replace_after_reboots:
+        kind = "replace"
+        why += f"; it has had a fault in {len(boots) + 1} boots"
+    reboot = kind not in ("replace", "drain", "inforom")
+    return Failure(_CAUSES[kind], why, severity="degraded", reboot=reboot)
+
+
+def _rank(verdict: tuple[Fault, Failure]) -> int:
+    _, failure = verdict
+    return list(_CAUSES.values()).index(failure.cause)
 
 
 def verdicts(
     standing: Sequence[Fault], earlier: Sequence[Fault], settings: Health
 ) -> list[tuple[Fault, Failure]]:
-    """The worst first. `earlier` are those of recent boots."""
-    found, earlier = [], [each for each in earlier if not _overridden(each, settings)]
-    for fault in (each for each in standing if not _overridden(each, settings)):
-        kind, why = fault.kind, words(fault)
-        boots = {each.boot_id for each in earlier if each.pci == fault.pci and each.spoils_gpu}
-        if fault.spoils_gpu and kind != "drain" and len(boots) >= settings.replace_after_reboots:
-            kind, why = "replace", f"{why}; it has had a fault in {len(boots) + 1} boots"
-        reboot = kind not in ("replace", "drain", "inforom")
-        found.append((fault, Failure(_CAUSES[kind], why, severity="degraded", reboot=reboot)))
-    return sorted(found, key=lambda pair: list(_CAUSES.values()).index(pair[1].cause))
+    """Pair each present fault with its failure, the worst first. `earlier` are the faults of recent boots."""
+    present = [fault for fault in standing if not _overridden(fault, settings)]
+    earlier = [fault for fault in earlier if not _overridden(fault, settings)]
+    return sorted(((fault, _failure_of(fault, earlier, settings)) for fault in present), key=_rank)

@@ -22,13 +22,18 @@ class Finding:
     grace_seconds: float = CONFIRM_SECONDS  # How long an error must last before the daemon acts on it.
 
     def document(self) -> dict[str, Any]:
-        cause, where = self.cause, {"pci": self.pci, "xid": self.xid}
-        return {
+        """The finding as a JSON object."""
+        document: dict[str, Any] = {
             "severity": self.severity,
-            "code": cause.code,
-            "name": cause.label,
+            "code": self.cause.code,
+            "name": self.cause.label,
             "message": printable(self.message),
-            "remedy": cause.remedy,
+            "remedy": self.cause.remedy,
             "evidence": list(map(printable, self.evidence)),
             "consequences": list(map(printable, self.consequences)),
-        } | {key: value for key, value in where.items() if value is not None}
+        }
+        if self.pci is not None:
+            document["pci"] = self.pci
+        if self.xid is not None:
+            document["xid"] = self.xid
+        return document

@@ -17,6 +17,8 @@ from nodeagent.system.stored import records
 
 @dataclass
 class _Outages:
+    """Sorts outages into those that a second look has confirmed, and those that are only suspected."""
+
     second_look: SecondLook
     may_confirm: bool = True
     confirmed: list[Failure] = field(default_factory=list)
@@ -31,17 +33,22 @@ class _Outages:
     def add_trouble(self, trouble: Trouble | None) -> None:
         if not trouble:
             return
-        cause, message = trouble.failure.cause, trouble.failure.message
-        failure = Failure(cause, message, reboot=trouble.failure.reboot or cause is Cause.NVML_HUNG)
+        found = trouble.failure
+        reboot = found.reboot or found.cause is Cause.NVML_HUNG
+        failure = Failure(found.cause, found.message, reboot=reboot)
         self._file(failure, trouble.looks > 1)
 
     def _file(self, failure: Failure, is_confirmed: bool) -> None:
-        (self.confirmed if is_confirmed and self.may_confirm else self.suspected).append(failure)
+        if is_confirmed and self.may_confirm:
+            self.confirmed.append(failure)
+        else:
+            self.suspected.append(failure)
 
 
 def _add_checked_outages(host: Host, settings: Health, outages: _Outages) -> None:
     """Take the first outage of each cause that the checks find. One that they no longer find has ended."""
-    memory, looked_at = host.memory(HealthMemory), host.nvml.surveyed_at
+    memory = host.memory(HealthMemory)
+    looked_at = host.nvml.surveyed_at
     by_cause: dict[str, Finding] = {}
     for finding in checks.run(take_snapshot(host, settings)).outages:
         by_cause.setdefault(finding.cause.label, finding)
@@ -53,17 +60,19 @@ def _add_checked_outages(host: Host, settings: Health, outages: _Outages) -> Non
 
 
 def _gone(addresses: list[str]) -> Failure | None:
-    why = f"the PCI bus no longer has {', '.join(addresses)}"
-    return Failure(Cause.GPUS_MISSING, why, reboot=True) if addresses else None
+    if not addresses:
+        return None
+    return Failure(Cause.GPUS_MISSING, f"the PCI bus no longer has {', '.join(addresses)}", reboot=True)
 
 
 def _look_for_outages(host: Host, settings: Health, expected_gpus: int | None, outages: _Outages) -> bool:
-    """Returns whether everything could be looked at.
+    """Add the present outages to `outages`, and return whether everything could be looked at.
 
     Only a driver that has worked can have an outage. Before that no plugin runs, and a reboot that was asked
     for would be asked for again at every boot.
     """
-    nvml, now = host.nvml, host.clock()
+    nvml = host.nvml
+    now = host.clock()
     if not cuda.has_worked():
         outages.second_look.forget()
         ledger.gone_from_bus(host, expected_gpus, driver_has_worked=False)
@@ -88,8 +97,12 @@ def _look_anew_after_pause(host: Host, is_paused: bool) -> None:
 
 
 def gather(host: Host, settings: Health, expected_gpus: int | None) -> Known:
-    """Whatever the agent cannot look at, for troubles of its own, leaves the knowledge incomplete."""
-    outages, restarted = _Outages(host.memory(HealthMemory).second_look), list[Fault]()
+    """Collect the GPUs' faults and outages.
+
+    Whatever the agent cannot look at, for troubles of its own, leaves the knowledge incomplete.
+    """
+    outages = _Outages(host.memory(HealthMemory).second_look)
+    restarted: list[Fault] = []
     try:
         is_paused = records.pause() is not None
         _look_anew_after_pause(host, is_paused)
@@ -101,5 +114,6 @@ def gather(host: Host, settings: Health, expected_gpus: int | None) -> Known:
     try:
         found = ledger.verdicts(host, settings, restarted)
     except (Failure, OSError):
-        found, is_complete = ledger.without_ledger(host, settings, restarted), False
+        found = ledger.without_ledger(host, settings, restarted)
+        is_complete = False
     return Known(found, outages.confirmed, outages.suspected, is_complete)

@@ -18,6 +18,10 @@ from nodeagent.nvidia.host import Host
 from nodeagent.system import files, identity, kernel, pci_bus
 from nodeagent.system.stored import state, store
 
+_MEMORY_SECONDS = 30 * 86400  # How long the faults of earlier boots are kept.
+_MOST_FAULTS = 500
+_NOTHING_CLEARED = -1  # A position before the first record of the kernel's log.
+
 
 class Ledger(msgspec.Struct, frozen=True, rename="camel"):
     version: int = 1
@@ -25,21 +29,25 @@ class Ledger(msgspec.Struct, frozen=True, rename="camel"):
     faults: tuple[Fault, ...] = ()
     # An operator has dealt with what that boot's kernel log says up to that record.
     cleared_boot: str = ""
-    cleared_at: int = -1
+    cleared_at: int = _NOTHING_CLEARED
     # The GPUs that have been on the PCI bus in that boot.
     bus_boot: str = ""
     bus: tuple[str, ...] = ()
 
     def cleared_in(self, boot_id: str) -> int:
-        return self.cleared_at if self.cleared_boot == boot_id else -1
+        """The position in a boot's kernel log up to which the operator has cleared the faults."""
+        return self.cleared_at if self.cleared_boot == boot_id else _NOTHING_CLEARED
 
 
-_MEMORY_SECONDS = 30 * 86400
-_MOST_FAULTS = 500
+def load(root: Path = files.ROOT) -> Ledger:
+    return store.read(paths.FAULTS, Ledger, root) or Ledger()
 
 
 def restarted_fabric(host: Host) -> list[Fault]:
-    """Raises where systemd or the state cannot be read."""
+    """The fault of a fabric manager that was restarted with no GPU reset, if that has happened.
+
+    Raises where systemd or the state cannot be read.
+    """
     first = state.load().fabric_run
     if not (fabric.is_of_this_load(first) and faults.has_multicast(host.nvml.last)):
         return []
@@ -54,9 +62,13 @@ def _observed(host: Host, settings: Health, cleared_at: int, also: list[Fault]) 
 
 
 def _updated(host: Host, stored: Ledger, observed: list[Fault]) -> Ledger:
-    boot, machine, now = identity.boot_id(), identity.machine(), time.time()
+    """The ledger with new faults added and ended ones dropped. `stored` itself if nothing has changed."""
+    boot = identity.boot_id()
+    machine = identity.machine()
+    now = time.time()
+    of_this_machine = stored.faults if stored.machine == machine else ()
     kept = []
-    for fault in stored.faults if stored.machine == machine else ():
+    for fault in of_this_machine:
         if fault.boot_id == boot:
             is_over = faults.has_ended(fault, host.nvml.last, host.kernel_log.seen())
         else:
@@ -64,7 +76,8 @@ def _updated(host: Host, stored: Ledger, observed: list[Fault]) -> Ledger:
         if faults.lasts(fault) and not is_over:
             kept.append(fault)
     for fault in filter(faults.lasts, observed):
-        if not any((each.boot_id, each.pci, each.name) == (boot, fault.pci, fault.name) for each in kept):
+        is_noted = any((each.boot_id, each.pci, each.name) == (boot, fault.pci, fault.name) for each in kept)
+        if not is_noted:
             kept.append(replace(fault, boot_id=boot, at=now))
     if kept == list(stored.faults):
         return stored
@@ -72,7 +85,10 @@ def _updated(host: Host, stored: Ledger, observed: list[Fault]) -> Ledger:
 
 
 def verdicts(host: Host, settings: Health, also: list[Fault]) -> list[tuple[Fault, Failure]]:
-    """The faults that stand, the worst first. Raises where the ledger cannot be read."""
+    """Bring the ledger up to date, and return the faults that are present, the worst first.
+
+    `also` are faults that the caller has found. Raises where the ledger cannot be read.
+    """
     with host.memory(HealthMemory).ledger_lock:
         stored = load()
         observed = _observed(host, settings, stored.cleared_in(identity.boot_id()), also)
@@ -81,21 +97,23 @@ def verdicts(host: Host, settings: Health, also: list[Fault]) -> list[tuple[Faul
             with suppress(Failure, OSError):  # A full disk must not hide a fault.
                 store.save(paths.FAULTS, ledger)
     boot = identity.boot_id()
-    standing = [each for each in ledger.faults if each.boot_id == boot and each.pci not in host.nvml.ignored]
+    present = [each for each in ledger.faults if each.boot_id == boot and each.pci not in host.nvml.ignored]
     if not faults.has_multicast(host.nvml.last):  # An earlier release noted the restart on any GPU.
-        standing = [each for each in standing if each.kind != "fabric"]
-    standing += [each for each in observed if not faults.lasts(each)]
-    return faults.verdicts(standing, [each for each in ledger.faults if each.boot_id != boot], settings)
+        present = [each for each in present if each.kind != "fabric"]
+    present += [each for each in observed if not faults.lasts(each)]
+    earlier = [each for each in ledger.faults if each.boot_id != boot]
+    return faults.verdicts(present, earlier, settings)
 
 
 def without_ledger(host: Host, settings: Health, also: list[Fault]) -> list[tuple[Fault, Failure]]:
     """The faults that the kernel's log and NVML show now."""
-    return faults.verdicts(_observed(host, settings, -1, also), [], settings)
+    return faults.verdicts(_observed(host, settings, _NOTHING_CLEARED, also), [], settings)
 
 
 def gone_from_bus(host: Host, expected: int | None, driver_has_worked: bool) -> list[str]:
     """The addresses of the GPUs that a plugin may have offered in this boot, and that are there no longer."""
-    boot, present = identity.boot_id(), {gpu.address for gpu in pci_bus.gpus()}
+    boot = identity.boot_id()
+    present = {gpu.address for gpu in pci_bus.gpus()}
     with host.memory(HealthMemory).ledger_lock:
         stored = load()
         accepts_count = expected is not None and len(present) >= expected
@@ -110,7 +128,7 @@ def gone_from_bus(host: Host, expected: int | None, driver_has_worked: bool) -> 
 def clear(host: Host) -> None:
     """Forgets this boot's faults. What NVML still reports comes back at once."""
     boot = identity.boot_id()
-    host.kernel_log.seen()
+    host.kernel_log.seen()  # Reads the log to its end, so that `position` is current.
     with host.memory(HealthMemory).ledger_lock:
         stored = load()
         state.update(fabric_run=fabric.fabric_run() if kernel.has_loaded("nvidia") else None)
@@ -119,7 +137,3 @@ def clear(host: Host) -> None:
         store.save(paths.FAULTS, cleared)
         host.nvml.last = None
         host.kernel_log.forget()
-
-
-def load(root: Path = files.ROOT) -> Ledger:
-    return store.read(paths.FAULTS, Ledger, root) or Ledger()

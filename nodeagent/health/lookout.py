@@ -30,12 +30,12 @@ SILENT_SECONDS = 2 * LOOK_SECONDS
 
 
 def stays_silent(is_silent: Callable[[float], object]) -> bool:
-    """For a step's check. A program that misses one call may only be busy, so it gets a second."""
+    """Whether a program misses two calls in a row. One that misses a single call may only be busy."""
     return all(is_silent(LOOK_SECONDS) for _ in range(2))
 
 
 def plugin_silence(running: Kubelet, seconds: float, plugins: Iterable[Plugin]) -> Failure | None:
-    """One look at each plugin that listens, whoever runs it."""
+    """The failure of the first plugin that listens and does not answer, whoever runs it."""
     for plugin in plugins:
         if socket := running.silent_plugin(plugin.driver, seconds):
             who = processes.describe(grpc.listener(socket) or 0)
@@ -45,18 +45,20 @@ def plugin_silence(running: Kubelet, seconds: float, plugins: Iterable[Plugin]) 
 
 @lru_cache(maxsize=1)
 def _runtime_programs(running: Kubelet, _runtime_pid: int) -> tuple[str, ...]:
-    """Raises, so that a missing answer is not cached."""
+    """The runtime's programs. Raises LookupError if it does not answer, so that this is not cached."""
     if not (runtime := running.runtime()):
         raise LookupError
     return podfiles.runtime_programs(runtime)
 
 
 def _dra_plugin(running: Kubelet, plugin: Plugin, driver: str) -> object:
-    """Its listener shows a socket that was deleted."""
-    if not (pid := grpc.listener(running.dra_sockets(driver)[1])):
+    """A value that changes with a DRA plugin's process and files. A deleted socket shows as no listener."""
+    _, service_socket = running.dra_sockets(driver)
+    if not (pid := grpc.listener(service_socket)):
         return None
     obstacle = dra_files.obstacle(running, driver, plugin.cause)
-    return pid, dra_files.checkpoint(running, driver).exists(), obstacle and obstacle.message
+    has_checkpoint = dra_files.checkpoint(running, driver).exists()
+    return pid, has_checkpoint, obstacle.message if obstacle else None
 
 
 def _plugins(running: Kubelet, plugins: Sequence[Plugin]) -> object:
@@ -78,21 +80,27 @@ def glance(plugins: Sequence[Plugin]) -> dict[str, object]:
     seen[PLUGINS_ANSWER] = _plugins(running, plugins)
     if cri.is_silent(socket, machine, _GLANCE_SECONDS):
         return seen | {RUNTIME_ANSWERS: SILENT}
-    seen[RUNTIME_ANSWERS] = pid = grpc.listener(machine.seen(socket))
+    pid = grpc.listener(machine.seen(socket))
+    seen[RUNTIME_ANSWERS] = pid
     try:
         programs = _runtime_programs(running, pid or 0)
     except LookupError:
         programs = ()
     in_machine = podfiles.identities(machine, programs)
-    return seen | {POD_FILES: (in_machine, podfiles.identities(HOST) if machine.name else None)}
+    on_host = podfiles.identities(HOST) if machine.name else None
+    return seen | {POD_FILES: (in_machine, on_host)}
 
 
 def events_between(before: dict[str, object], now: dict[str, object]) -> list[str]:
-    """Silence is told each time, because a step may have had an answer between two glances."""
+    """The events whose values differ between two glances.
+
+    Silence is told each time, because a step may have had an answer between the two.
+    """
     return [name for name, value in now.items() if value == SILENT or (name, value) not in before.items()]
 
 
 def follow(tell: Callable[..., None], plugins: Sequence[Plugin]) -> None:
+    """Glance once in each period, for ever, and call `tell` with the events that this raises."""
     known: dict[str, object] = {}
     failed = False
     while True:
@@ -107,4 +115,5 @@ def follow(tell: Callable[..., None], plugins: Sequence[Plugin]) -> None:
             continue
         if news := events_between(known, seen):
             tell(*news)
-        known, failed = known | seen, False
+        known |= seen
+        failed = False

@@ -20,7 +20,8 @@ class HealthMemory(Memory):
 
 def take_snapshot(host: Host, settings: Health, cleared_at: int = -1) -> Snapshot:
     """The daemon's snapshot. It has NVML's last answer, because a new question could hang."""
-    xids, survey = host.kernel_log.seen(), host.nvml.last
+    xids = host.kernel_log.seen()
+    survey = host.nvml.last
     return Snapshot(
         settings=settings,
         xids=xids,

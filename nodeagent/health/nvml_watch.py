@@ -21,7 +21,7 @@ def _may_watch() -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class NvmlWatched(HostStep):
-    """It only looks. News of the GPUs makes the steps due that judge them."""
+    """Asks NVML about the GPUs, and changes nothing. News of them makes the steps due that judge them."""
 
     id: str = "nvml-watch"
     summary: str = "NVML watch"

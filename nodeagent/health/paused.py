@@ -11,6 +11,9 @@ NOT_ASKED = Waiting(
 
 
 def may_open_gpus() -> bool:
-    """For a moment. A reset or an unload begins by stopping persistenced, which holds every GPU open."""
+    """Whether the agent may open the GPUs for a moment during a pause.
+
+    A reset or an unload begins by stopping persistenced, which holds every GPU open.
+    """
     unit = systemd.unit(PERSISTENCED)
     return unit.active or not unit.exists

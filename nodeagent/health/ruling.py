@@ -20,7 +20,10 @@ class Known:
 
 @dataclass(frozen=True)
 class Ruling:
-    """With no bar and no clearance, too little is known, and whatever was done stays as it is."""
+    """Whether pods may have the GPUs.
+
+    With no bar and no clearance, too little is known, and whatever was done stays as it is.
+    """
 
     bar: Failure | None = None  # Why new pods may not have the GPUs.
     gpus: frozenset[str] | None = None  # The addresses that the bar is for. None is every GPU.
@@ -29,17 +32,21 @@ class Ruling:
 
 
 def rule(known: Known) -> Ruling:
+    """Decide whether to keep pods from the GPUs, from which ones, and whether to ask for a reboot."""
     barring = [(fault, failure) for fault, failure in known.faults if fault.bars_pods]
-    reasons = [*(failure for _, failure in barring), *known.outages]
+    reasons = [failure for _, failure in barring]
+    reasons += known.outages
     if not reasons:
         return Ruling(is_clear=known.is_complete and not known.suspicions)
     # A lost GPU fails the device plugin's every allocation, so it cannot be left out by itself.
-    addresses = [fault.pci if fault.kind != "lost" else None for fault, _ in barring]
-    is_for_all = bool(known.outages) or None in addresses
+    has_lost_gpu = any(fault.kind == "lost" for fault, _ in barring)
+    addresses = [fault.pci for fault, _ in barring]
+    is_for_all = bool(known.outages) or has_lost_gpu or None in addresses
+    worst = reasons[0]
     return Ruling(
-        bar=reasons[0],
+        bar=worst,
         gpus=None if is_for_all else frozenset(filter(None, addresses)),
-        reboot=any(each.reboot for each in reasons) and reasons[0].cause is not Cause.REPLACE_NODE,
+        reboot=any(each.reboot for each in reasons) and worst.cause is not Cause.REPLACE_NODE,
     )
 
 
@@ -57,4 +64,5 @@ class SecondLook:
         if not is_wrong:
             self._first_seen.pop(subject, None)
             return False
-        return looked_at - self._first_seen.setdefault(subject, looked_at) >= seconds
+        first_seen = self._first_seen.setdefault(subject, looked_at)
+        return looked_at - first_seen >= seconds

@@ -11,7 +11,7 @@ from nodeagent.nvidia.kernel.xids import Event, Sighting
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
     settings: Health
-    xids: Mapping[Event, Sighting] = field(default_factory=dict)  # Those of this boot.
+    xids: Mapping[Event, Sighting] = field(default_factory=dict)  # The Xids of this boot.
     cleared_at: int = -1  # The operator has dealt with the kernel's log up to this position.
     survey: Survey | None = None  # None where NVML has not answered.
     on_bus: tuple[str, ...] = ()  # The GPUs that NVML should have. Only a survey with a lost GPU needs them.

@@ -21,10 +21,11 @@ class NvmlEventsHeard(HostStep):
     repairs = False
 
     def check(self, host: Host) -> Verdict:
-        host.kernel_log.seen()
-        wanted = bool(
-            host.kernel_log.blind if self.settings.nvml_events == "auto" else self.settings.nvml_events
-        )
+        host.kernel_log.seen()  # Only a read shows whether the log is in reach.
+        if self.settings.nvml_events == "auto":
+            wanted = bool(host.kernel_log.blind)
+        else:
+            wanted = bool(self.settings.nvml_events)
         if wanted != host.kernel_log.hears_nvml:
             return Drifted(f"{'starting' if wanted else 'ending'} the listener for NVML's events")
         return Fine("NVML's events and the kernel's log" if wanted else "the kernel's log")
