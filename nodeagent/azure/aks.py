@@ -73,9 +73,12 @@ def with_tags(config: Config, facts: Facts) -> Config:
 
 def _may_use_installer(decisions: Decisions) -> bool:
     """AKS's installer builds an unsigned CUDA module that no package owns, which some settings rule out."""
-    settings, facts = decisions.config.driver, decisions.facts
-    is_allowed = settings.source == "auto" and settings.build != "precompiled"
-    return is_allowed and decisions.driver.flavor != "grid" and not (facts.secure_boot or facts.upgrade)
+    settings = decisions.config.driver
+    if settings.source != "auto" or settings.build == "precompiled":
+        return False
+    if decisions.driver.flavor == "grid":
+        return False
+    return not (decisions.facts.secure_boot or decisions.facts.upgrade)
 
 
 def cached_image_steps(decisions: Decisions) -> list[HostStep]:

@@ -20,7 +20,7 @@ from nodeagent.system.stored import state
 from nodeagent.system.units import jobs
 
 # With the registry, because the image's files are run as root. AKS gives a mirror's copy this name too.
-_IMAGE = r"mcr\.microsoft\.com/aks/aks-gpu-cuda(?:-lts)?:([0-9.]+)-\S+"
+_IMAGE = r"mcr\.microsoft\.com/aks/aks-gpu-cuda(?:-lts)?:(?P<version>[0-9.]+)-\S+"
 PAYLOAD = PurePosixPath("/opt/gpu")
 _DEBS = paths.PROGRAMS.parent / "downloads"  # One of the /opt/*/downloads that make up the package cache.
 _UNPACKED = paths.DOWNLOADS / "aks-gpu"
@@ -29,13 +29,25 @@ _FABRIC_MANAGER_INSTALL = "aks-fabric-manager"
 
 def cached_versions() -> dict[str, str]:
     """The digest of each aks-gpu image that containerd has, by its driver's version."""
-    images = cached_images.digests()
-    return {match[1]: digest for name, digest in images.items() if (match := re.fullmatch(_IMAGE, name))}
+    versions = {}
+    for name, digest in cached_images.digests().items():
+        if match := re.fullmatch(_IMAGE, name):
+            versions[match["version"]] = digest
+    return versions
+
+
+def as_warning(failure: Failure) -> Failure:
+    """Turn a failure to use the cached image into a warning that the repositories are used instead."""
+    message = f"{failure.message}; the repositories are used instead"
+    return Failure(failure.cause, message, transient=failure.transient, severity="warning")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AksImageUnpacked(HostStep):
-    """Its failures only warn, because the next step can still get the same software from the repositories."""
+    """Takes the toolkit and fabric manager from the cached image, where the host lacks them.
+
+    Its failures only warn, because the next step can still get the same software from the repositories.
+    """
 
     id: str = "aks-gpu-image"
     summary: str = "AKS's aks-gpu image"
@@ -60,7 +72,9 @@ class AksImageUnpacked(HostStep):
         images = cached_versions()
         if self.fabric_manager_for in images:
             return images[self.fabric_manager_for]
-        return images[max(images, key=version_key)] if images and self._lacks_toolkit() else None
+        if images and self._lacks_toolkit():
+            return images[max(images, key=version_key)]
+        return None
 
     def has_work(self) -> bool:
         try:
@@ -102,13 +116,16 @@ class AksImageUnpacked(HostStep):
             _publish_debs(sorted(_UNPACKED.glob("*.deb")))
         installer = _UNPACKED / fabric_manager / "sbin/fm_run_package_installer.sh"
         if self._lacks_fabric_manager() and installer.exists():
-            state.mark_unfinished(_FABRIC_MANAGER_INSTALL)
-            command = ["bash", str(installer)]
-            result = jobs.run(self.manager.job, [command], self.manager.job_seconds, ["SYSTEMD_OFFLINE=1"])
-            if not result.ok:
-                raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why)
-            state.mark_finished(_FABRIC_MANAGER_INSTALL)
+            self._install_fabric_manager(installer)
         files.remove(_UNPACKED)
+
+    def _install_fabric_manager(self, installer: Path) -> None:
+        state.mark_unfinished(_FABRIC_MANAGER_INSTALL)
+        command = ["bash", str(installer)]
+        result = jobs.run(self.manager.job, [command], self.manager.job_seconds, ["SYSTEMD_OFFLINE=1"])
+        if not result.ok:
+            raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why)
+        state.mark_finished(_FABRIC_MANAGER_INSTALL)
 
 
 def _publish_debs(debs: list[Path]) -> None:
@@ -120,8 +137,3 @@ def _publish_debs(debs: list[Path]) -> None:
     if debs:
         files.remove(_DEBS)
         unfinished.rename(_DEBS)
-
-
-def as_warning(failure: Failure) -> Failure:
-    message = f"{failure.message}; the repositories are used instead"
-    return Failure(failure.cause, message, transient=failure.transient, severity="warning")

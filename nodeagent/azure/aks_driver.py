@@ -17,7 +17,7 @@ from nodeagent.system.packages.contract import Manager, quote
 from nodeagent.system.stored import state
 from nodeagent.system.units import jobs
 
-_INSTALL = "aks-driver"  # Owed while the installer runs.
+_INSTALL = "aks-driver"  # Marked as unfinished while the installer runs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +40,12 @@ class AksDriverInstalled(HostStep):
     def _is_due(self) -> bool:
         library = driverfiles.library()
         if state.is_unfinished(_INSTALL):
-            return not (library and self.manager.owns(library))
+            package_has_taken_over = library and self.manager.owns(library)
+            return not package_has_taken_over
         agent_has_chosen_packages = state.load().driver is not None
-        return self.needed and not agent_has_chosen_packages and (not library or baked.is_in_the_way())
+        if not self.needed or agent_has_chosen_packages:
+            return False
+        return not library or baked.is_in_the_way()
 
     def _useful_image(self) -> tuple[str, str] | None:
         """The driver version and the digest of the cached image to install from, if there is work to do."""
@@ -74,7 +77,8 @@ class AksDriverInstalled(HostStep):
         try:
             with self.manager.session():
                 if image := self._useful_image():
-                    self._install(*image)
+                    version, digest = image
+                    self._install(version, digest)
         except (Failure, OSError) as error:
             failure = Failure.of(error)
             if failure.cause is Cause.INSTALL_TIMED_OUT:  # The installer is still at work.

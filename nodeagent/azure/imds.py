@@ -12,6 +12,7 @@ from nodeagent.system import netlink
 from nodeagent.system.web import http
 
 _HEADERS = {"Metadata": "true"}
+_VISIBLE_ASCII = "[!-~]+"
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,14 @@ class Instance:
 
 
 def parse(body: bytes) -> Instance:
-    """Errors never quote the document, which holds user data and keys."""
+    """Read the VM's size and tags from IMDS's answer.
+
+    Errors never quote the document, which holds user data and keys.
+    """
     try:
         compute = json.loads(body)
-        size, tags = compute["vmSize"], compute.get("tagsList") or []
+        size = compute["vmSize"]
+        tags = compute.get("tagsList") or []
         if re.fullmatch(SIZE_NAME, size):
             return Instance(size, {str(tag["name"]): str(tag["value"]) for tag in tags})
         why = "its vmSize is not the name of a size"
@@ -36,7 +41,7 @@ def parse(body: bytes) -> Instance:
 
 
 def ask(endpoint: str, seconds: float) -> Instance:
-    """One attempt."""
+    """Ask IMDS once for the VM's size and tags."""
     try:
         host = urlsplit(endpoint).hostname or ""
     except ValueError:
@@ -65,11 +70,13 @@ def _body(reply: http.Reply, url: str, cause: Cause) -> bytes:
 
 def token(endpoint: str, resource: str, client_id: str | None) -> str:
     """An access token of the VM's managed identity."""
-    url, cause = f"{endpoint.rstrip('/')}/metadata/identity/oauth2/token", Cause.REGISTRY_UNAUTHORIZED
+    url = f"{endpoint.rstrip('/')}/metadata/identity/oauth2/token"
+    cause = Cause.REGISTRY_UNAUTHORIZED
     query = {"api-version": "2018-02-01", "resource": resource, "client_id": client_id}
     with http.opened(url, Cause.IMDS_FAILED, direct=True, params=query, headers=_HEADERS) as reply:
         body = _body(reply, url, cause)
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        if re.fullmatch("[!-~]+", found := json.loads(body)["access_token"]):
+        found = json.loads(body)["access_token"]
+        if re.fullmatch(_VISIBLE_ASCII, found):
             return str(found)
     raise Failure(cause, "IMDS gave no token for the managed identity", transient=True)

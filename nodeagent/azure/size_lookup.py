@@ -18,6 +18,11 @@ from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import files, identity, pci_bus
 from nodeagent.system.stored import state, store
 
+_ATTEMPT_SECONDS = 10
+# Where the work can go on without an answer, or somebody waits at a terminal.
+_BRIEF_ATTEMPT_SECONDS = 2
+_BRIEF_RETRY_SECONDS = 3
+
 
 def tags(root: Path = files.ROOT) -> dict[str, str]:
     """The VM's tags from IMDS's last answer, which only root may read."""
@@ -29,7 +34,7 @@ def tags(root: Path = files.ROOT) -> dict[str, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class SizeKnown(HostStep):
-    """Asked once for each boot, because a VM can be resized."""
+    """Asks IMDS for the VM's size once in each boot, because a VM can be resized."""
 
     id: str = "vm-size"
     summary: str = "VM size"
@@ -45,8 +50,9 @@ class SizeKnown(HostStep):
         return Drifted("asking IMDS for the VM size")
 
     def apply(self, host: Host) -> None:
+        seconds = _BRIEF_ATTEMPT_SECONDS if self.optional else _ATTEMPT_SECONDS
         try:
-            instance = imds.ask(self.endpoint, seconds=2 if self.optional else 10)
+            instance = imds.ask(self.endpoint, seconds=seconds)
         except Failure as failure:
             if self.optional:
                 failure.severity = "warning"
@@ -57,7 +63,12 @@ class SizeKnown(HostStep):
 
 
 def asks_imds(config: Config, facts: Facts) -> bool:
-    return not config.sku and (facts.azure if config.imds.enabled == "auto" else config.imds.enabled is True)
+    """Whether the VM's size is to come from IMDS."""
+    if config.sku:
+        return False
+    if config.imds.enabled == "auto":
+        return facts.azure
+    return config.imds.enabled is True
 
 
 def settled_without_imds(config: Config, facts: Facts) -> bool:
@@ -67,13 +78,16 @@ def settled_without_imds(config: Config, facts: Facts) -> bool:
     if facts.size and not facts.size_is_current:
         return True
     if config.aks.enabled:
-        return False  # Its tags decide whether there is a driver, and a plugin.
-    return bool(facts.gpus) and all(
-        config.driver.flavor != "auto"
-        or not sizes.sold_as_vgpu(config, gpu.device)
-        or gpu_table.gpu(config, gpu.device, gpu.subsystem).virtual
-        for gpu in facts.gpus or ()
-    )
+        return False  # AKS's tags decide whether there is a driver, and a plugin.
+    if not facts.gpus:
+        return False
+    if config.driver.flavor != "auto":
+        return True
+    for gpu in facts.gpus:
+        may_be_vgpu = sizes.sold_as_vgpu(config, gpu.device)
+        if may_be_vgpu and not gpu_table.gpu(config, gpu.device, gpu.subsystem).virtual:
+            return False
+    return True
 
 
 def needs_size(config: Config, facts: Facts) -> bool:
@@ -81,14 +95,13 @@ def needs_size(config: Config, facts: Facts) -> bool:
     return asks_imds(config, facts) and not facts.size_is_current and not settled_without_imds(config, facts)
 
 
-_IMDS_SECONDS = 3
-
-
 def with_size(config: Config, facts: Facts) -> Facts:
-    """Asks IMDS as the daemon would, but briefly, and stores nothing."""
+    """The facts with the VM's size and tags. Asks IMDS briefly, and stores nothing."""
     if facts.size_is_current or not asks_imds(config, facts):
         return facts
-    instance = retried(lambda: imds.ask(config.imds.endpoint, seconds=2), _IMDS_SECONDS)
+    instance = retried(
+        lambda: imds.ask(config.imds.endpoint, seconds=_BRIEF_ATTEMPT_SECONDS), _BRIEF_RETRY_SECONDS
+    )
     return replace(
         facts,
         size=instance.size,
@@ -102,5 +115,5 @@ def size_steps(config: Config, facts: Facts) -> tuple[HostStep, ...]:
     if not asks_imds(config, facts):
         return ()
     optional = settled_without_imds(config, facts)
-    seconds = _IMDS_SECONDS if optional else config.timeouts.imds_seconds
+    seconds = _BRIEF_RETRY_SECONDS if optional else config.timeouts.imds_seconds
     return (SizeKnown(endpoint=config.imds.endpoint, optional=optional, retry_seconds=seconds),)
