@@ -38,7 +38,7 @@ class Withdrawn(HostStep):
     cause = Cause.UNIT_START_FAILED
 
     def _ours(self) -> list[str]:
-        """The agent's drop-in is the sign that it, and not the site, runs the unit."""
+        """The unit's name in each machine where the agent, and not the site, runs it. The drop-in tells."""
         names = (machine.unit(self.unit.name) for machine in kubelet.places())
         return [name for name in names if systemd.drop_in(name).exists()]
 

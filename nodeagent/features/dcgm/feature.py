@@ -66,7 +66,7 @@ def _switch_libraries(decisions: Decisions, after: tuple[str, ...]) -> list[Swit
             retry_seconds=decisions.download_seconds,
             manager=manager,
             wants=(Want(package, ()),),
-            locked=(f"{package}-{branch}",),  # Its name before branch 580, and in Ubuntu's own archive.
+            locked=(f"{package}-{branch}",),  # The name before branch 580, and in Ubuntu's own archive.
         )
         for short_name, package in libraries.items()
     ]

@@ -15,8 +15,21 @@ _EXPORTERS_TRIED = 10  # Each costs a query.
 
 @dataclass(frozen=True)
 class _Pair:
-    exporter: str  # Its version.
+    exporter: str  # The exporter's version.
     dcgm: dict[str, str]  # The version of each of DCGM's packages that this exporter needs.
+
+
+def _offered_pairs(exporter: Installed, dcgm_names: list[str], manager: Manager) -> list[_Pair]:
+    """The newest exporters on offer, each with the DCGM that it needs. Raises Failure if there is none."""
+    name = exporter.wants[0].package
+    update_failure = manager.update()
+    pairs = []
+    for version in manager.offered(name)[:_EXPORTERS_TRIED]:
+        needs = manager.exact_requirements(name, version)
+        pairs.append(_Pair(version, {each: needs[each] for each in dcgm_names if each in needs}))
+    if not pairs:
+        raise unavailable(manager, update_failure, exporter.cause, [name])
+    return pairs
 
 
 def _fitting_pair(dcgm: Installed, exporter: Installed, exporters_manager: Manager) -> _Pair:
@@ -26,18 +39,11 @@ def _fitting_pair(dcgm: Installed, exporter: Installed, exporters_manager: Manag
     """
     assert dcgm.manager
     dcgms_manager = replace(dcgm.manager, scratch=exporters_manager.scratch)
-    if (
-        dcgms_manager.prefers_cache and not exporters_manager.prefers_cache
-    ):  # This is the try of the cache alone.
+    tries_cache_alone = dcgms_manager.prefers_cache and not exporters_manager.prefers_cache
+    if tries_cache_alone:
         dcgms_manager = dcgms_manager.cache_only()
-    name, names = exporter.wants[0].package, [want.package for want in dcgm.wants]
-    index = exporters_manager.update()
-    pairs = []
-    for version in exporters_manager.offered(name)[:_EXPORTERS_TRIED]:
-        needs = exporters_manager.exact_requirements(name, version)
-        pairs.append(_Pair(version, {each: needs[each] for each in names if each in needs}))
-    if not pairs:
-        raise unavailable(exporters_manager, index, exporter.cause, [name])
+    names = [want.package for want in dcgm.wants]
+    pairs = _offered_pairs(exporter, names, exporters_manager)
 
     installed = {
         each: package.version for each, package in dcgms_manager.installed().items() if each in names
@@ -48,16 +54,18 @@ def _fitting_pair(dcgm: Installed, exporter: Installed, exporters_manager: Manag
     if foreign := sorted(installed.keys() - state.load().packages):
         why = f"{foreign[0]} {installed[foreign[0]]} is not the agent's to change"
     else:
-        index = dcgms_manager.update()
+        update_failure = dcgms_manager.update()
         offers = {each: dcgms_manager.offered(each) for each in names}
         for pair in pairs:
             if all(version in offers[each] for each, version in pair.dcgm.items()):
                 return pair
-        if index:
-            raise index
+        if update_failure:
+            raise update_failure
         why = "no repository has that"
-    needed = ", ".join(f"{each} {version}" for each, version in pairs[0].dcgm.items())
-    raise Failure(Cause.NO_MATCHING_VERSION, f"{name} {pairs[0].exporter} needs {needed}, and {why}")
+    name = exporter.wants[0].package
+    newest = pairs[0]
+    needed = ", ".join(f"{each} {version}" for each, version in newest.dcgm.items())
+    raise Failure(Cause.NO_MATCHING_VERSION, f"{name} {newest.exporter} needs {needed}, and {why}")
 
 
 def _choose(dcgm: Installed, exporter: Installed, manager: Manager) -> tuple[Installed, Installed]:
@@ -132,7 +140,8 @@ class SwitchLibrary(Installed):
 
     def missing(self) -> list[str]:
         assert self.manager
-        installed, driver = self.manager.installed(), driverfiles.find_driver().library
+        installed = self.manager.installed()
+        driver = driverfiles.find_driver().library
         name = self.wants[0].package
         packages = [installed[each] for each in (name, *(self.locked or ())) if each in installed]
         fits = any(package.whole and upstream(package.version) == driver for package in packages)

@@ -15,6 +15,7 @@ from nodeagent.system.units import systemd
 from nodeagent.system.web import http
 
 _START_SECONDS = 60
+_MOST_METRICS_BYTES = 16 << 20
 _DROP_IN = """\
 # Written by nodeagent, which starts this unit once the driver works.
 [Service]
@@ -38,6 +39,8 @@ EXPORTER = Service("nvidia-dcgm-exporter.service", "dcgm-exporter", Cause.DCGM_E
 
 @dataclass(frozen=True, kw_only=True)
 class Monitors(HostStep):
+    """Installs and runs one of the two services, and checks that it answers on its port."""
+
     milestone: Milestone = "none"
     service: Service
     packages: Installed
@@ -60,11 +63,11 @@ class Monitors(HostStep):
     def _answers(self) -> bool:
         try:
             if self.service is HOST_ENGINE:
-                socket.create_connection(("127.0.0.1", self.port), 2).close()
+                socket.create_connection(("127.0.0.1", self.port), timeout=2).close()
                 return True
             url = f"http://127.0.0.1:{self.port}/metrics"
             with http.opened(url, self.service.cause, direct=True, seconds=10) as reply:
-                return b"DCGM_FI_" in reply.checked().body(16 << 20)
+                return b"DCGM_FI_" in reply.checked().body(_MOST_METRICS_BYTES)
         except (OSError, Failure):
             return False
 
@@ -95,10 +98,12 @@ class Monitors(HostStep):
         return replace(pending, warns_with=self.service.cause) if pending else None
 
     def _start(self) -> None:
-        unit, deadline = self.service.unit, time.monotonic() + _START_SECONDS
+        unit = self.service.unit
+        deadline = time.monotonic() + _START_SECONDS
         state.mark_unfinished(unit)
         files.write(systemd.drop_in(unit), self._drop_in())
-        if not (self.service is HOST_ENGINE and systemd.unit(unit).active and self._answers()):
+        may_keep_running = self.service is HOST_ENGINE and systemd.unit(unit).active and self._answers()
+        if not may_keep_running:
             systemd.start(unit, self.service.cause, restart=True)
         state.mark_finished(unit)
         while not self._answers():

@@ -12,6 +12,7 @@ from nodeagent.nvidia.kernel import modprobe
 from nodeagent.system import device_nodes, files, kernel, kernel_log, netlink
 
 FLAGS_FILE = Path("/run/nvidia/driver/.additional-drivers-flags")
+_GDRCOPY_NODE = "/dev/gdrdrv"
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,12 @@ class Extra:
     title: str
     flag: str
     module: str
-    first: tuple[str, ...] = ()
+    first: tuple[str, ...] = ()  # The modules to load before `module`.
 
 
 GDRCOPY = Extra("GDRCopy", "GDRCOPY_ENABLED", "gdrdrv")
 GDS = Extra("GPUDirect Storage", "GDS_ENABLED", "nvidia_fs")
-# Loaded before the InfiniBand stack, as by a softdep, it is silently absent.
+# RDMA's module, if loaded before the InfiniBand stack, as by a softdep, is silently absent.
 RDMA = Extra(
     "GPUDirect RDMA", "GPU_DIRECT_RDMA_ENABLED", "nvidia_peermem", ("ib_core", "mlx5_ib", "ib_uverbs")
 )
@@ -41,11 +42,14 @@ class ExtraDrivers(HostStep):
     def _flags(self) -> str:
         return "".join(f"{each.flag}: {str(each in self.enabled).lower()}\n" for each in (GDRCOPY, GDS, RDMA))
 
+    def _lacks_gdrcopy_node(self) -> bool:
+        return GDRCOPY in self.enabled and not os.path.exists(_GDRCOPY_NODE)
+
     def check(self, host: Host) -> Verdict:
         if missing := [extra.module for extra in self.enabled if not kernel.has_loaded(extra.module)]:
             return Drifted(f"loading {', '.join(missing)}")
-        if GDRCOPY in self.enabled and not os.path.exists("/dev/gdrdrv"):
-            return Drifted("/dev/gdrdrv is missing")
+        if self._lacks_gdrcopy_node():
+            return Drifted(f"{_GDRCOPY_NODE} is missing")
         if files.read(FLAGS_FILE) != self._flags():
             return Drifted(f"writing {FLAGS_FILE}")
         loaded = ", ".join(extra.module for extra in self.enabled)
@@ -54,19 +58,21 @@ class ExtraDrivers(HostStep):
     def apply(self, host: Host) -> None:
         files.write(FLAGS_FILE, self._flags())
         problems = [problem for extra in self.enabled if (problem := self._load(extra))]
-        if (
-            GDRCOPY in self.enabled
-            and not os.path.exists("/dev/gdrdrv")
-            and (major := device_nodes.major_of("gdrdrv"))
-        ):
-            device_nodes.make_node("/dev/gdrdrv", major, 0)
+        if self._lacks_gdrcopy_node() and (major := device_nodes.major_of("gdrdrv")):
+            device_nodes.make_node(_GDRCOPY_NODE, major, 0)
         device_nodes.make_links()
         if problems:
             raise Failure(self.cause, "; ".join(problems))
 
     def _load(self, extra: Extra) -> str | None:
-        for module in () if kernel.has_loaded(extra.module) else (*extra.first, extra.module):
-            if not kernel.has_loaded(module) and not (result := modprobe.load(module)).ok:
+        """Load an extra driver's modules in turn. Returns why one did not load, or None."""
+        if kernel.has_loaded(extra.module):
+            return None
+        for module in (*extra.first, extra.module):
+            if kernel.has_loaded(module):
+                continue
+            result = modprobe.load(module)
+            if not result.ok:
                 why = [f"{extra.title} lacks {extra.module}: {result.why}"]
                 why += [f"the kernel says: {line}" for line in kernel_log.messages(f"{module}:")[-2:]]
                 if extra is RDMA:

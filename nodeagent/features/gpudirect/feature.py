@@ -32,7 +32,8 @@ def _enabled(config: Config) -> tuple[Extra, ...]:
 
 def _packages(decisions: Decisions, enabled: tuple[Extra, ...], after: str) -> list[Installed]:
     """The one step that installs the enabled drivers, or none if they need no package."""
-    kernel, family = decisions.kernel, decisions.system.family or ""
+    kernel = decisions.kernel
+    family = decisions.system.family or ""
     wants = [
         Want(_PACKAGES[extra].get(family, extra.module), (f"{kernel}/{extra.module}.ko",))
         for extra in enabled

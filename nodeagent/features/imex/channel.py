@@ -35,7 +35,10 @@ def make_imex_channel() -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ChannelMade(HostStep):
-    """Before the device plugin, which looks for the channel only as it starts, and does not wait for IMEX."""
+    """Makes the channel's device node, with no wait for the IMEX daemon.
+
+    This comes before the device plugin, which looks for the channel only as it starts.
+    """
 
     id: str = "imex-channel"
     summary: str = "IMEX channel"

@@ -68,7 +68,8 @@ class ComputeDomainsServe(DraPluginServes):
         if not device_nodes.major_of(channel.IMEX_CHANNELS):
             why = f"/proc/devices has no {channel.IMEX_CHANNELS}, so the compute-domain plugin is not started"
             raise Failure(Cause.NO_IMEX_CHANNELS, why, severity="warning")
-        if not os.path.isfile(path := self.options.kubeconfig):
+        path = self.options.kubeconfig
+        if not os.path.isfile(path):
             why = f"there is no {path}, and kubelet's credential may not read ComputeDomains"
             return held(Failure(Cause.DRA_CREDENTIAL_FAILED, why))
         if running := kubelet.find():
@@ -82,16 +83,20 @@ class ComputeDomainsServe(DraPluginServes):
         return super().check(host)
 
     def _try_credential(self, host: Host) -> None:
-        """Without the right or the kind, the plugin would wait in silence. A token also expires."""
-        occasion, now = os.stat(self.options.kubeconfig).st_mtime_ns, time.monotonic()
+        """Raise unless the plugin's kubeconfig can list ComputeDomains.
+
+        Without the right or the kind, the plugin would wait in silence. A token also expires.
+        """
+        written_at = os.stat(self.options.kubeconfig).st_mtime_ns
+        now = time.monotonic()
         credential = host.memory(_Credential)
-        if credential.written_at != occasion or now > credential.trusted_until:
-            path = "/apis/resource.nvidia.com/v1beta1/computedomains"
-            if kubeapi.request(Kubeconfig(self.options.kubeconfig), "GET", path, limit="1") is None:
-                raise Failure(
-                    self.cause, "the cluster has no ComputeDomain kind; install NVIDIA's controller"
-                )
-            credential.written_at, credential.trusted_until = occasion, now + TRUST_SECONDS
+        if credential.written_at == written_at and now <= credential.trusted_until:
+            return
+        path = "/apis/resource.nvidia.com/v1beta1/computedomains"
+        if kubeapi.request(Kubeconfig(self.options.kubeconfig), "GET", path, limit="1") is None:
+            raise Failure(self.cause, "the cluster has no ComputeDomain kind; install NVIDIA's controller")
+        credential.written_at = written_at
+        credential.trusted_until = now + TRUST_SECONDS
 
     def judge(self, own: RunningPlugin, listed: set[str]) -> Verdict:
         return Fine(f"it publishes {', '.join(sorted(listed)[:4])}")

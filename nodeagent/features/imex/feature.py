@@ -24,7 +24,8 @@ from nodeagent.nvidia.kernel.xids import RECOVER_DOMAIN
 def _package(decisions: Decisions, after: str) -> Installed:
     """On Ubuntu the package's name follows the archive that the driver came from, so each name is tried."""
     rules = package_rules(decisions) if decisions.has_packages else []
-    *other_names, name = [package_name(decisions, rule.imex) for rule in rules] or ["nvidia-imex"]
+    names = [package_name(decisions, rule.imex) for rule in rules]
+    *other_names, name = names or ["nvidia-imex"]
     return Installed(
         id="imex-package",
         summary="IMEX package",

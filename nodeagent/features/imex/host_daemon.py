@@ -1,4 +1,7 @@
-"""IMEX. The driver has one session for it, so it is the host's or compute domains', and never both."""
+"""The host's IMEX daemon.
+
+The driver has one session for IMEX, which is the host's or compute domains', and never both.
+"""
 
 import time
 from dataclasses import dataclass
@@ -30,9 +33,8 @@ class HostImexMasked(HostStep):
 
     def check(self, host: Host) -> Verdict:
         if systemd.unit(UNIT).running or not systemd.is_masked(UNIT):
-            return held_by_jobs(UNIT, "is not stopped") or Drifted(
-                f"{UNIT} must make way for compute domains"
-            )
+            refusal = held_by_jobs(UNIT, "is not stopped")
+            return refusal or Drifted(f"{UNIT} must make way for compute domains")
         return Fine(f"{UNIT} is masked, and compute domains run their own")
 
     def apply(self, host: Host) -> None:
@@ -76,6 +78,6 @@ class HostImexRuns(HostStep):
         files.write(systemd.drop_in(UNIT), _RUN)
         systemd.start(UNIT, self.cause, restart=state.is_unfinished(UNIT))
         state.mark_finished(UNIT)
-        time.sleep(_STEADY_SECONDS)  # It reads its files only after it has started.
+        time.sleep(_STEADY_SECONDS)  # The daemon reads its files only after it has started.
         if not systemd.unit(UNIT).active:
             raise Failure(self.cause, systemd.exit_summary(UNIT))

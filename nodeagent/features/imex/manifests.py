@@ -17,23 +17,36 @@ _CLUSTER_RIGHTS = {
 _NAMESPACE_RIGHTS = {("resource.nvidia.com", "computedomaincliques"): ["get"]}
 
 
+def _role_and_binding(
+    kind: str, scope: str, rights: dict[tuple[str, str], list[str]], account_namespace: str
+) -> list[KubernetesObject]:
+    """A Role or ClusterRole, bound to the account. `scope` is its namespace, and empty for the cluster."""
+    rules = [
+        {"apiGroups": [group], "resources": [resource], "verbs": list(verbs)}
+        for (group, resource), verbs in rights.items()
+    ]
+    subjects = [{"kind": "ServiceAccount", "name": _ACCOUNT, "namespace": account_namespace}]
+    role = {"apiGroup": _RBAC, "kind": kind, "name": _ACCOUNT}
+    return [
+        manifest(f"{_RBAC}/v1", kind, _ACCOUNT, scope, rules=rules),
+        manifest(f"{_RBAC}/v1", f"{kind}Binding", _ACCOUNT, scope, subjects=subjects, roleRef=role),
+    ]
+
+
 def _account(namespace: str) -> list[KubernetesObject]:
-    objects = [manifest("v1", "Namespace", namespace), manifest("v1", "ServiceAccount", _ACCOUNT, namespace)]
-    for kind, scope, rights in (("ClusterRole", "", _CLUSTER_RIGHTS), ("Role", namespace, _NAMESPACE_RIGHTS)):
-        rules = [
-            {"apiGroups": [g], "resources": [r], "verbs": list(verbs)} for (g, r), verbs in rights.items()
-        ]
-        subjects = [{"kind": "ServiceAccount", "name": _ACCOUNT, "namespace": namespace}]
-        role = {"apiGroup": _RBAC, "kind": kind, "name": _ACCOUNT}
-        objects.append(manifest(f"{_RBAC}/v1", kind, _ACCOUNT, scope, rules=rules))
-        objects.append(
-            manifest(f"{_RBAC}/v1", f"{kind}Binding", _ACCOUNT, scope, subjects=subjects, roleRef=role)
-        )
-    return objects
+    return [
+        manifest("v1", "Namespace", namespace),
+        manifest("v1", "ServiceAccount", _ACCOUNT, namespace),
+        *_role_and_binding("ClusterRole", "", _CLUSTER_RIGHTS, namespace),
+        *_role_and_binding("Role", namespace, _NAMESPACE_RIGHTS, namespace),
+    ]
 
 
 def manifests(config: Config, version: str) -> list[KubernetesObject]:
-    """The account has wide rights, so it comes only where compute domains are on."""
+    """The DeviceClasses, and the plugin's account.
+
+    The account has wide rights, so it comes only where compute domains are on.
+    """
     objects = [
         device_class(version, "compute-domain-daemon.nvidia.com", COMPUTE_DOMAINS, type="daemon"),
         device_class(
@@ -41,4 +54,6 @@ def manifests(config: Config, version: str) -> list[KubernetesObject]:
         ),
     ]
     domains = config.dra_driver.compute_domains
-    return objects + _account(domains.namespace) if domains.enabled else objects
+    if domains.enabled:
+        objects += _account(domains.namespace)
+    return objects

@@ -26,7 +26,10 @@ def without_strategy(drop_in: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class AgentBakerMigOff(HostStep):
-    """Restarts nothing. The plugin reads its command line when its layout or settings next change."""
+    """Disables AgentBaker's partitioner, and takes its strategy flag off the device plugin.
+
+    Nothing is restarted. The plugin reads its command line when its layout or settings next change.
+    """
 
     id: str = "agentbaker-mig"
     summary: str = "no other MIG set-up"
@@ -53,6 +56,6 @@ class AgentBakerMigOff(HostStep):
     def apply(self, host: Host) -> None:
         if self._partitioner_is_on():
             systemd.set_enabled(_PARTITIONER, False)
-            systemd.stop(_PARTITIONER, self.cause)  # It has no ExecStop, so the instances stay.
+            systemd.stop(_PARTITIONER, self.cause)  # The unit has no ExecStop, so the instances stay.
         if self._has_strategy_flag():
             files.write(_DROP_IN, without_strategy(files.read(_DROP_IN) or ""))

@@ -28,7 +28,9 @@ class ConfiguredStrategy:
         if self.mig.strategy == "mixed":
             return "mixed"
         usual = usual_strategy(survey)
-        return "single" if self.mig.strategy == "single" and usual == "none" else usual
+        if self.mig.strategy == "single" and usual == "none":
+            return "single"
+        return usual
 
 
 def _titles(mig: Mig) -> tuple[str, ...]:

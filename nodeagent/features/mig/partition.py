@@ -27,13 +27,14 @@ from nodeagent.system.stored import state
 from nodeagent.system.units import jobs, systemd
 
 _CHILD = "nodeagent.features.mig.partition_child"
+_CHANGE_TIME_FACTOR = 10  # A change of the layout may take so many times as long as a survey.
 # AgentBaker enables kubelet after its GPU steps, so a node that reboots before this exists may never join.
 _PROVISIONED = "/opt/azure/containers/provision.complete"
 Layout = list[layouts.Placed] | None  # None is MIG off. Empty is MIG on, before the GPU tells its profiles.
 
 
 def wanted_layouts(mig: Mig, survey: Survey) -> dict[str, Layout]:
-    """By UUID. Raises for a layout that cannot be."""
+    """The layout that each GPU is to have, by its UUID. Raises Failure for one that is impossible."""
     if beyond := [index for rule in mig.gpus for index in rule.indices if index >= len(survey.gpus)]:
         raise Failure(
             Cause.IMPOSSIBLE_MIG, f"mig.gpus names GPU {beyond[0]}, and there are {len(survey.gpus)}"
@@ -48,30 +49,49 @@ def wanted_layouts(mig: Mig, survey: Survey) -> dict[str, Layout]:
         else:
             wanted[gpu.uuid] = layouts.arrange(rule, gpu.profiles) if gpu.profiles else []
     kinds = {profile.name for layout in wanted.values() for profile, _ in layout or []}
-    if mig.strategy == "single" and kinds and (len(kinds) > 1 or None in wanted.values()):
+    is_uniform = len(kinds) == 1 and None not in wanted.values()
+    if mig.strategy == "single" and kinds and not is_uniform:
         raise Failure(Cause.IMPOSSIBLE_MIG, "mig.strategy is single, which needs one profile on every GPU")
     return wanted
 
 
 def _is_right(gpu: Gpu, layout: Layout) -> bool:
-    """Wherever its instances are placed."""
-    if {bool(gpu.mig), bool(gpu.mig_pending)} != {layout is not None}:
+    """Whether a GPU has the layout's mode and instances, wherever those are placed."""
+    wants_mig = layout is not None
+    if bool(gpu.mig) != wants_mig or bool(gpu.mig_pending) != wants_mig:
         return False
-    have = sorted(each.profile if each.uuid else "" for each in gpu.slices)
-    return have == sorted(profile.name for profile, _ in layout or []) and layout != []
+    if layout is None:
+        return not gpu.slices
+    if not layout:
+        return False  # The GPU has yet to tell its profiles.
+    # A slice with no UUID has no compute instance, so it matches no profile.
+    present = sorted(each.profile if each.uuid else "" for each in gpu.slices)
+    return present == sorted(profile.name for profile, _ in layout)
 
 
 def _is_pending(gpu: Gpu, layout: Layout) -> bool:
-    return bool(gpu.mig) != bool(gpu.mig_pending) == (layout is not None)
+    """Whether the layout's mode has been set on a GPU, and waits for a reset or a reboot."""
+    wants_mig = layout is not None
+    return bool(gpu.mig_pending) == wants_mig and bool(gpu.mig) != wants_mig
+
+
+def _places(layout: Layout) -> list[tuple[int, int, int]] | None:
+    """A layout as the child process takes it: each instance's profile id, start and size. None is MIG off."""
+    if layout is None:
+        return None
+    return [(profile.id, start, size) for profile, (start, size) in layout]
 
 
 def _allocator_units() -> list[str]:
-    """Those that run. They list the devices only as they start."""
+    """The units of the allocators that run. An allocator lists the devices only as it starts."""
     return [plugin.unit for plugin in ALLOCATORS if systemd.unit(plugin.unit).running]
 
 
 def _users(gpus: list[Gpu]) -> list[str]:
-    """After a reboot kubelet still lists pods with the slices that are gone, and those do not count."""
+    """The processes and pods that use the GPUs.
+
+    After a reboot kubelet still lists pods with the slices that are gone, and those do not count.
+    """
     users = [processes.describe(pid) for gpu in gpus for pid in gpu.processes]
     if running := kubelet.find():
         held_now = {name for gpu in gpus for name in gpu.devices}
@@ -105,31 +125,36 @@ class MigLayout(HostStep):
     watches = (HARDWARE, *flex.UNITS)
     backoff = 15
 
+    def _survey(self, host: Host) -> Survey:
+        return host.nvml.survey(self.nvml_seconds)
+
     def _wrong(self, host: Host) -> list[tuple[Gpu, Layout]]:
-        survey = host.nvml.survey(self.nvml_seconds)
+        """Each GPU that does not have its layout, with that layout."""
+        survey = self._survey(host)
         wanted = wanted_layouts(self.mig, survey)
         return [(gpu, wanted[gpu.uuid]) for gpu in survey.gpus if not _is_right(gpu, wanted[gpu.uuid])]
 
     def _all_users(self, host: Host) -> list[str]:
-        return _users(list(host.nvml.survey(self.nvml_seconds).gpus))
+        return _users(list(self._survey(host).gpus))
 
     def _severity_of_waiting(self, host: Host) -> Severity:
-        return "pending" if _can_serve(host.nvml.survey(self.nvml_seconds)) else "degraded"
+        return "pending" if _can_serve(self._survey(host)) else "degraded"
 
     def _serves_until_reboot(self, host: Host, busy: list[str]) -> bool:
         """Whether the node goes on with its old layout. An idle one that reboots by itself does not."""
         is_at_work = bool(busy) or (bool(_allocator_units()) and not self.reboot.automatic)
-        return is_at_work and cuda.has_worked() and _can_serve(host.nvml.survey(self.nvml_seconds))
+        return is_at_work and cuda.has_worked() and _can_serve(self._survey(host))
 
     def _obstacle(self, host: Host, wrong: list[tuple[Gpu, Layout]]) -> Failure | None:
         """Why the layout cannot be changed now, while the node goes on with the one that it has."""
         has_asked_for_reboot = identity.boot_id() in state.load().mig_reboots
-        if has_asked_for_reboot and all(_is_pending(*pair) for pair in wrong):
+        if has_asked_for_reboot and all(_is_pending(gpu, layout) for gpu, layout in wrong):
             busy = self._all_users(host)
             if self._serves_until_reboot(host, busy):
                 why = _mode_is_pending([gpu.address for gpu, _ in wrong]) + self._no_reboot_while(busy)
                 return Failure(Cause.REBOOT_REQUIRED, why, severity="pending")
-        if (bar := host.memory(HealthMemory).ruling.bar) and _can_serve(host.nvml.survey(self.nvml_seconds)):
+        bar = host.memory(HealthMemory).ruling.bar
+        if bar and _can_serve(self._survey(host)):
             # A GPU with a fault may destroy its instances, and then make no new ones.
             why = f"the MIG layout stays until this fault ends: {bar.message}"
             return Failure(bar.cause, why, severity="pending")
@@ -146,34 +171,35 @@ class MigLayout(HostStep):
             wrong = self._wrong(host)
         except Failure as failure:
             is_impossible = failure.cause is Cause.IMPOSSIBLE_MIG
-            if is_impossible and cuda.has_worked() and _can_serve(host.nvml.survey(self.nvml_seconds)):
-                failure.severity = "pending"  # It goes on serving the layout that is there.
+            if is_impossible and cuda.has_worked() and _can_serve(self._survey(host)):
+                failure.severity = "pending"  # The node goes on serving the layout that is there.
             raise
-        if wrong and (obstacle := self._obstacle(host, wrong)):
-            return held(obstacle, poll=10)
         if wrong:
-            return Drifted(f"{len(wrong)} GPUs do not have their layout, {wrong[0][0].address} among them")
+            if obstacle := self._obstacle(host, wrong):
+                return held(obstacle, poll=10)
+            first, _ = wrong[0]
+            return Drifted(f"{len(wrong)} GPUs do not have their layout, {first.address} among them")
         if missing := [*devices.missing_nodes(), *device_nodes.missing_links()]:
             return Drifted(f"{missing[0]} is missing")
-        slices = [each.profile for gpu in host.nvml.survey(self.nvml_seconds).gpus for each in gpu.slices]
+        slices = [each.profile for gpu in self._survey(host).gpus for each in gpu.slices]
         stored = state.load()
         if stored.mig_reboots or stored.mig != bool(slices):
             return Drifted("noting the layout", repair=False)
-        return Fine(
-            ", ".join(f"{slices.count(name)} × {name}" for name in sorted(set(slices))) or "MIG is off"
-        )
+        counts = [f"{slices.count(name)} × {name}" for name in sorted(set(slices))]
+        return Fine(", ".join(counts) or "MIG is off")
 
     def _change_all(self, host: Host) -> None:
         # Twice, because a GPU may tell its profiles only once its mode has changed.
         for _ in range(2):
-            if changes := {g.uuid: layout for g, layout in self._wrong(host) if not _is_pending(g, layout)}:
+            changes = {gpu.uuid: layout for gpu, layout in self._wrong(host) if not _is_pending(gpu, layout)}
+            if changes:
                 self._change(host, changes)
 
     def _may_reset(self, host: Host) -> bool:
         """Whether a mode is pending, and a reset can set it with no reboot and no harm to any work."""
         if not any(_is_pending(gpu, layout) for gpu, layout in self._wrong(host)):
             return False
-        if identity.is_azure():  # It gives a guest no way to reset its GPUs.
+        if identity.is_azure():  # Azure gives a guest no way to reset its GPUs.
             return False
         if _allocator_units() or systemd.unit(FABRIC_MANAGER).running:
             return False
@@ -205,33 +231,32 @@ class MigLayout(HostStep):
             devices.make_nodes()
         device_nodes.make_links()
         if not self._wrong(host):
-            sliced = any(gpu.mig for gpu in host.nvml.survey(self.nvml_seconds).gpus)
+            sliced = any(gpu.mig for gpu in self._survey(host).gpus)
             state.update(mig=sliced, mig_reboots=())
 
     def _start(self, units: list[str]) -> None:
         for unit in units:
             systemd.start(unit, self.cause)
 
-    def _change(self, host: Host, changes: dict[str, Layout]) -> None:
-        state.update(mig=True)
+    def _stop_allocators_and_monitors(self) -> None:
         if (running := kubelet.find()) and systemd.drop_in(DRA_DRIVER.unit).exists():
             exclusive.withdraw(running, DRA_DRIVER, self.kubelet)
         monitors = [unit.name for unit in self.users.units if not unit.serves_jobs]
         for unit in (*_allocator_units(), *monitors):
             if systemd.drop_in(unit).exists():
                 systemd.stop(unit, self.cause)
+
+    def _change(self, host: Host, changes: dict[str, Layout]) -> None:
+        state.update(mig=True)
+        self._stop_allocators_and_monitors()
         # With the allocators stopped no pod can get a GPU, but one may have got it just before.
         host.nvml.forget()
-        if users := _users([gpu for gpu in host.nvml.survey(self.nvml_seconds).gpus if gpu.uuid in changes]):
+        if users := _users([gpu for gpu in self._survey(host).gpus if gpu.uuid in changes]):
             why = f"the GPUs are used by {', '.join(users[:8])}"
             raise Failure(Cause.GPUS_BUSY, why, severity=self._severity_of_waiting(host))
         note(f"changing the layout of {len(changes)} GPUs")
-        # Each GPU's instances as (profile id, start, size), by its UUID. None turns MIG off.
-        places = {
-            uuid: None if layout is None else [(profile.id, *place) for profile, place in layout]
-            for uuid, layout in changes.items()
-        }
-        host.nvml.change(_CHILD, places, self.cause, 10 * self.nvml_seconds)
+        places = {uuid: _places(layout) for uuid, layout in changes.items()}
+        host.nvml.change(_CHILD, places, self.cause, _CHANGE_TIME_FACTOR * self.nvml_seconds)
         for unit in _allocator_units():
             state.mark_unfinished(unit)
 
@@ -241,7 +266,9 @@ class MigLayout(HostStep):
         return f"; there is no automatic reboot while GPUs are used by {', '.join(busy[:8])}"
 
     def _ask_for_reboot(self, addresses: list[str], busy: list[str]) -> Failure:
-        why, boot = _mode_is_pending(addresses), identity.boot_id()
+        """Schedule the reboot for a pending mode where that is allowed, and return the failure to report."""
+        why = _mode_is_pending(addresses)
+        boot = identity.boot_id()
         earlier = tuple(each for each in state.load().mig_reboots if each != boot)
         if len(earlier) >= self.reboot.limit:
             return Failure(self.cause, f"{why}, also after {len(earlier)} reboots; no more are asked for")
