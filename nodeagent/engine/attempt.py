@@ -12,7 +12,7 @@ from nodeagent.model.log import listener, log
 
 
 def lower_if_optional(step: Step[Any], failure: Failure) -> None:
-    """A step that no milestone needs cannot take the node out of service."""
+    """Lowers the failure's severity if no milestone needs the step, so that the node stays in service."""
     if step.milestone == "none" and failure.severity != "warning":
         failure.severity = "pending" if step.prepares_change else "warning"
 
@@ -24,30 +24,39 @@ def attempt(
     wanted: Callable[[], bool],
     progress: Callable[[str], None],
 ) -> Verdict | Failure:
-    """Returns `Drifted` only where it was not allowed to apply."""
+    """Checks the step, applies it if it has drifted, and checks again. Transient failures are retried.
+
+    `wanted` says whether the step is still in the plan, and `progress` hears what the step is doing.
+    The result is `Drifted` only where the step was not allowed to apply.
+    """
     bind_contextvars(step=step.id)
     listener.set(progress)
     said: set[str] = set()
 
-    def once() -> Verdict:
+    def say_once(text: str, emit: Callable[[str], None]) -> None:
+        if text not in said:
+            said.add(text)
+            emit(text)
+            progress(text)
+
+    def announce_retry(why: str) -> None:
+        say_once(f"{why}; retrying", log.warning)
+
+    def check_and_apply() -> Verdict:
         verdict = step.check(host)
-        if not (isinstance(verdict, Drifted) and wanted() and may_apply(verdict)):
+        if not isinstance(verdict, Drifted):
             return verdict
-        say(verdict.message, log.info)
+        if not wanted() or not may_apply(verdict):
+            return verdict
+        say_once(verdict.message, log.info)
         step.apply(host)
         verdict = step.check(host)
         if isinstance(verdict, Drifted):
             raise Failure(step.cause, verdict.message)
         return verdict
 
-    def say(text: str, emit: Callable[[str], None]) -> None:
-        if text not in said:
-            said.add(text)
-            emit(text)
-            progress(text)
-
     try:
-        return retried(once, step.retry_seconds, lambda why: say(f"{why}; retrying", log.warning), wanted)
+        return retried(check_and_apply, step.retry_seconds, announce_retry, wanted)
     except Exception as error:
         failure = Failure.of(error)
         lower_if_optional(step, failure)
@@ -57,7 +66,7 @@ def attempt(
 
 
 def converge(step: Step[Any], host: object) -> Verdict:
-    """For a command that runs a step with no engine. Raises the step's failure."""
+    """Runs one step to its end, for a command that has no engine. Raises the step's failure."""
     result = attempt(step, host, may_apply=lambda _: True, wanted=lambda: True, progress=lambda _: None)
     if isinstance(result, Failure):
         raise result

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from nodeagent.engine.step import Fine, Step, Verdict
 from nodeagent.model.errors import Failure
@@ -27,25 +27,35 @@ class GivenUp(Memory):
         self.failures.clear()
 
 
+class _Validity(NamedTuple):
+    reached_under: object  # The step and its circumstances.
+    until: float
+
+
 class CostlyVerdicts(Memory):
     """Verdicts that are costly to reach, each kept until its circumstances change."""
 
     def __init__(self) -> None:
         self._verdicts: dict[str, Verdict] = {}
         self._reached_under: dict[str, object] = {}
-        self._valid: dict[str, tuple[object, float]] = {}  # For which circumstances, and until when.
+        self._valid: dict[str, _Validity] = {}
 
     def verdict(self, step: Step[Any], circumstances: object, reach: Callable[[], Verdict]) -> Verdict:
-        """One that is not `Fine` is kept only briefly, because its cause may end unseen."""
-        known_for, until = self._valid.get(step.id, (None, 0))
-        if known_for != (step, circumstances) or time.monotonic() > until:
-            valid = (
-                self._valid
-            )  # If `start_over` is called meanwhile, this verdict is too old for its caller.
-            verdict = self._verdicts[step.id] = reach()
-            self._reached_under[step.id] = step, circumstances
+        """The step's kept verdict, or a new one from `reach` if that has expired or the circumstances differ.
+
+        A verdict that is not `Fine` is kept only briefly, because its cause may end unseen.
+        """
+        under = (step, circumstances)
+        kept = self._valid.get(step.id)
+        if kept is None or kept.reached_under != under or time.monotonic() > kept.until:
+            # If `start_over` replaces the dictionary during `reach`, the verdict is too old for whoever
+            # called that. Its validity then goes into the discarded dictionary.
+            valid = self._valid
+            verdict = reach()
+            self._verdicts[step.id] = verdict
+            self._reached_under[step.id] = under
             seconds = float("inf") if isinstance(verdict, Fine) else _RETRY_SECONDS
-            valid[step.id] = (step, circumstances), time.monotonic() + seconds
+            valid[step.id] = _Validity(under, until=time.monotonic() + seconds)
         return self._verdicts[step.id]
 
     def last(self, step: Step[Any]) -> Verdict | None:

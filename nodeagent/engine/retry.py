@@ -16,6 +16,8 @@ from nodeagent.model.errors import Failure
 
 T = TypeVar("T")
 
+_MOST_DOUBLINGS = 7
+
 
 def retried(
     work: Callable[[], T],
@@ -41,4 +43,5 @@ def retried(
 
 def pause_after(failures: int, first: float) -> float:
     """The pause before applying again after a reported failure. It doubles up to 128 times the first."""
-    return first * (1 << min(failures - 1, 7))
+    doublings = min(failures - 1, _MOST_DOUBLINGS)
+    return first * (1 << doublings)

@@ -47,7 +47,7 @@ class Waiting(Verdict):
 
 
 def held(failure: Failure, poll: float = 2) -> Waiting:
-    """A failure that ends with its cause, so that no backoff follows it."""
+    """Reports `failure` at once, but with no backoff: the step goes on as soon as the cause has ended."""
     return Waiting(failure.message, patience=0, then=failure, poll=poll)
 
 
@@ -83,7 +83,7 @@ class Step(ABC, Generic[H]):
 
     @abstractmethod
     def check(self, host: H) -> Verdict:
-        """Looks at the outcome and changes nothing. Raises `Failure` for what `apply` cannot mend."""
+        """Looks at the outcome and changes nothing. Raises `Failure` for what `apply` cannot repair."""
 
     def apply(self, host: H) -> None:
         """Brings the outcome about, and is safe to repeat. A step that only waits has none."""
