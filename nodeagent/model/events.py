@@ -1,14 +1,14 @@
 """The events that make steps due, other than the name of a unit or the path of a file."""
 
-# Every other event is the name of a unit, or the path of a file.
 HARDWARE = "hardware"  # A PCI device or a module came or went.
 XID = "xid"
 EVIDENCE = "evidence"  # An Xid, or a survey with news of the GPUs' health.
 
-# The events. Each of the first three is told when a program stops answering, and when it answers again.
+# Each of these three is told when a program stops answering, and when it answers again.
 KUBELET_ANSWERS = "kubelet-answers"
 RUNTIME_ANSWERS = "runtime-answers"
 PLUGINS_ANSWER = "plugins-answer"
+
 POD_FILES = "pod-files"
 TOOLKIT_PROGRAMS = "toolkit-programs"  # One has gone, or has come back.
 STATE = "state"  # The record that says whether the driver has worked, on which all watching depends.

@@ -6,7 +6,9 @@ from typing import Literal
 
 Module = Literal["open", "proprietary"]
 SIZE_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,79}"
-SKIP_TAG, MANAGED_TAG = AKS_TAGS = ("SkipGpuDriverInstall", "EnableManagedGPUExperience")
+SKIP_TAG = "SkipGpuDriverInstall"
+MANAGED_TAG = "EnableManagedGPUExperience"
+AKS_TAGS = (SKIP_TAG, MANAGED_TAG)
 # The kernel's own drivers for NVIDIA's GPUs: the name in sysfs, and the module's. nova's has been changed.
 RIVAL_DRIVERS = {
     "nouveau": "nouveau",
@@ -74,8 +76,12 @@ class Driver:
     def usable(self) -> KernelModule | None:
         """The module that works with the library now, or else the one that would be loaded."""
         if self.loaded and self.loaded.version == self.library:
-            return self.loaded if self.loaded.kind else self.on_disk or self.loaded
-        return (self.on_disk or self.loaded) if self.library else None
+            if not self.loaded.kind and self.on_disk:
+                return self.on_disk  # Only the file can tell which kind of module it is.
+            return self.loaded
+        if not self.library:
+            return None
+        return self.on_disk or self.loaded
 
     @property
     def is_mismatched(self) -> bool:
@@ -89,6 +95,8 @@ class Driver:
 
 @dataclass(frozen=True)
 class Release:
+    """A driver version that a node has, or can change to."""
+
     driver: str
     tag: str | None = None  # Of its sysexts, where they are not the OS's own.
     module: Module | None = field(default=None, compare=False)
@@ -161,12 +169,13 @@ class Facts:
 
 
 def switched_on(tags: dict[str, str]) -> frozenset[str]:
-    """By whole name and value. Azure's tag names have no letter case."""
+    """The AKS_TAGS that are set to true, matched by whole name and value. Azure ignores letter case."""
     true = {name.lower() for name, value in tags.items() if value.strip().lower() == "true"}
     return frozenset(tag for tag in AKS_TAGS if tag.lower() in true)
 
 
 def version_key(version: str) -> tuple[int, ...]:
+    """The numbers in a version, by which versions are compared."""
     return tuple(int(part) for part in re.findall(r"[0-9]{1,18}", version))
 
 
@@ -176,6 +185,6 @@ def branch_of(version: str) -> int:
 
 def satisfies(version: str, wanted: str) -> bool:
     """Whether `version` is the full version `wanted`, or on the branch `wanted`."""
-    return (
-        branch_of(version) == int(wanted) if wanted.isdigit() else version_key(version) == version_key(wanted)
-    )
+    if wanted.isdigit():
+        return branch_of(version) == int(wanted)
+    return version_key(version) == version_key(wanted)

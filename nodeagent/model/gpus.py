@@ -6,7 +6,11 @@ from msgspec import Struct
 
 from nodeagent.model.errors import Failure
 
-FABRIC_UNSUPPORTED, FABRIC_COMPLETED = 0, 3  # Two of NVML's fabric states.
+# Two of NVML's fabric states.
+FABRIC_UNSUPPORTED = 0
+FABRIC_COMPLETED = 3
+
+_ADDRESS_LENGTH = len("0000:00:00.0")
 
 
 class Trouble(Struct, frozen=True):
@@ -26,17 +30,21 @@ class Profile(Struct, frozen=True):
 
 
 class Slice(Struct, frozen=True):
+    """One MIG instance."""
+
     profile: str
     uuid: str | None = None  # None for a GPU instance with no compute instance, which nothing can use.
     attributes: dict[str, int] = {}
 
     @property
     def label(self) -> str:
-        """The profile as it stands in a resource's name."""
+        """The profile as it is spelled in a resource's name."""
         return self.profile.replace("+", ".")
 
 
 class Wear(Struct, frozen=True):
+    """The state of a GPU's memory and infoROM, and the recovery that the driver asks for."""
+
     remap_failed: bool = False
     repair_pending: bool | None = None  # A row to remap, or a page to retire. None if NVML did not tell.
     uncorrected: int = 0
@@ -76,7 +84,9 @@ class Gpu(Struct, frozen=True):
 
 
 class Survey(Struct, frozen=True):
-    version: str
+    """One answer of NVML's about all GPUs."""
+
+    version: str  # The driver's.
     gpus: tuple[Gpu, ...]
     cuda: int = 0  # 13000 is 13.0.
     lost: tuple[str, ...] = ()  # What NVML said of each GPU that it could not reach.
@@ -88,8 +98,8 @@ class Survey(Struct, frozen=True):
 
     def has(self, address: str) -> bool:
         """Whether the GPU at this PCI address answers. NVML's addresses keep four digits of the domain."""
-        return any(gpu.address == address[-12:] for gpu in (*self.gpus, *self.ignored))
+        return any(gpu.address == address[-_ADDRESS_LENGTH:] for gpu in (*self.gpus, *self.ignored))
 
     def whole(self, listed: Collection[str]) -> int:
         """How many GPUs are on offer in full, however they are sliced."""
-        return sum(bool(gpu.devices) and gpu.devices.issubset(listed) for gpu in self.gpus)
+        return sum(1 for gpu in self.gpus if gpu.devices and gpu.devices.issubset(listed))

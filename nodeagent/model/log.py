@@ -30,6 +30,7 @@ def log_failure(failure: Failure, **fields: Any) -> None:
 
 
 def _send(_: Any, level: str, event: Any) -> str:
+    """structlog's last processor: writes to the journal under systemd, and otherwise to stderr."""
     step = event.get("step", "agent")
     text = "\n".join(filter(None, (event["event"], event.get("exception"))))
     message = printable(text if step == "agent" else f"{step}: {text}")

@@ -21,6 +21,7 @@ Role = Literal[
     "configuration",  # Reports a configuration that is refused.
 ]
 PAUSED_PREFIX = "paused: "  # Of the message of a step that a pause holds.
+# The states in which a step lets the steps after it run.
 PASSED: tuple[StepState, ...] = ("done", "warning", "degraded")
 
 
@@ -94,12 +95,12 @@ def blank(state: State) -> Status:
 
 
 def stopped(last: Status | None, when: str) -> Status:
-    """With no daemon, nothing is known to hold now. The last steps and error stay, as history."""
+    """The status of a node with no daemon. Nothing is known to hold; the last steps and error are history."""
     return _unknown(last, "stopped", when, "AgentStopped", "the agent is not running")
 
 
 def expired(last: Status | None, when: str) -> Status:
-    """The daemon runs, but has not renewed its status, so none of its verdicts counts."""
+    """The status of a node whose daemon runs but has not renewed it, so that none of its verdicts counts."""
     why = "the agent has not renewed its status; it is stuck, or cannot write to /run"
     error = Failure(Cause.STATUS_EXPIRED, why).document()
     status = _unknown(last, "degraded", when, reason_of(error), why)
@@ -112,7 +113,8 @@ def has_expired(status: Status) -> bool:
 
 def _unknown(last: Status | None, state: State, when: str, reason: str, message: str) -> Status:
     status = (last or blank(state)).copy()
-    status["state"], status["applying"] = state, []
+    status["state"] = state
+    status["applying"] = []
     status["gpus"] = {**status["gpus"], "driver": None, "advertised": None}
     status["conditions"] = [
         {"type": kind, "status": "Unknown", "reason": reason, "message": message, "lastTransitionTime": when}
@@ -127,6 +129,7 @@ def reason_of(error: ErrorDocument) -> str:
 
 
 def steps_of(status: Status, milestone: Milestone) -> list[StepStatus]:
+    """The steps that the milestone needs, which always include the driver's."""
     return [step for step in status["steps"] if step["milestone"] in ("driver", milestone)]
 
 
@@ -135,15 +138,23 @@ def outcome(status: Status, milestone: Milestone) -> ErrorDocument | bool:
     steps = steps_of(status, milestone)
     if not steps:
         return status["error"] or status["state"] == "no-gpu"
-    errors = {step["state"]: step["error"] for step in reversed(steps)}
-    if failed := errors.get("failed"):
+    if failed := _first_error(steps, "failed"):
         return failed
     if not all(step["state"] in PASSED for step in steps):
         return False
+    if degraded := _first_error(steps, "degraded"):
+        return degraded
     # An error that is no step's, such as a status file that cannot be written, spoils `ready` too.
-    return errors.get("degraded") or (milestone == "ready" and _own_error(status)) or True
+    if milestone == "ready" and (own_error := _own_error(status)):
+        return own_error
+    return True
+
+
+def _first_error(steps: list[StepStatus], state: StepState) -> ErrorDocument | None:
+    return next((step["error"] for step in steps if step["state"] == state), None)
 
 
 def _own_error(status: Status) -> ErrorDocument | None:
-    is_a_steps = any(step["error"] == status["error"] for step in status["steps"])
-    return None if is_a_steps else status["error"]
+    """The status's error, if it is the daemon's own."""
+    belongs_to_step = any(step["error"] == status["error"] for step in status["steps"])
+    return None if belongs_to_step else status["error"]
