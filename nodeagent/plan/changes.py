@@ -60,7 +60,10 @@ def download(config: Config, facts: Facts, hardware: Hardware, record: Upgrade, 
 def _choice_of_old(
     config: Config, facts: Facts, hardware: Hardware, target: DriverChoice
 ) -> DriverChoice | None:
-    """None where the installed driver cannot serve under the other settings, and so is no way back."""
+    """The choice of driver that keeps the installed one.
+
+    None where that driver cannot serve under the other settings, and so is no way back.
+    """
     if (target.flavor == "grid") != facts.driver.grid:
         return None
     try:
@@ -90,6 +93,7 @@ def _working_release(facts: Facts) -> Release | None:
 
 
 def _notices(configured: str | None, facts: Facts, record: Upgrade) -> tuple[HostStep, ...]:
+    """The steps that report a rollback, or that a command has overridden driver.version."""
     if record.is_under_way:
         return ()
     in_use = facts.driver.usable.version if facts.driver.usable else record.now.driver
@@ -104,6 +108,7 @@ def _notices(configured: str | None, facts: Facts, record: Upgrade) -> tuple[Hos
 def _preparation(
     wanted: str, config: Config, facts: Facts, hardware: Hardware, target: DriverChoice, in_use: Release
 ) -> HostStep:
+    """The step that downloads the wanted driver or, once that is staged, begins the swap."""
     record = record_of_present(wanted, facts, in_use)
     # Precompiled modules go with one kernel, and the way back with one driver.
     circumstances = f"{target.flavor} {wanted} from {target.source} on {facts.kernel} over {in_use.driver}"
@@ -124,7 +129,10 @@ def _preparation(
 def present(
     configured: str | None, config: Config, facts: Facts, hardware: Hardware, target: DriverChoice
 ) -> Present:
-    """`configured` is driver.version as written. `config` and `target` are what the node should reach."""
+    """Decides whether the node's steps are planned for the target, or for the driver that is still in use.
+
+    `configured` is driver.version as written. `config` and `target` are what the node should reach.
+    """
     if facts.gpus is None:  # A plan for another machine, or for an image.
         return Present(config, target)
     if facts.upgrade and facts.upgrade.decides_version:

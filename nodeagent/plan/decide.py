@@ -15,6 +15,7 @@ from nodeagent.system.web import oci
 
 
 def hardware(config: Config, facts: Facts) -> Hardware:
+    """The GPUs to plan for, from the PCI bus and the VM's size."""
     sku = config.sku or facts.size
     family, expected_gpus = sizes.size(config, sku) if sku else (None, None)
     return cards.survey(config, facts, family, expected_gpus)

@@ -25,9 +25,12 @@ def upgrade_in_force(config: Config, facts: Facts) -> Upgrade | None:
     stuck. For sysexts, another release of the OS ends it altogether.
     """
     upgrade = facts.upgrade
-    if not upgrade or (sources.sysext_repository(config, facts) and upgrade.system != facts.system.release):
+    if not upgrade:
         return None
-    if upgrade.configured == config.driver.version or (upgrade.is_under_way and not upgrade.stuck):
+    if sources.sysext_repository(config, facts) and upgrade.system != facts.system.release:
+        return None
+    swap_goes_on = upgrade.is_under_way and not upgrade.stuck
+    if upgrade.configured == config.driver.version or swap_goes_on:
         return upgrade
     return Upgrade(
         now=upgrade.now,
@@ -50,7 +53,9 @@ def with_driver(config: Config, version: str, module: Module | None) -> Config:
 
 
 def effective(config: Config, facts: Facts) -> Config:
-    if (upgrade := facts.upgrade) and upgrade.decides_version:
+    """The configuration with the changes that an upgrade, AKS's tags and Flex Node make to it."""
+    upgrade = facts.upgrade
+    if upgrade and upgrade.decides_version:
         settings = config.driver
         names_module = settings.kernel_module_type != "auto" or settings.flavor in ("open", "proprietary")
         # A rollback brings back the old module too, also where the failed change had named another.

@@ -24,31 +24,46 @@ from nodeagent.system.stored import records, state
 from nodeagent.system.units import machines
 
 
+def _units_with_drop_in(root: Path) -> frozenset[str]:
+    """The units that have the agent's drop-in, on the host or in one of Flex Node's machines."""
+    flex_roots = [files.inside(root, str(machines.Machine(name).disk)) for name in flex.FLEX_NAMES]
+    units: set[str] = set()
+    for place in (root, *flex_roots):
+        directory = files.inside(place, str(paths.UNITS))
+        # Path.glob would raise for a user who may not enter /var/lib/machines.
+        drop_ins = glob(f"*.service.d/{paths.DROP_IN}", root_dir=directory)
+        units.update(Path(drop_in).parent.stem for drop_in in drop_ins)
+    return frozenset(units)
+
+
+def _arch(root: Path) -> str:
+    if root == files.ROOT:
+        return os.uname().machine
+    return text_at(root, "proc/sys/kernel/arch") or "x86_64"
+
+
 def gather(root: Path = files.ROOT) -> Facts:
+    """The facts of the machine whose files are under `root`."""
     gpus, switches = nvidia_devices(root)
     kernel = text_at(root, "proc/sys/kernel/osrelease") or None
     stored = state.load(root)
     size = stored.size
-    current = bool(size and size.boot_id == boot_id(root))
-    if size and not (current or size.machine == machine(root, gpus)):
-        size = None
-    places = [root, *(files.inside(root, str(machines.Machine(name).disk)) for name in flex.FLEX_NAMES)]
-    units = [files.inside(place, str(paths.UNITS)) for place in places]
-    # Path.glob would raise for a user who may not enter /var/lib/machines.
-    drop_ins = [
-        Path(name) for place in units for name in glob(f"*.service.d/{paths.DROP_IN}", root_dir=place)
-    ]
+    size_is_current = bool(size and size.boot_id == boot_id(root))
+    if size and not size_is_current and size.machine != machine(root, gpus):
+        size = None  # The size was stored in another boot, on other hardware.
+    units_by_agent = _units_with_drop_in(root)
     system = parse_os_release(text_at(root, "etc/os-release") or text_at(root, "usr/lib/os-release"))
-    driver, upgrade = find_driver(root, kernel), records.upgrade(root)
+    driver = find_driver(root, kernel)
+    upgrade = records.upgrade(root)
     return Facts(
         system=system,
-        arch=os.uname().machine if root == files.ROOT else text_at(root, "proc/sys/kernel/arch") or "x86_64",
+        arch=_arch(root),
         kernel=kernel,
         secure_boot=secure_boot(root),
         azure=identity.is_azure(root),
         size=size.name if size else None,
         switched_on=size.tags if size else frozenset(),
-        size_is_current=current,
+        size_is_current=size_is_current,
         tags=tags(root),
         gpus=gpus,
         switches=switches,
@@ -60,7 +75,7 @@ def gather(root: Path = files.ROOT) -> Facts:
         installed_by_agent=stored.driver,
         sysexts_by_agent=frozenset(stored.sysexts),
         mig_by_agent=stored.mig,
-        units_by_agent=frozenset(path.parent.stem for path in drop_ins),
+        units_by_agent=units_by_agent,
         upgrade=upgrade,
         flex_node=flex.is_flex_host(root),
         os_installers=os_installers.enabled_units(root, system.name),

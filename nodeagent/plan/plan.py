@@ -36,13 +36,16 @@ class Plan:
     slice_strategy: StrategyChoice = usual_strategy
 
     def headline(self) -> str:
+        """The machine, its GPUs and its operating system, on one line."""
         hardware, facts = self.hardware, self.facts
         if hardware.sku:
             machine = hardware.sku
         elif facts.azure:
             machine = "an Azure VM of unknown size"
+        elif facts.gpus is None:
+            machine = "an unknown machine"
         else:
-            machine = "an unknown machine" if facts.gpus is None else "not an Azure VM"
+            machine = "not an Azure VM"
         gpus = f"{hardware.count or '?'} × {hardware.model or 'NVIDIA GPU'}" if hardware.kinds else None
         return " · ".join(filter(None, (machine, gpus, facts.system.title)))
 
@@ -51,11 +54,12 @@ class Plan:
         driver = self.driver
         if not self.hardware.kinds:
             return [self.headline(), f"nothing to do, because {driver.reason}"]
+        fabric = "fabric manager" if self.fabric.enabled else "no fabric manager"
         lines = [
             self.headline(),
             f"{driver.flavor} driver{_SOURCE_TITLES.get(driver.source, '')}, because {driver.reason}",
             f"version {driver.version or 'not fixed'}, because {driver.version_reason}",
-            f"{'' if self.fabric.enabled else 'no '}fabric manager, because {self.fabric.reason}",
+            f"{fabric}, because {self.fabric.reason}",
             f"{_ALLOCATOR_TITLES[self.allocator]}, because {self.allocator_reason}",
         ]
         if self.features:

@@ -34,7 +34,8 @@ def _allocator(config: Config, facts: Facts, hardware: Hardware) -> tuple[Alloca
     if config.dra_driver.gpus.enabled:
         return "dra", "draDriver.gpus.enabled says so"
     if config.device_plugin.enabled is not None:
-        return "device-plugin" if config.device_plugin.enabled else "none", "devicePlugin.enabled says so"
+        allocator: Allocator = "device-plugin" if config.device_plugin.enabled else "none"
+        return allocator, "devicePlugin.enabled says so"
     return "device-plugin", "it is the default"
 
 
@@ -46,13 +47,13 @@ def _driver(config: Config, facts: Facts, hardware: Hardware) -> DriverChoice:
 
 
 def _doubts(config: Config, hardware: Hardware) -> list[Failure]:
-    """Raises Failure where a feature's settings cannot work on this hardware."""
+    """The features' warnings about their settings. Raises Failure where those cannot work here."""
     reviews = [feature.review for feature in features.FEATURES if feature.review]
     return [doubt for review in reviews for doubt in review(config, hardware)]
 
 
 def _reserved_gpu_warnings(facts: Facts, hardware: Hardware) -> list[str]:
-    """Raises Failure where other drivers have every GPU."""
+    """A warning for each GPU that another driver has. Raises Failure where other drivers have every GPU."""
     reserved = [f"{gpu.address} is bound to {gpu.driver}" for gpu in facts.gpus or () if gpu.reserved]
     if reserved and hardware.kinds and not hardware.usable:
         raise Failure(Cause.GPU_CLAIMED, "; ".join(reserved))
@@ -102,7 +103,7 @@ def _with_graph(plan: Plan, configured_version: str | None) -> Plan:
 
 
 def plan(config: Config, facts: Facts) -> Plan:
-    """Raises Failure for what cannot work, before anything is touched."""
+    """The plan for a machine. Raises Failure for what cannot work, before anything is touched."""
     refuse_unworkable(config)
     facts = replace(facts, upgrade=inputs.upgrade_in_force(config, facts))
     configured_version = config.driver.version
