@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from nodeagent.azure import aks
 from nodeagent.config.schema import Cluster, TimeSlicing
@@ -25,23 +26,37 @@ _LOOK_SECONDS = 5  # For a kubelet that has come or restarted, which costs the c
 _QUIET_SECONDS = 60  # The same, once all is told.
 _VERIFY_SECONDS = 300  # For the heartbeat, and for a Node that was made anew or edited.
 _PASSING_SECONDS = 5  # "In progress" is told only if it lasts.
-_BURST, _REFILL_SECONDS = 10, 30
+_BURST = 10  # How many updates may be sent in quick succession.
+_REFILL_SECONDS = 30  # After a burst, the time between updates.
+_LEAVE_SECONDS = 2  # How long a daemon that stops waits for its last update.
 _WARN_AFTER_FAILURES = 5
 _RESEND_SECONDS = 4  # The first pause before a part that the server did not take is sent again.
 
 
+class _Update(NamedTuple):
+    settings: KubeletSettings
+    news: node.News
+
+
+class _Identity(NamedTuple):
+    kubeconfig: Kubeconfig
+    node_name: str
+
+
 def labels_of(plan: Plan, survey: Survey | None, slicing: TimeSlicing | None) -> dict[str, str] | None:
+    """The labels that the Node should have, or None while they cannot be known."""
     config = plan.config
     found = {node.AKS_LABEL: "enabled"} if aks.is_managed_by_aks(config) else {}
     if not config.cluster.labels:
         return found
-    if not survey or (slicing is None and config.device_plugin.time_slicing.replicas > 1):
+    awaits_time_slicing = slicing is None and config.device_plugin.time_slicing.replicas > 1
+    if not survey or awaits_time_slicing:
         return None
     addresses = [gpu.address for gpu in plan.facts.gpus or () if not gpu.reserved]
     board = Board(
-        pci_bus.product_name(),
-        frozenset(map(pci_bus.pci_class, addresses)),
-        next(filter(None, map(pci_bus.vgpu_host, addresses[:1])), None),
+        product=pci_bus.product_name(),
+        classes=frozenset(map(pci_bus.pci_class, addresses)),
+        vgpu_host=pci_bus.vgpu_host(addresses[0]) if addresses else None,
     )
     strategy = plan.slice_strategy(survey)
     return found | labels(survey, board, strategy, slicing or TimeSlicing())
@@ -53,35 +68,51 @@ def _is_worse(news: node.News, last: node.News) -> bool:
     return ends_ready or bool(news.cordon and not last.cordon)
 
 
+def _is_silent(news: node.News) -> bool:
+    """Whether the news only takes back what was told before. A failure to send it is then no warning."""
+    reports_are_off = news.settings == Cluster(False, False, False)
+    return reports_are_off and not news.labels and not news.cordon
+
+
 class Reporter:
+    """Keeps the Node in line with the latest news, with a limit on the rate and a backoff after failures."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
         self.warning: Failure | None = None
         self._wake = wake
         self._changed = threading.Event()
         self._sending = threading.Lock()
-        self._news: tuple[KubeletSettings, node.News] | None = None
-        self._identity: tuple[Kubeconfig, str] | None = None
-        self._since = 0.0
-        self._sent: object = None
+        self._latest: _Update | None = None
+        self._latest_since = 0.0
+        self._identity: _Identity | None = None
+        self._sent: tuple[_Identity, _Update] | None = None
         self._delivered: node.News | None = None
         self._announced: frozenset[str] | None = None
         self._failures = 0
-        self._not_before = self._verify_at = self._rested_at = 0.0
+        self._not_before = 0.0  # The end of the backoff after a failure.
+        self._verify_at = 0.0  # When unchanged news is compared with the Node again.
+        self._rested_at = 0.0  # When a whole burst is allowed again.
         threading.Thread(target=self._run, name="cluster", daemon=True).start()
 
     def tell(self, settings: KubeletSettings, news: node.News | None) -> None:
-        if (latest := (settings, news) if news else None) != self._news:
-            self._news, self._since = latest, time.monotonic()
+        """Hands the latest news to the thread. With None, nothing is sent."""
+        latest = _Update(settings, news) if news else None
+        if latest != self._latest:
+            self._latest, self._latest_since = latest, time.monotonic()
             self._changed.set()
 
     def take_leave(self, status: Status) -> None:
-        """A condition that nobody keeps up must not go on saying True. It waits only briefly."""
-        if self._news:
-            truth, reason, message = node.condition_of(status)
-            self.tell(self._news[0], replace(self._news[1], status=truth, reason=reason, message=message))
-            self._not_before = self._rested_at = 0
-            (last := threading.Thread(target=self._look, daemon=True)).start()
-            last.join(2)
+        """Sends the last status, waiting only briefly. A condition that nobody renews must not stay True."""
+        if not self._latest:
+            return
+        settings, news = self._latest
+        truth, reason, message = node.condition_of(status)
+        self.tell(settings, replace(news, status=truth, reason=reason, message=message))
+        self._not_before = 0
+        self._rested_at = 0
+        last_look = threading.Thread(target=self._look, daemon=True)
+        last_look.start()
+        last_look.join(_LEAVE_SECONDS)
 
     def _run(self) -> None:
         while True:
@@ -94,19 +125,21 @@ class Reporter:
             self._changed.clear()
 
     def _look(self) -> float:
-        """Returns the seconds until the next look."""
+        """Updates the Node if that is due. Returns the seconds until the next look."""
         with self._sending:
-            now, latest = time.monotonic(), self._news
+            now = time.monotonic()
+            latest = self._latest
             if not latest:
                 return _LOOK_SECONDS
             settings, news = latest
             # The credential outlives kubelet, whose end the Node must hear of too.
             if found := kubelet.find():
-                self._identity = found.kubeconfig(settings), found.node_name(settings)
-            if not (running := self._identity):
+                self._identity = _Identity(found.kubeconfig(settings), found.node_name(settings))
+            identity = self._identity
+            if not identity:
                 return _LOOK_SECONDS
-            silent = news.settings == Cluster(False, False, False) and not (news.labels or news.cordon)
-            is_repeat = self._sent == (running, latest)
+            silent = _is_silent(news)
+            is_repeat = self._sent == (identity, latest)
             if is_repeat and silent and not self._failures:
                 return _QUIET_SECONDS
             if is_repeat and now < self._verify_at:
@@ -115,11 +148,13 @@ class Reporter:
             if now < due:
                 return min(due - now, _LOOK_SECONDS)
             try:
-                delivery = node.deliver(*running, news, self._announced)
+                delivery = node.deliver(identity.kubeconfig, identity.node_name, news, self._announced)
             except Exception as error:
                 self._fail(error, silent)
                 return 0
-            self._sent, self._delivered, self._announced = (running, latest), news, delivery.announced
+            self._sent = (identity, latest)
+            self._delivered = news
+            self._announced = delivery.announced
             if delivery.errors:
                 self._resend_later(delivery.errors, silent)
             else:
@@ -132,14 +167,15 @@ class Reporter:
 
     def _due(self, news: node.News) -> float:
         """When the news may be sent. A node that flaps gets a burst, and then one update for each refill."""
-        rested = self._rested_at - _BURST * _REFILL_SECONDS
+        allowed_at = self._rested_at - _BURST * _REFILL_SECONDS
         last = self._delivered
-        is_passing = news.reason == "InProgress"
+        may_be_brief = news.reason == "InProgress"
         if last and _is_worse(news, last):
-            rested = 0  # The way back still waits, which keeps a limit.
+            allowed_at = 0  # The way back still waits, which keeps a limit.
         elif last and len(news.warnings) < len(last.warnings) and news.status == last.status:
-            is_passing = True  # A warning leaves for a moment whenever its step is checked anew.
-        return max(rested, self._since + _PASSING_SECONDS if is_passing else 0)
+            may_be_brief = True  # A warning leaves for a moment whenever its step is checked anew.
+        has_lasted_at = self._latest_since + _PASSING_SECONDS if may_be_brief else 0
+        return max(allowed_at, has_lasted_at)
 
     def _resend_later(self, errors: Mapping[str, Failure | Unreachable], silent: bool) -> None:
         """Only the repeat waits: a part that is always refused must not delay the next news."""
@@ -154,8 +190,10 @@ class Reporter:
     def _fail(self, error: Exception, silent: bool) -> None:
         self._failures += 1
         self._not_before = time.monotonic() + pause_after(self._failures, 1) * random.uniform(0.5, 1)
-        if not silent and (self._failures >= _WARN_AFTER_FAILURES or not isinstance(error, Unreachable)):
-            why = str(error) if isinstance(error, Unreachable) else Failure.of(error).message
+        is_unreachable = isinstance(error, Unreachable)
+        may_be_brief = is_unreachable and self._failures < _WARN_AFTER_FAILURES
+        if not silent and not may_be_brief:
+            why = str(error) if is_unreachable else Failure.of(error).message
             self._warn(Failure(Cause.REPORT_FAILED, why, severity="warning"))
 
     def _warn(self, failure: Failure | None) -> None:

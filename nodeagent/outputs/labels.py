@@ -9,7 +9,8 @@ from nodeagent.allocators.sharing import Strategy
 from nodeagent.config.schema import TimeSlicing
 from nodeagent.model.gpus import Gpu, Survey
 
-_MODES = {"0x030200": "compute", "0x030000": "graphics"}
+_LONGEST_VALUE = 63
+_MODES = {"0x030200": "compute", "0x030000": "graphics"}  # By PCI class.
 # Each family's first compute capability.
 _FAMILIES = {
     (3, 0): "kepler",
@@ -28,71 +29,112 @@ _FAMILIES = {
 
 @dataclass(frozen=True)
 class Board:
+    """What sysfs tells of the machine, beside NVML's survey."""
+
     product: str
-    classes: frozenset[str]
-    vgpu_host: tuple[str, str] | None
+    classes: frozenset[str]  # The PCI classes of the GPUs.
+    vgpu_host: tuple[str, str] | None  # The version and the branch of the hypervisor's driver.
 
 
-def _value(text: object) -> str:
-    """One label that is too long, or ends in a dot, would have the API server refuse them all."""
-    return "-".join(re.sub(r"[^A-Za-z0-9_. -]", "", str(text)).split())[:63].strip("-_.")
+def labels(survey: Survey, board: Board, strategy: Strategy, slicing: TimeSlicing) -> dict[str, str]:
+    """All of the node's `nvidia.com/` labels but the timestamp."""
+    found = _of_node(survey, board)
+    models = Counter(gpu.name for gpu in survey.gpus)
+    # Each GPU overwrites the same keys. Those in MIG mode go first, so that a whole GPU has the last word.
+    for gpu in sorted(survey.gpus, key=lambda gpu: not gpu.mig):
+        found |= _of_gpu(gpu, models[gpu.name], slicing)
+    if strategy != "none":
+        found |= _of_mig(survey, strategy, slicing)
+    return {f"nvidia.com/{key}": _value(value) for key, value in found.items()}
 
 
-def _resource(
-    name: str, product: str, count: int, slicing: TimeSlicing | None, rest: Mapping[str, object]
+def _of_node(survey: Survey, board: Board) -> dict[str, object]:
+    major, minor, revision = [*survey.version.split("."), ""][:3]  # Some versions have no revision.
+    cuda_major = survey.cuda // 1000
+    cuda_minor = survey.cuda % 1000 // 10
+    found: dict[str, object] = {
+        "cuda.driver-version.full": survey.version,
+        "cuda.driver-version.revision": revision,
+        "cuda.driver.rev": revision,
+        "cuda.runtime-version.full": f"{cuda_major}.{cuda_minor}",
+        "gpu.machine": board.product or "unknown",
+        "gpu.mode": _mode(board),
+        "mig.capable": str(any(gpu.mig is not None for gpu in survey.gpus)).lower(),
+        "mps.capable": "false",
+        "vgpu.present": str(board.vgpu_host is not None).lower(),
+        "cuda.driver.major": major,
+        "cuda.driver.minor": minor,
+        "cuda.runtime.major": cuda_major,
+        "cuda.runtime.minor": cuda_minor,
+        "cuda.driver-version.major": major,
+        "cuda.driver-version.minor": minor,
+        "cuda.runtime-version.major": cuda_major,
+        "cuda.runtime-version.minor": cuda_minor,
+    }
+    if board.vgpu_host:
+        found["vgpu.host-driver-version"], found["vgpu.host-driver-branch"] = board.vgpu_host
+    cliques = {gpu.clique for gpu in survey.gpus if gpu.clique}
+    if len(cliques) == 1:
+        found["gpu.clique"] = cliques.pop()
+    return found
+
+
+def _mode(board: Board) -> str:
+    if len(board.classes) != 1:
+        return "unknown"
+    (pci_class,) = board.classes
+    return _MODES.get(pci_class, "unknown")
+
+
+def _of_gpu(gpu: Gpu, count: int, slicing: TimeSlicing) -> dict[str, object]:
+    major, minor = gpu.capability
+    attributes = {"family": _family(major, minor), "compute.major": major, "compute.minor": minor}
+    if gpu.memory_mib:
+        attributes["memory"] = gpu.memory_mib
+    return _of_resource("gpu", gpu.name, count, None if gpu.mig else slicing, attributes)
+
+
+def _family(major: int, minor: int) -> str:
+    """The name of the architecture that has this compute capability."""
+    for (first_major, first_minor), name in reversed(_FAMILIES.items()):
+        if major == first_major and minor >= first_minor:
+            return name
+    return "undefined"
+
+
+def _of_mig(survey: Survey, strategy: Strategy, slicing: TimeSlicing) -> dict[str, object]:
+    found: dict[str, object] = {"mig.strategy": strategy}
+    slices = [(gpu, each) for gpu in survey.gpus for each in gpu.slices if each.uuid]
+    counts = Counter(each.label for _, each in slices)
+    for gpu, each in slices:
+        name = "gpu" if strategy == "single" else f"mig-{each.label}"
+        product = f"{gpu.name} MIG {each.label}"
+        found |= _of_resource(name, product, counts[each.label], slicing, each.attributes)
+    return found
+
+
+def _of_resource(
+    name: str, product: str, count: int, slicing: TimeSlicing | None, attributes: Mapping[str, object]
 ) -> dict[str, object]:
+    """The labels of one resource that pods can ask for, such as `gpu` or `mig-1g.10gb`."""
     replicas = slicing.replicas if slicing else 0
-    shared = slicing and replicas > 1
-    if slicing and shared and not slicing.rename_by_default:
+    is_shared = replicas > 1
+    if slicing and is_shared and not slicing.rename_by_default:
         product += "-SHARED"
     values = {
         "product": product,
         "count": count,
         "replicas": replicas,
-        "sharing-strategy": "time-slicing" if shared else "none",
+        "sharing-strategy": "time-slicing" if is_shared else "none",
+        **attributes,
     }
-    return {f"{name}.{key}": value for key, value in (values | dict(rest)).items()}
+    return {f"{name}.{key}": value for key, value in values.items()}
 
 
-def _whole(gpu: Gpu, count: int, slicing: TimeSlicing) -> dict[str, object]:
-    major, minor = gpu.capability
-    families = [name for first, name in _FAMILIES.items() if first[0] == major and first[1] <= minor]
-    rest = {"family": (families or ["undefined"])[-1], "compute.major": major, "compute.minor": minor}
-    rest |= {"memory": gpu.memory_mib} if gpu.memory_mib else {}
-    return _resource("gpu", gpu.name, count, None if gpu.mig else slicing, rest)
+def _value(text: object) -> str:
+    """The text as a valid label value.
 
-
-def labels(survey: Survey, board: Board, strategy: Strategy, slicing: TimeSlicing) -> dict[str, str]:
-    major, minor, revision = [*survey.version.split("."), ""][:3]
-    cuda = {"major": survey.cuda // 1000, "minor": survey.cuda % 1000 // 10}
-    found: dict[str, object] = {
-        "cuda.driver-version.full": survey.version,
-        "cuda.driver-version.revision": revision,
-        "cuda.driver.rev": revision,
-        "cuda.runtime-version.full": "{major}.{minor}".format(**cuda),
-        "gpu.machine": board.product or "unknown",
-        "gpu.mode": _MODES.get(min(board.classes), "unknown") if len(board.classes) == 1 else "unknown",
-        "mig.capable": str(any(gpu.mig is not None for gpu in survey.gpus)).lower(),
-        "mps.capable": "false",
-        "vgpu.present": str(board.vgpu_host is not None).lower(),
-    }
-    for form in ("", "-version"):
-        found |= {f"cuda.driver{form}.major": major, f"cuda.driver{form}.minor": minor}
-        found |= {f"cuda.runtime{form}.{part}": number for part, number in cuda.items()}
-    if board.vgpu_host:
-        found["vgpu.host-driver-version"], found["vgpu.host-driver-branch"] = board.vgpu_host
-    if len(cliques := {gpu.clique for gpu in survey.gpus if gpu.clique}) == 1:
-        found["gpu.clique"] = min(cliques)
-    models = Counter(gpu.name for gpu in survey.gpus)
-    for gpu in sorted(survey.gpus, key=lambda gpu: not gpu.mig):  # One that is whole has the last word.
-        found |= _whole(gpu, models[gpu.name], slicing)
-    if strategy != "none":
-        found["mig.strategy"] = strategy
-        slices = [(gpu, each) for gpu in survey.gpus for each in gpu.slices if each.uuid]
-        counts = Counter(each.label for _, each in slices)
-        for gpu, each in slices:
-            name = "gpu" if strategy == "single" else f"mig-{each.label}"
-            found |= _resource(
-                name, f"{gpu.name} MIG {each.label}", counts[each.label], slicing, each.attributes
-            )
-    return {f"nvidia.com/{key}": _value(value) for key, value in found.items()}
+    One label that is too long, or ends in a dot, would have the API server refuse them all.
+    """
+    words = re.sub(r"[^A-Za-z0-9_. -]", "", str(text)).split()
+    return "-".join(words)[:_LONGEST_VALUE].strip("-_.")

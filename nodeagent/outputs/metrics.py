@@ -17,7 +17,7 @@ from nodeagent.model.status import State, Status
 from nodeagent.nvidia.kernel.xids import Event, action_of
 from nodeagent.system import files
 
-# Those of the Prometheus project's own unit, and of Debian's package.
+# The collector's directory under the Prometheus project's own unit, and under Debian's package.
 _COLLECTORS = ("/var/lib/node_exporter/textfile_collector", "/var/lib/prometheus/node-exporter")
 Samples = Iterable[tuple[Mapping[str, object], float]]
 
@@ -31,84 +31,82 @@ class Counts:
     warnings: Mapping[str, Failure] = field(default_factory=dict)  # By step.
 
 
+def _escaped(value: object) -> str:
+    return str(value).replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+
+
 def _family(name: str, meaning: str, samples: Samples) -> str:
-    lines = [
-        f"# HELP nodeagent_{name} {meaning}",
-        f"# TYPE nodeagent_{name} {'counter' if name.endswith('_total') else 'gauge'}",
-    ]
+    """One metric's lines: its help, its type, and each sample with its labels."""
+    metric = f"nodeagent_{name}"
+    kind = "counter" if name.endswith("_total") else "gauge"
+    lines = [f"# HELP {metric} {meaning}", f"# TYPE {metric} {kind}"]
     for labels, value in samples:
-        escaped = {
-            k: str(v).replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n") for k, v in labels.items()
-        }
-        pairs = ",".join(f'{key}="{text}"' for key, text in escaped.items())
-        lines.append(f"nodeagent_{name}{f'{{{pairs}}}' if pairs else ''} {value}")
+        pairs = ",".join(f'{key}="{_escaped(text)}"' for key, text in labels.items())
+        selector = "{" + pairs + "}" if pairs else ""
+        lines.append(f"{metric}{selector} {value}")
     return "\n".join(lines) + "\n"
 
 
-def render(config: Config, status: Status, counts: Counts) -> str:
+def _info(status: Status) -> Samples:
     about = {key: status["versions"][key] for key in ("driver", "kernel", "containerd")}
     about |= {"version": __version__, "sku": status["sku"], "allocator": status["allocator"]}
-    errors = []
-    if (error := status["error"]) and status["state"] != "stopped":
+    yield {key: value or "" for key, value in about.items()}, 1
+
+
+def _error(status: Status) -> Samples:
+    error = status["error"]
+    if error and status["state"] != "stopped":
         step = next((each["id"] for each in status["steps"] if each["error"] == error), "plan")
-        errors = [({"code": error["code"], "name": error["name"], "step": step}, 1)]
-    warnings = [
-        ({"code": failure.cause.code, "name": failure.cause.label, "step": step}, 1)
-        for step, failure in counts.warnings.items()
-    ]
-    is_pending = status["pendingChange"] is not None and status["state"] != "stopped"
-    xids: Counter[tuple[object, ...]] = Counter()
+        yield {"code": error["code"], "name": error["name"], "step": step}, 1
+
+
+def _warnings(counts: Counts) -> Samples:
+    for step, failure in counts.warnings.items():
+        yield {"code": failure.cause.code, "name": failure.cause.label, "step": step}, 1
+
+
+def _xids(config: Config, counts: Counts) -> Samples:
+    totals: Counter[tuple[object, ...]] = Counter()
     for event, count in counts.xids.items():
-        xids[event.pci or "", event.kind, event.number, action_of(event, config.health)] += count
-    families: list[tuple[str, str, Samples]] = [
-        ("info", "The versions in use.", [({key: value or "" for key, value in about.items()}, 1)]),
-        (
-            "state",
-            "1 for the node's state.",
-            [({"state": s}, int(s == status["state"])) for s in get_args(State)],
-        ),
-        ("error", "The error that stands.", errors),
-        ("warning", "The warnings that stand.", warnings),
-        (
+        totals[event.pci or "", event.kind, event.number, action_of(event, config.health)] += count
+    for (pci, kind, number, action), total in totals.items():
+        yield {"pci": pci, "kind": kind, "number": number, "action": action}, total
+
+
+def render(config: Config, status: Status, counts: Counts) -> str:
+    """The text of the metrics file."""
+    states = [({"state": state}, int(state == status["state"])) for state in get_args(State)]
+    is_pending = status["pendingChange"] is not None and status["state"] != "stopped"
+    gpus = [({"source": source}, count) for source, count in status["gpus"].items() if count is not None]
+    durations = [({"step": step["id"]}, step["seconds"]) for step in status["steps"]]
+    repairs = [({"step": step}, count) for step, count in counts.repairs.items()]
+    families = [
+        _family("info", "The versions in use.", _info(status)),
+        _family("state", "1 for the node's state.", states),
+        _family("error", "The error that stands.", _error(status)),
+        _family("warning", "The warnings that stand.", _warnings(counts)),
+        _family(
             "change_pending",
             "1 while a change is not in force on a node that serves.",
             [({}, int(is_pending))],
         ),
-        (
-            "gpus",
-            "Whole GPUs, as each source counts them.",
-            [({"source": k}, n) for k, n in status["gpus"].items() if n is not None],
-        ),
-        (
-            "step_duration_seconds",
-            "How long each step last took.",
-            [({"step": s["id"]}, s["seconds"]) for s in status["steps"]],
-        ),
-        (
-            "repairs_total",
-            "Repairs since the agent started.",
-            [({"step": k}, n) for k, n in counts.repairs.items()],
-        ),
-        (
-            "xids_total",
-            "Xids and SXids in this boot's kernel log.",
-            [
-                (dict(zip(("pci", "kind", "number", "action"), key, strict=True)), n)
-                for key, n in xids.items()
-            ],
-        ),
-        ("last_update_timestamp_seconds", "When this file was written.", [({}, int(time.time()))]),
+        _family("gpus", "Whole GPUs, as each source counts them.", gpus),
+        _family("step_duration_seconds", "How long each step last took.", durations),
+        _family("repairs_total", "Repairs since the agent started.", repairs),
+        _family("xids_total", "Xids and SXids in this boot's kernel log.", _xids(config, counts)),
+        _family("last_update_timestamp_seconds", "When this file was written.", [({}, int(time.time()))]),
     ]
-    return "".join(_family(*family) for family in families)
+    return "".join(families)
 
 
 def file_for(config: Config) -> Path:
+    """The metrics file: in the configured directory, or else a collector's, or else beside the status."""
     found = next(filter(os.path.isdir, _COLLECTORS), paths.STATUS.parent)
     return Path(config.metrics.directory or found, "nodeagent.prom")
 
 
 def publish(config: Config, status: Status, counts: Counts) -> None:
-    """Raises OSError, and then leaves no older figures behind if it can help it."""
+    """Writes the metrics file. If that fails, it tries to remove the older figures, and raises OSError."""
     path = file_for(config)
     try:
         files.write(path, render(config, status, counts))

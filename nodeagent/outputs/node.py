@@ -17,11 +17,15 @@ WARNING_CONDITION = "GPUWarning"
 MAINTENANCE_LABEL = "nodeagent/maintenance"
 AKS_LABEL = "kubernetes.azure.com/dcgm-exporter"
 _EVENTS = "/api/v1/namespaces/default/events"
+_UNANNOUNCED_REASONS = ("InProgress", "AgentStopped")  # These get no Event.
 _OWNED = "nodeagent/labels"  # The annotation that lists the labels which the agent may remove.
 _OWNED_BY_NFD = "nfd.node.kubernetes.io/feature-labels"
-_CORDONED = "nodeagent/cordoned"
+_CORDONED = "nodeagent/cordoned"  # The annotation that marks a cordon as the agent's.
 _TIMESTAMP = "nvidia.com/gfd.timestamp"
 _HEARTBEAT_AGE = 200  # A heartbeat that is older is renewed at the next look, which comes within 5 minutes.
+_LONGEST_ERROR = 1000
+_LONGEST_WARNING = 500
+_LONGEST_EVENT_PREFIX = 200
 
 
 _Condition = dict[str, str | None]
@@ -49,6 +53,8 @@ class _Node(TypedDict):
 
 @dataclass(frozen=True)
 class News:
+    """All that the Node should show. `status`, `reason` and `message` are those of its GPUReady condition."""
+
     settings: Cluster
     labels: Mapping[str, str] | None  # None while they are unknown, and the old ones stay.
     status: str
@@ -58,33 +64,46 @@ class News:
     warnings: tuple[tuple[str, str], ...] = ()  # The reason and the message of each.
 
 
-NOTHING = News(Cluster(False, False, False), {}, "", "", "", False)  # Takes back all that was said.
+@dataclass
+class Delivery:
+    """What came of one update of the Node."""
+
+    announced: frozenset[str]  # The reasons that are present, and that need no further Event.
+    errors: dict[str, Failure | Unreachable] = field(default_factory=dict)  # By the part that was not taken.
+
+
+# Takes back all that the Node was told.
+NOTHING = News(Cluster(False, False, False), labels={}, status="", reason="", message="", cordon=False)
 
 
 def condition_of(status: Status) -> tuple[str, str, str]:
-    """Its message stays the same through a bring-up, so that the steps cost no request each."""
-    ready, error = status["conditions"][0], status["error"]
+    """The status, reason and message of the GPUReady condition.
+
+    The message stays the same through a bring-up, so that the steps cost no request each.
+    """
+    ready = status["conditions"][0]
+    error = status["error"]
     if ready["status"] == "False" and error:
-        return "False", reason_of(error), f"E{error['code']} {error['name']}: {error['message']}"[:1000]
+        message = f"E{error['code']} {error['name']}: {error['message']}"
+        return "False", reason_of(error), message[:_LONGEST_ERROR]
     if ready["reason"] == "InProgress":
         return "False", "InProgress", "the GPUs are not ready yet; see `nodeagent status`"
     return ready["status"], ready["reason"], ready["message"]
 
 
 def warnings_of(failures: Iterable[Failure]) -> tuple[tuple[str, str], ...]:
-    """One for each cause, with the changes that are not in force first."""
+    """A reason and a message for each cause among the failures. Changes that are not in force come first."""
     found: dict[str, str] = {}
     for failure in sorted(failures, key=lambda failure: failure.severity != "pending"):
-        cause = failure.cause
-        found.setdefault(
-            reason_of(failure.document()), f"E{cause.code} {cause.label}: {failure.message}"[:500]
-        )
+        message = f"E{failure.cause.code} {failure.cause.label}: {failure.message}"
+        found.setdefault(reason_of(failure.document()), message[:_LONGEST_WARNING])
     return tuple(found.items())
 
 
 def _owned(metadata: _Metadata) -> set[str]:
     """The labels that the agent has set, and so may remove."""
-    return set((metadata.get("annotations") or {}).get(_OWNED, "").split(",")) - {""}
+    annotations = metadata.get("annotations") or {}
+    return set(annotations.get(_OWNED, "").split(",")) - {""}
 
 
 def _patch_of(changes: Mapping[str, str | None], owned: set[str]) -> dict[str, Any]:
@@ -93,19 +112,25 @@ def _patch_of(changes: Mapping[str, str | None], owned: set[str]) -> dict[str, A
 
 def label_patch(metadata: _Metadata, wanted: Mapping[str, str]) -> dict[str, Any] | None:
     """The patch for all labels but AKS's, or None if they are right."""
-    labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
+    labels = metadata.get("labels") or {}
+    annotations = metadata.get("annotations") or {}
     theirs = set(annotations.get(_OWNED_BY_NFD, "").split(","))  # GPU Feature Discovery itself runs here.
     ours = {key: value for key, value in wanted.items() if key not in theirs and key != AKS_LABEL}
-    stamped = any(key.startswith("nvidia.com/") for key in ours) and _TIMESTAMP not in theirs
-    owned = set(ours) | (_owned(metadata) & {AKS_LABEL})
-    if stamped:
+    needs_timestamp = any(key.startswith("nvidia.com/") for key in ours) and _TIMESTAMP not in theirs
+
+    owned_before = _owned(metadata)
+    owned = set(ours)
+    if AKS_LABEL in owned_before:
+        owned.add(AKS_LABEL)
+    if needs_timestamp:
         owned.add(_TIMESTAMP)
-    gone = _owned(metadata) - theirs - owned
-    changes: dict[str, str | None] = {key: None for key in gone if key in labels}
+
+    unwanted = owned_before - theirs - owned
+    changes: dict[str, str | None] = {key: None for key in unwanted if key in labels}
     changes |= {key: value for key, value in ours.items() if labels.get(key) != value}
-    if not changes and owned == _owned(metadata):
+    if not changes and owned == owned_before:
         return None
-    if stamped:
+    if needs_timestamp:
         changes[_TIMESTAMP] = str(int(time.time()))
     return _patch_of(changes, owned)
 
@@ -115,7 +140,8 @@ def aks_label_patch(metadata: _Metadata, wanted: Mapping[str, str]) -> dict[str,
 
     A label that kubelet registered the Node with is not the agent's, and is never removed.
     """
-    value, owned = wanted.get(AKS_LABEL), _owned(metadata)
+    value = wanted.get(AKS_LABEL)
+    owned = _owned(metadata)
     if value is None:
         return _patch_of({AKS_LABEL: None}, owned - {AKS_LABEL}) if AKS_LABEL in owned else None
     if (metadata.get("labels") or {}).get(AKS_LABEL) == value:
@@ -124,10 +150,15 @@ def aks_label_patch(metadata: _Metadata, wanted: Mapping[str, str]) -> dict[str,
 
 
 def cordon_patch(node: _Node, news: News) -> dict[str, Any] | None:
-    """A cordon that was there first is somebody else's, and is never lifted."""
-    ours = _CORDONED in (node["metadata"].get("annotations") or {})
-    cordoned = node.get("spec", {}).get("unschedulable")
-    if not ((news.cordon and not cordoned) or (news.cordon is False and ours)):
+    """The patch that cordons the Node or lifts the agent's cordon, or None if neither is needed.
+
+    A cordon that was there first is somebody else's, and is never lifted.
+    """
+    cordon_is_ours = _CORDONED in (node["metadata"].get("annotations") or {})
+    is_cordoned = node.get("spec", {}).get("unschedulable")
+    must_cordon = news.cordon and not is_cordoned
+    must_uncordon = news.cordon is False and cordon_is_ours
+    if not (must_cordon or must_uncordon):
         return None
     # With the version, the patch fails if somebody has cordoned the Node meanwhile.
     metadata = {
@@ -137,10 +168,17 @@ def cordon_patch(node: _Node, news: News) -> dict[str, Any] | None:
     return {"metadata": metadata, "spec": {"unschedulable": news.cordon or None}}
 
 
+def _events_of(news: News) -> list[tuple[str, str, str]]:
+    """The type, reason and message of an Event for the condition, and of one for each other warning."""
+    kind = "Normal" if news.status == "True" else "Warning"
+    warnings = [("Warning", reason, message) for reason, message in news.warnings if reason != news.reason]
+    return [(kind, news.reason, news.message), *warnings]
+
+
 def _event(name: str, kind: str, reason: str, message: str) -> dict[str, Any]:
     now = statusfile.timestamp()
     return {
-        "metadata": {"generateName": f"{name[:200]}."},
+        "metadata": {"generateName": f"{name[:_LONGEST_EVENT_PREFIX]}."},
         # kubectl describe finds a Node's events by a uid that is its name, as kubelet writes it.
         "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": name, "uid": name},
         "source": {"component": "nodeagent", "host": name},
@@ -154,12 +192,17 @@ def _event(name: str, kind: str, reason: str, message: str) -> dict[str, Any]:
 
 
 def _change(kind: str, old: _Condition, new: _Condition | None, now: float, beats: bool) -> _Condition | None:
-    """One condition's part of the patch. With no `new`, the condition goes."""
+    """One condition's part of the patch, or None if it is right. With no `new`, the condition is deleted.
+
+    `beats` says whether an old heartbeat is reason enough to send the condition again.
+    """
     if new is None:
         return {"type": kind, "$patch": "delete"} if old else None
-    recently, stamp = statusfile.timestamp(now - _HEARTBEAT_AGE), statusfile.timestamp(now)
-    is_fresh = recently <= (old.get("lastHeartbeatTime") or "") <= stamp
-    if new.items() <= old.items() and (is_fresh or not beats):
+    recently = statusfile.timestamp(now - _HEARTBEAT_AGE)
+    stamp = statusfile.timestamp(now)
+    heartbeat_is_fresh = recently <= (old.get("lastHeartbeatTime") or "") <= stamp
+    is_unchanged = new.items() <= old.items()
+    if is_unchanged and (heartbeat_is_fresh or not beats):
         return None
     since = old.get("lastTransitionTime") if old.get("status") == new["status"] else None
     return {"type": kind, **new, "lastHeartbeatTime": stamp, "lastTransitionTime": since or stamp}
@@ -172,16 +215,22 @@ def _condition_patch(node: _Node, news: News, now: float) -> dict[str, Any] | No
         ready = {"status": news.status, "reason": news.reason, "message": news.message}
         if news.warnings:
             message = "; ".join(message for _, message in news.warnings)
-            warning = {"status": "True", "reason": news.warnings[0][0], "message": message}
+            first_reason, _ = news.warnings[0]
+            warning = {"status": "True", "reason": first_reason, "message": message}
     changes = [
         _change(CONDITION, _condition(node, CONDITION), ready, now, beats=True),
         _change(WARNING_CONDITION, _condition(node, WARNING_CONDITION), warning, now, beats=False),
     ]
-    return {"status": {"conditions": list(filter(None, changes))}} if any(changes) else None
+    conditions = [change for change in changes if change]
+    return {"status": {"conditions": conditions}} if conditions else None
 
 
 def _condition(node: _Node, kind: str) -> _Condition:
-    return next((each for each in node["status"].get("conditions") or [] if each.get("type") == kind), {})
+    """The Node's condition of that type, which is empty if the Node has none."""
+    for condition in node["status"].get("conditions") or []:
+        if condition.get("type") == kind:
+            return condition
+    return {}
 
 
 def _announced_by(node: _Node, news: News) -> frozenset[str]:
@@ -189,14 +238,6 @@ def _announced_by(node: _Node, news: News) -> frozenset[str]:
     told = _condition(node, WARNING_CONDITION).get("message") or ""
     warned = {reason for reason, message in news.warnings if message in told}
     return frozenset({_condition(node, CONDITION).get("reason") or "", *warned})
-
-
-@dataclass
-class Delivery:
-    """What came of one update of the Node."""
-
-    announced: frozenset[str]  # The reasons that stand, and for which no Event is owed.
-    errors: dict[str, Failure | Unreachable] = field(default_factory=dict)  # By the part that was not taken.
 
 
 def _read(kubeconfig: Kubeconfig, name: str) -> _Node:
@@ -211,7 +252,8 @@ def deliver(kubeconfig: Kubeconfig, name: str, news: News, announced: frozenset[
     `announced` is that of the last delivery. Without one, the Node's condition tells what was announced.
     Raises if the Node cannot be read.
     """
-    path, now = f"/api/v1/nodes/{name}", time.time()
+    path = f"/api/v1/nodes/{name}"
+    now = time.time()
     node = _read(kubeconfig, name)
     if announced is None:
         announced = _announced_by(node, news)
@@ -239,11 +281,9 @@ def deliver(kubeconfig: Kubeconfig, name: str, news: News, announced: frozenset[
             owned = patch["metadata"]["annotations"][_OWNED] or ""
             metadata["annotations"] = (metadata.get("annotations") or {}) | {_OWNED: owned}
         send(f"the label {AKS_LABEL}", "PATCH", path, aks_label_patch(metadata, news.labels))
-    events = [("Normal" if news.status == "True" else "Warning", news.reason, news.message)]
-    events += [("Warning", reason, message) for reason, message in news.warnings if reason != news.reason]
-    for kind, reason, message in events:
-        is_owed = news.settings.events and reason not in (*announced, "InProgress", "AgentStopped")
-        if not is_owed or send("the Event", "POST", _EVENTS, _event(name, kind, reason, message)):
+    for kind, reason, message in _events_of(news):
+        needs_event = news.settings.events and reason not in announced and reason not in _UNANNOUNCED_REASONS
+        if not needs_event or send("the Event", "POST", _EVENTS, _event(name, kind, reason, message)):
             delivery.announced |= {reason}
     return delivery
 

@@ -18,7 +18,7 @@ _METRICS_SECONDS = 60
 
 
 def cordon_wanted(config: Config, ruling: Ruling, status: Status) -> bool | None:
-    """None leaves the Node as it is."""
+    """True to cordon the Node, False to lift the agent's cordon, and None to leave the Node as it is."""
     if ruling.bar and config.health.cordon:
         return True
     return False if status["state"] == "ready" else None
@@ -32,18 +32,21 @@ class Outputs:
         self._wake = wake
         self._show = show
         self._telemetry = Telemetry()
-        self._labelled: tuple[object, dict[str, str] | None] = None, None
+        self._gpu_labels: dict[str, str] | None = None
+        self._gpu_labels_basis: object = None  # What the labels were made from.
         self._has_told = False
-        self._written: dict[str, object] = {}
+        self._written: dict[str, object] = {}  # The occasion of each output's last write.
         self._failing: dict[str, Failure] = {}
 
     def troubles(self) -> dict[str, Failure]:
         """The outputs that cannot be written, by name."""
-        warning = self._reporter.warning
-        return self._failing | ({"cluster": warning} if warning else {})
+        troubles = dict(self._failing)
+        if warning := self._reporter.warning:
+            troubles["cluster"] = warning
+        return troubles
 
     def publish(self, report: Report) -> float:
-        """Return when this must be called again, so that the status does not expire."""
+        """Brings every output up to date. Returns when to call again, so that the status does not expire."""
         config, status, now = report.config, report.status, report.now
         period = now // statusfile.RENEW_SECONDS
         self._write("status", (status, period), lambda: statusfile.publish(status, now), "degraded")
@@ -73,6 +76,7 @@ class Outputs:
     def _write(
         self, name: str, occasion: object, write: Callable[[], None], severity: Severity = "warning"
     ) -> None:
+        """Calls `write`, unless it last succeeded for the same `occasion`. Its failure becomes a trouble."""
         if self._written.get(name) == occasion:
             return
         was_failing = name in self._failing
@@ -93,10 +97,14 @@ class Outputs:
         plan, slicing = report.plan, report.time_slicing
         # A survey from before CUDA works may be of a layout that is about to go.
         survey = report.survey if report.cuda_works else None
-        if (basis := (plan and plan.config, survey, slicing)) != self._labelled[0]:
-            self._labelled = basis, cluster.labels_of(plan, survey, slicing) if plan else None
-        labels, change = self._labelled[1], report.status["pendingChange"]
-        waits_for_drain = change and change["error"] and change["error"]["code"] == Cause.GPUS_BUSY.code
+        basis = (plan.config if plan else None, survey, slicing)
+        if basis != self._gpu_labels_basis:
+            self._gpu_labels = cluster.labels_of(plan, survey, slicing) if plan else None
+            self._gpu_labels_basis = basis
+        labels = self._gpu_labels
+        change = report.status["pendingChange"]
+        obstacle = change["error"] if change else None
+        waits_for_drain = obstacle is not None and obstacle["code"] == Cause.GPUS_BUSY.code
         if labels is not None and waits_for_drain and report.config.cluster.labels:
             return labels | {node.MAINTENANCE_LABEL: "pending"}
         return labels
@@ -105,14 +113,19 @@ class Outputs:
         config, status = report.config, report.status
         if status["state"] == "no-gpu":
             may_have_told = status["gpus"]["pci"] or self._has_told
-            return self._reporter.tell(config.kubelet, node.NOTHING if may_have_told else None)
+            self._reporter.tell(config.kubelet, node.NOTHING if may_have_told else None)
+            return
         if not (report.plan or status["error"] or self._has_told):
-            return None  # The size may yet show that there are no GPUs.
+            return  # The size may yet show that there are no GPUs.
         self._has_told = True
+        labels = self._labels(report)
+        truth, reason, message = node.condition_of(status)
         news = node.News(
-            config.cluster,
-            self._labels(report),
-            *node.condition_of(status),
+            settings=config.cluster,
+            labels=labels,
+            status=truth,
+            reason=reason,
+            message=message,
             cordon=cordon_wanted(config, report.ruling, status),
             warnings=node.warnings_of(each for step, each in report.warnings.items() if step != "cluster"),
         )

@@ -14,19 +14,24 @@ REBOOT_MARK = "*** nodeagent: the GPUs need a reboot ***\n"
 
 
 def reboot_wanted(ruling: Ruling, progress: Sequence[Progress]) -> bool | None:
-    """None leaves the sentinel as it is, since one from before a restart of the agent may still be right."""
+    """Whether the GPUs need a reboot, or None while that is not known.
+
+    None leaves the sentinel as it is, since one from before a restart of the agent may still be right.
+    """
     change_needs_one = any(entry.error and entry.error.cause is Cause.REBOOT_REQUIRED for entry in progress)
     if ruling.reboot or change_needs_one:
         return True
     states = [entry.state for entry in progress if entry.step.milestone == "driver"]
     steps_have_answered = "failed" in states or all(state in PASSED for state in states)
-    return False if steps_have_answered and (ruling.bar or ruling.is_clear) else None
+    health_has_answered = ruling.bar or ruling.is_clear
+    return False if steps_have_answered and health_has_answered else None
 
 
 def signal(config: Config, needed: bool) -> None:
-    """The file may also be the package manager's, and then it stays as it is."""
+    """Writes or removes the sentinel. One that the package manager has written stays as it is."""
     path = Path(config.reboot.sentinel)
-    if needed and config.reboot.signal and not path.exists():
-        files.write(path, REBOOT_MARK)
-    elif not (needed and config.reboot.signal) and files.read(path) == REBOOT_MARK:
+    if needed and config.reboot.signal:
+        if not path.exists():
+            files.write(path, REBOOT_MARK)
+    elif files.read(path) == REBOOT_MARK:
         files.remove_file(path)

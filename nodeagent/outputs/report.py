@@ -33,7 +33,6 @@ class Report:
     @property
     def warnings(self) -> dict[str, Failure]:
         """The failures that leave the node ready, by their step or by what the daemon was doing."""
-        failures = {entry.step.id: entry.error for entry in self.progress if entry.error} | dict(
-            self.troubles
-        )
+        failures = {entry.step.id: entry.error for entry in self.progress if entry.error}
+        failures.update(self.troubles)
         return {name: each for name, each in failures.items() if each.severity in ("pending", "warning")}

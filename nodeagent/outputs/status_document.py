@@ -22,8 +22,8 @@ from nodeagent.plan.plan import Plan
 
 T = TypeVar("T")
 
-_UNCOUNTED = ("pending", "degraded", "warning")
-_LESSER = ("pending", "warning")
+_UNCOUNTED = ("pending", "degraded", "warning")  # The allocator's states in which it may not have counted.
+_LESSER = ("pending", "warning")  # The severities that leave the node ready.
 
 
 def _step(entry: Progress) -> StepStatus:
@@ -78,7 +78,8 @@ def _pending_change(progress: Sequence[Progress]) -> PendingChange | None:
 
 def _state(status: Status, plan: Plan | None) -> State:
     states = {step["state"] for step in steps_of(status, "ready")}
-    if (error := status["error"]) and "failed" in states:
+    error = status["error"]
+    if error and "failed" in states:
         return "reboot-required" if error["code"] == Cause.REBOOT_REQUIRED.code else "failed"
     if error:
         return "degraded"
@@ -87,25 +88,44 @@ def _state(status: Status, plan: Plan | None) -> State:
     return "waiting" if "waiting" in states and "running" not in states else "starting"
 
 
+def _first_of_the_worst(failures: Sequence[Failure]) -> Failure | None:
+    """The failure that becomes the status's error. Warnings never do."""
+    for severity in ("error", "degraded"):
+        for failure in failures:
+            if failure.severity == severity:
+                return failure
+    return None
+
+
+def _verdict(status: Status, milestone: Milestone, summary: str) -> tuple[str, str, str]:
+    """The status, reason and message of a milestone's condition. `summary` is the message for success."""
+    result = outcome(status, milestone)
+    if isinstance(result, dict):
+        return "False", reason_of(result), result["message"]
+    if status["state"] == "no-gpu":
+        gpus_are_left_alone = status["gpus"]["pci"] and status["story"]
+        return "False", "NoGpu", status["story"][-1] if gpus_are_left_alone else "this host has no NVIDIA GPU"
+    if result:
+        reason = "GpusAdvertised" if milestone == "ready" else "DriverWorks"
+        return "True", reason, summary
+    steps = steps_of(status, milestone)
+    busy = [step["message"] for step in steps if step["state"] in ("running", "waiting")]
+    return "False", "InProgress", "; ".join(busy) or "checking"
+
+
+def _transition_time(kind: str, truth: str, before: Status | None, now: str) -> str:
+    if before:
+        for condition in before["conditions"]:
+            if condition["type"] == kind and condition["status"] == truth:
+                return condition["lastTransitionTime"]
+    return now
+
+
 def _condition(
     kind: str, milestone: Milestone, status: Status, before: Status | None, now: str, summary: str
 ) -> Condition:
-    result = outcome(status, milestone)
-    steps = steps_of(status, milestone)
-    if isinstance(result, dict):
-        truth, reason, message = "False", reason_of(result), result["message"]
-    elif status["state"] == "no-gpu":
-        truth, reason, message = "False", "NoGpu", "this host has no NVIDIA GPU"
-        message = status["story"][-1] if status["gpus"]["pci"] and status["story"] else message
-    elif result:
-        truth, reason, message = "True", "GpusAdvertised" if milestone == "ready" else "DriverWorks", summary
-    else:
-        busy = [step["message"] for step in steps if step["state"] in ("running", "waiting")]
-        truth, reason, message = "False", "InProgress", "; ".join(busy) or "checking"
-    previous = [
-        c for c in (before["conditions"] if before else []) if (c["type"], c["status"]) == (kind, truth)
-    ]
-    since = previous[0]["lastTransitionTime"] if previous else now
+    truth, reason, message = _verdict(status, milestone, summary)
+    since = _transition_time(kind, truth, before, now)
     return {"type": kind, "status": truth, "reason": reason, "message": message, "lastTransitionTime": since}
 
 
@@ -116,12 +136,16 @@ def status_of(
     before: Status | None,
     now: str,
 ) -> Status:
-    """`troubles` are the daemon's own, which belong to no step."""
+    """The status document for this plan and its steps' progress.
+
+    `troubles` are the daemon's own failures, which belong to no step. `before` is the last document, from
+    which an unchanged condition keeps its transition time.
+    """
     status = blank("starting")
     status["steps"] = [_step(entry) for entry in progress]
     failures = [*(entry.error for entry in progress if entry.error), *troubles]
-    worst = [f for severity in ("error", "degraded") for f in failures if f.severity == severity]
-    status["error"] = worst[0].document() if worst else None
+    worst = _first_of_the_worst(failures)
+    status["error"] = worst.document() if worst else None
     status["warnings"] = [f"E{f.cause.code} {f.message}" for f in failures if f.severity in _LESSER]
     status["pendingChange"] = _pending_change(progress)
     summing_up = [entry for entry in progress if entry.step.sums_up and entry.step.milestone != "none"]
@@ -130,7 +154,8 @@ def status_of(
         facts = plan.facts
         status["sku"], status["allocator"] = plan.hardware.sku, plan.allocator
         # The story waits for IMDS's first answer or failure, so that it is told once.
-        if not any(entry.step.role == "size" and entry.state not in PASSED for entry in progress):
+        awaits_size = any(entry.step.role == "size" and entry.state not in PASSED for entry in progress)
+        if not awaits_size:
             status["story"] = [printable(line) for line in plan.story()]
         status["warnings"] += map(printable, plan.warnings)
         status["gpus"] = _gpu_counts(plan, progress, allocator)
