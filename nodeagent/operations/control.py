@@ -15,7 +15,7 @@ def refuse_if_paused() -> None:
 
 
 def require_daemon(why: str) -> None:
-    """Raises error 105 unless the daemon runs, or systemd is about to start it again."""
+    """Raises Failure unless the daemon runs, or systemd is about to start it again."""
     if locks.holder(paths.LOCK) is not None:
         return
     unit = systemd.unit(paths.SERVICE)
@@ -25,6 +25,7 @@ def require_daemon(why: str) -> None:
 
 def nudge() -> bool:
     """Has the daemon read its records and check everything again. Returns whether there is one."""
-    if running := locks.holder(paths.LOCK) is not None:
-        systemd.signal(paths.SERVICE, signal.SIGHUP)
-    return running
+    if locks.holder(paths.LOCK) is None:
+        return False
+    systemd.signal(paths.SERVICE, signal.SIGHUP)
+    return True

@@ -18,6 +18,7 @@ def load(main: Path | None, root: Path | None, from_cse: bool) -> Loaded:
 
 
 def configuration(main: Path | None, root: Path | None, from_cse: bool = False) -> Config:
+    """The configuration in the files. Warns of each file that this user may not read."""
     loaded = load(main, root, from_cse)
     for path in loaded.hidden:
         terminal.say(f"warning: only root may read {path}, so its settings are left out")

@@ -24,8 +24,9 @@ def _shipped(name: str) -> str:
 
 
 def _unit(name: str) -> bool:
-    """A deb or rpm has its units in /usr. Returns whether anything changed."""
-    path, text = paths.UNITS / name, _MARK + _shipped(name)
+    """Writes the unit to /etc, unless a deb or rpm has it in /usr. Returns whether anything changed."""
+    path = paths.UNITS / name
+    text = _MARK + _shipped(name)
     if systemd.is_masked(name):
         return False
     if sys.prefix != _PACKAGED_PREFIX:
@@ -49,7 +50,10 @@ def _gate_lacks_links() -> bool:
 
 
 def units(gate: bool) -> bool:
-    """Returns whether the service's own unit changed."""
+    """Installs the units, and enables the service and, if asked, the gate.
+
+    Returns whether the service's own unit changed.
+    """
     changed = {name: _unit(name) for name in (paths.SERVICE, paths.GATE)}
     wanted = {paths.SERVICE: True, paths.GATE: gate}
     if systemd.is_masked(paths.GATE):
@@ -65,7 +69,10 @@ def units(gate: bool) -> bool:
 
 
 def catalog() -> None:
-    """From a Python environment it is skipped where /usr is read-only: `explain` has the same text."""
+    """Brings the journal's catalog of the agent's errors up to date.
+
+    From a Python environment this is skipped where /usr is read-only: `explain` has the same text.
+    """
     if sys.prefix == _PACKAGED_PREFIX:
         known = _CATALOG_DATABASE.read_bytes() if _CATALOG_DATABASE.exists() else b""
         stale = not all(bytes.fromhex(cause.message_id) in known for cause in Cause)

@@ -18,7 +18,10 @@ def _served_version(config: Config) -> str | None:
 
 
 def objects(config: Config, version: str | None) -> list[KubernetesObject]:
-    """For that version of resource.k8s.io, or else the one that this node's cluster serves, or else v1."""
+    """The GPUs' DeviceClass, and the objects that the features need.
+
+    They are for `version` of resource.k8s.io, or else the one that this node's cluster serves, or else v1.
+    """
     version = version or _served_version(config) or kubeapi.RESOURCE_VERSIONS[0]
     found = [device_class(version, "gpu.nvidia.com", DRA_DRIVER, type="gpu")]
     for feature in FEATURES:

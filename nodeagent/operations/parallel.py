@@ -9,7 +9,10 @@ from nodeagent.model.errors import Failure
 
 
 def together(jobs: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, Any]:
-    """Each job's result or Failure. One that is still running is left behind, and has no entry."""
+    """Runs the jobs in parallel, and returns each one's result or Failure by its name.
+
+    A job that is still running after `seconds` is left behind, and has no entry.
+    """
     results: dict[str, Any] = {}
 
     def work(name: str) -> None:

@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.05
 
 
 def pause(seconds: float | None) -> float | None:
-    """Return the pause's end on the wall clock, once the agent is sure to change nothing more."""
+    """Begin a pause, and wait until the agent changes nothing more. Returns its end on the wall clock."""
     require_root("pause")
     until = time.time() + seconds if seconds is not None else None
     store.save(paths.PAUSE, records.Pause(until=until))

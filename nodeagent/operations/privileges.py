@@ -1,4 +1,7 @@
-"""Apart from `control`, because the daemon must not import pystemd before it has prepared that."""
+"""The check for root.
+
+It is apart from `control`, which imports pystemd: the daemon must prepare that import first.
+"""
 
 import os
 

@@ -29,6 +29,12 @@ from nodeagent.system.stored import state
 from nodeagent.system.units import jobs, systemd
 
 _CAUSE = Cause.UNIT_START_FAILED
+_MOST_NAMES = 8  # In a message.
+_SYSEXT_REFRESH_SECONDS = 600
+_UNINSTALL_SECONDS = 1800
+
+# Patterns for the names of packages.
+_NO_PACKAGE = "^$"
 _KUBERNETES_SIDE = "|".join(
     ["nvidia-device-plugin", "dra-driver", *(word for feature in FEATURES for word in feature.packages)]
 )
@@ -38,8 +44,13 @@ _DRIVER_SIDE = "|".join([*_DRIVER_WORDS, *(word for feature in FEATURES for word
 _TOOLKIT = "container"
 
 
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMES])
+
+
 def _owns_driver() -> bool:
-    return bool((stored := state.load()).driver or stored.sysexts)
+    stored = state.load()
+    return bool(stored.driver or stored.sysexts)
 
 
 def _refuse_if_busy(keep_driver: bool) -> None:
@@ -48,15 +59,15 @@ def _refuse_if_busy(keep_driver: bool) -> None:
     if running := kubelet.find():
         ours = [each for each in PLUGINS if plugins.is_ours(running, each)]
         if pods := [pod for plugin in ours for pod in plugins.pods_using_gpus(running, plugin)]:
-            raise Failure(Cause.GPUS_BUSY, f"the plugin has granted devices to {', '.join(pods[:8])}")
+            raise Failure(Cause.GPUS_BUSY, f"the plugin has granted devices to {_first_few(pods)}")
         if not keep_driver and (pods := list(running.pods_with_gpus())):
-            raise Failure(Cause.GPUS_BUSY, f"the container runtime serves {', '.join(pods[:8])}")
+            raise Failure(Cause.GPUS_BUSY, f"the container runtime serves {_first_few(pods)}")
 
 
-def _remove_marked(path: Path) -> bool:
-    if ours := bool(re.match("# Written by `?nodeagent", files.read(path) or "")):
+def _remove_marked(path: Path) -> None:
+    """Removes the file if its first line says that the agent wrote it."""
+    if re.match("# Written by `?nodeagent", files.read(path) or ""):
         path.unlink()
-    return ours
 
 
 def _remove_units(names: list[str]) -> None:
@@ -72,15 +83,17 @@ def _remove_units(names: list[str]) -> None:
             _remove_marked(systemd.unit_file(unit))
 
 
-def _remove_packages(manager: Manager, pattern: str, keep: str = "^$") -> None:
+def _remove_packages(manager: Manager, pattern: str, keep: str = _NO_PACKAGE) -> None:
+    """Removes the packages that the agent installed and whose names match `pattern`, but not `keep`."""
     with manager.session():
         ours = state.load().packages & manager.installed().keys()
-        if not (names := sorted(n for n in ours if re.search(pattern, n) and not re.search(keep, n))):
+        names = sorted(name for name in ours if re.search(pattern, name) and not re.search(keep, name))
+        if not names:
             return
         manager.forget_sources()
         request = Request(remove=names)
         if others := manager.simulate(request).removed - ours:
-            why = f"{manager.name} would also remove {', '.join(sorted(others)[:8])}, not the agent's"
+            why = f"{manager.name} would also remove {_first_few(sorted(others))}, not the agent's"
             raise Failure(Cause.PACKAGE_INSTALL_FAILED, f"{why}; use --keep-driver")
         manager.carry_out(request)
     for link in paths.UNITS.glob("*.wants/*"):
@@ -89,7 +102,10 @@ def _remove_packages(manager: Manager, pattern: str, keep: str = "^$") -> None:
 
 
 def _restore_containerd() -> str | None:
-    """Returns why the runtime stays. The toolkit then stays too, or no container would start."""
+    """Takes NVIDIA's runtime out of containerd's configuration. Returns why it stays, if it must.
+
+    The toolkit then stays too, or no container would start.
+    """
     containerd_edits.close()
     if not paths.CONTAINERD_ORIGINAL.exists():
         return None
@@ -104,38 +120,49 @@ def _restore_containerd() -> str | None:
     return None
 
 
+def _remove_sysexts(names: list[str]) -> None:
+    if not names:
+        return
+    for name in names:
+        sysext.link(name, None)
+    result = sysext.refresh(_SYSEXT_REFRESH_SECONDS)
+    if not result.ok:
+        raise Failure(Cause.SYSEXT_MERGE_FAILED, result.why)
+
+
 def _remove_driver(manager: Manager | None) -> list[str]:
-    stored, stays = state.load(), _restore_containerd()
+    """Removes the driver and the container toolkit. Returns what had to stay."""
+    stored = state.load()
+    why_runtime_stays = _restore_containerd()
     if _owns_driver() and kernel.has_loaded("nvidia"):
         DRIVER_USERS.unload(upgrading=True)
     _remove_units([PERSISTENCED])
     files.remove(handover.LINK)
     _remove_marked(handover.UNIT_FILE)
-    if names := [name for name in stored.sysexts if not (stays and _TOOLKIT in name)]:
-        for name in names:
-            sysext.link(name, None)
-        if not (result := sysext.refresh(600)).ok:
-            raise Failure(Cause.SYSEXT_MERGE_FAILED, result.why)
+    _remove_sysexts([name for name in stored.sysexts if not (why_runtime_stays and _TOOLKIT in name)])
     if manager:
-        _remove_packages(manager, _DRIVER_SIDE, keep=_TOOLKIT if stays else "^$")
-    if (
-        stored.driver
-        and (paths.DOWNLOADS / f"grid-{stored.driver}.run").exists()
-        and programs.find("nvidia-uninstall")
-    ):
-        jobs.run("nodeagent-runfile.service", [["nvidia-uninstall", "--silent"]], 1800)
-    for path in (
-        *Path("/etc/modprobe.d").glob("nodeagent*.conf"),
-        Path("/etc/modules-load.d/nodeagent.conf"),
-    ):
+        _remove_packages(manager, _DRIVER_SIDE, keep=_TOOLKIT if why_runtime_stays else _NO_PACKAGE)
+    came_from_runfile = stored.driver and (paths.DOWNLOADS / f"grid-{stored.driver}.run").exists()
+    if came_from_runfile and programs.find("nvidia-uninstall"):
+        jobs.run("nodeagent-runfile.service", [["nvidia-uninstall", "--silent"]], _UNINSTALL_SECONDS)
+    for path in list(Path("/etc/modprobe.d").glob("nodeagent*.conf")):
         _remove_marked(path)
+    _remove_marked(Path("/etc/modules-load.d/nodeagent.conf"))
     if _owns_driver():
         files.remove(SPEC)
-    return [f"NVIDIA's container runtime, because {stays}"] if stays else []
+    return [f"NVIDIA's container runtime, because {why_runtime_stays}"] if why_runtime_stays else []
+
+
+def _remove_records() -> None:
+    """Empties the agent's directory in /var/lib, but for sysexts that are still linked."""
+    linked = any(sysext.linked(name) for name in state.load().sysexts)
+    for path in list(paths.STATE.parent.glob("*")):
+        if not (linked and path == paths.SYSEXTS):
+            files.remove(path)
 
 
 def _remove(manager: Manager | None, settings: KubeletSettings, keep_driver: bool) -> list[str]:
-    """Returns what had to stay."""
+    """Removes the agent's units, packages and files. Returns what had to stay."""
     by_features = [feature.left_by_reset() for feature in FEATURES if feature.left_by_reset]
     if running := kubelet.find():
         for plugin in PLUGINS:
@@ -158,10 +185,7 @@ def _remove(manager: Manager | None, settings: KubeletSettings, keep_driver: boo
     for path in (*features_files, paths.PRESET, paths.CSE_CONFIG, paths.STATUS, paths.TAGS, paths.PAUSE):
         files.remove(path)
     if not keep_driver:  # Otherwise a later reset needs the records.
-        linked = any(sysext.linked(name) for name in state.load().sysexts)
-        for path in list(paths.STATE.parent.glob("*")):
-            if not (linked and path == paths.SYSEXTS):
-                files.remove(path)
+        _remove_records()
     files.remove_if_empty(paths.STATE.parent)
     return left + [text for text in by_features if text]
 

@@ -22,9 +22,14 @@ from nodeagent.plan.inputs import refuse_gke
 from nodeagent.system import configfiles, files, locks
 from nodeagent.system.units import systemd
 
+_RETRY_SECONDS = 15
+
 
 def _hand_over(loaded: configfiles.Loaded) -> float:
-    """Returns a moment after which the daemon checks everything under this configuration."""
+    """Installs the configuration and the units, and starts or reloads the daemon.
+
+    Returns a moment after which the daemon checks everything under this configuration.
+    """
     if (lock := locks.take(paths.START_LOCK)) is None:
         raise Failure(
             Cause.WAIT_TIMED_OUT, "another `nodeagent start` is installing its configuration", transient=True
@@ -38,7 +43,8 @@ def _hand_over(loaded: configfiles.Loaded) -> float:
         judging.try_again(loaded.config)
         install.catalog()
         changed = install.units(gate=loaded.config.kubelet.gate)
-        since, unit = time.monotonic(), systemd.unit(paths.SERVICE)
+        since = time.monotonic()
+        unit = systemd.unit(paths.SERVICE)
         if unit.active and not changed:
             systemd.signal(paths.SERVICE, signal.SIGHUP)
         else:
@@ -49,7 +55,7 @@ def _hand_over(loaded: configfiles.Loaded) -> float:
 
 
 def kubelet_runs() -> bool:
-    return bool(kubelet.find()) or retried(lambda: systemd.unit(kubelet.unit_name()).active, 15)
+    return bool(kubelet.find()) or retried(lambda: systemd.unit(kubelet.unit_name()).active, _RETRY_SECONDS)
 
 
 def _refuse_absent_software(config: Config, facts: Facts) -> None:
@@ -74,4 +80,4 @@ def start(main: Path | None, from_cse: bool) -> float:
     is_new = main is not None or from_cse
     if is_new and not size_lookup.needs_size(loaded.config, facts):
         _refuse_absent_software(loaded.config, facts)
-    return retried(lambda: _hand_over(loaded), 15)
+    return retried(lambda: _hand_over(loaded), _RETRY_SECONDS)

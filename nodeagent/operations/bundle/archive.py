@@ -24,7 +24,10 @@ _FREE_TEXT = ("message", "evidence", "consequences", "warnings", "story", "down"
 
 
 def _cleaned(value: object, clean: Callable[[str], str], free: bool = False) -> object:
-    """Only free text, so that no secret that happens to equal a version or a name spoils the rest."""
+    """A JSON value with its free text cleaned. `free` says whether the value is under a key of free text.
+
+    The rest is left, so that a secret that happens to equal a version or a name does not spoil it.
+    """
     if isinstance(value, dict):
         return {key: _cleaned(item, clean, free or key in _FREE_TEXT) for key, item in value.items()}
     if isinstance(value, list):
@@ -46,15 +49,19 @@ def _diagnosis(clean: Callable[[str], str]) -> Entries:
 
 
 def _archive(entries: Entries) -> bytes:
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
         for name, content in sorted(entries.items()):
             member = tarfile.TarInfo(name)
-            member.mtime, member.mode = int(time.time()), 0o644
+            member.mtime = int(time.time())
+            member.mode = 0o644
             if isinstance(content, Path):
-                member.type, member.linkname = tarfile.SYMTYPE, str(content)
+                member.type = tarfile.SYMTYPE
+                member.linkname = str(content)
                 archive.addfile(member)
             else:
-                member.size = len(data := content.encode(errors="replace"))
+                data = content.encode(errors="replace")
+                member.size = len(data)
                 archive.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
 

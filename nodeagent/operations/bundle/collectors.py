@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -30,9 +31,20 @@ _FACTS = """
 """
 _LOGS = ("var/log/fabricmanager.log", "var/log/nvidia-installer.log", history.DNF)
 _UNITS = ("nodeagent*", "nvidia-*", "dra-driver-nvidia-*")
+_PCI_FILES = ("vendor", "device", "class", "subsystem_device", "resource")
+# The kernel's other lines tell of the command line, the network and the users.
+_ABOUT_GPUS = re.compile(
+    r"NVRM|Xid|nvidia|nouveau|nova|gdrdrv|nv-caps|AER:|is rejected|loading is restricted"
+)
+# A flood must not push the rest out, so only so many of the kernel's lines that begin alike are kept.
+_MOST_ALIKE = 100
+_ALIKE_CHARACTERS = 45
+# Of a command in apt's history, only the program stays, and whether it named the agent's directory.
+_APT_COMMAND = re.compile(r"^(Commandline: \S+).*?(/var/lib/nodeagent/|$).*", re.M)
 
 
 def _matching(globs: list[str]) -> dict[str, str]:
+    """The end of each readable file that matches, by its path without the leading slash."""
     found = {str(path)[1:]: files.tail(path, _MOST_BYTES) for glob in globs for path in files.ROOT.glob(glob)}
     return {name: text for name, text in found.items() if text is not None}
 
@@ -43,10 +55,9 @@ def _machine() -> Entries:
     entries["sys/bus/pci/devices/.keep"] = ""
     for device in (*(gpus or ()), *switches):
         place = f"sys/bus/pci/devices/{device.address}"
-        entries |= _matching(
-            [f"{place}/{name}" for name in ("vendor", "device", "class", "subsystem_device", "resource")]
-        )
-        entries |= {f"{place}/driver": Path(f"../../drivers/{device.driver}")} if device.driver else {}
+        entries |= _matching([f"{place}/{name}" for name in _PCI_FILES])
+        if device.driver:
+            entries[f"{place}/driver"] = Path(f"../../drivers/{device.driver}")
     if library := driverfiles.library():
         entries |= {f"usr/lib/{library.name}": "", "usr/lib/libnvidia-ml.so.1": Path(library.name)}
     return entries
@@ -80,10 +91,39 @@ def _known_secrets(config: Config) -> set[str]:
     return known | {found for text in places for found in re.findall(r"://[^/\s:@]*:([^/\s@]+)@", text)}
 
 
+def _kernel_log(clean: Callable[[str], str]) -> Entries:
+    """The kernel's lines about the GPUs. Those from before `resume --clear-faults` go in another file."""
+    counts: Counter[str] = Counter()
+    lines: dict[str, list[str]] = {KERNEL_LOG: []}
+    cleared = ledger.load().cleared_in(identity.boot_id())
+    for position, text in kernel_log.records():
+        if _ABOUT_GPUS.search(text) and "command line" not in text.lower():
+            name = KERNEL_LOG if position > cleared else "reports/kernel-before-clear-faults.txt"
+            kind = name + text[:_ALIKE_CHARACTERS]
+            counts[kind] += 1
+            if counts[kind] <= _MOST_ALIKE:
+                lines.setdefault(name, []).append(text)
+    return {name: clean("\n".join(each)[-_MOST_BYTES:]) for name, each in lines.items()}
+
+
+def _logs(clean: Callable[[str], str]) -> Entries:
+    own = [str(path)[1:] for path in (paths.STATE, paths.PAUSE)]
+    texts = _matching([*_LOGS, history.APT, f"etc/systemd/system/*.d/{paths.DROP_IN}"])
+    cleaned = {name: clean(_APT_COMMAND.sub(r"\1 \2", text)) for name, text in texts.items()}
+    return {**_matching(own), **cleaned}
+
+
+def _configuration(config: Config) -> Entries:
+    return {str(paths.CONFIG)[1:]: json.dumps(_without_passwords(msgspec.to_builtins(config)), indent=2)}
+
+
 def collectors(
     config: Config, seconds: float
 ) -> tuple[dict[str, Callable[[], Entries]], Callable[[str], str]]:
-    """And the function that cleans free text."""
+    """The jobs that collect the bundle's parts, by name, and the function that takes secrets out of text.
+
+    Each program that a job runs has `seconds`.
+    """
     known = _known_secrets(config)
 
     def clean(text: str) -> str:
@@ -91,49 +131,24 @@ def collectors(
 
     def output(name: str, *command: str) -> Callable[[], Entries]:
         def collect() -> Entries:
-            if not (result := programs.run(*command, seconds=seconds)).output and not result.ok:
+            result = programs.run(*command, seconds=seconds)
+            if not result.output and not result.ok:
                 raise Failure(Cause.FILE_ACCESS_FAILED, result.why)
             return {f"reports/{name}.txt": clean(result.output[-_MOST_BYTES:])}
 
         return collect
 
-    def kernel() -> Entries:
-        # Other lines tell of the command line, the network and the users.
-        about = re.compile(
-            r"NVRM|Xid|nvidia|nouveau|nova|gdrdrv|nv-caps|AER:|is rejected|loading is restricted"
-        )
-        counts: dict[str, int] = {}
-        lines: dict[str, list[str]] = {KERNEL_LOG: []}
-        cleared = ledger.load().cleared_in(identity.boot_id())
-        for position, text in kernel_log.records():
-            if about.search(text) and "command line" not in text.lower():
-                name = KERNEL_LOG if position > cleared else "reports/kernel-before-clear-faults.txt"
-                kind = name + text[:45]
-                counts[kind] = counts.get(kind, 0) + 1  # A flood must not push the rest out.
-                if counts[kind] <= 100:
-                    lines.setdefault(name, []).append(text)
-        return {name: clean("\n".join(each)[-_MOST_BYTES:]) for name, each in lines.items()}
-
-    def logs() -> Entries:
-        own = [str(path)[1:] for path in (paths.STATE, paths.PAUSE)]
-        texts = _matching([*_LOGS, history.APT, f"etc/systemd/system/*.d/{paths.DROP_IN}"])
-        command = r"^(Commandline: \S+).*?(/var/lib/nodeagent/|$).*"
-        cleaned = {name: clean(re.sub(command, r"\1 \2", text, flags=re.M)) for name, text in texts.items()}
-        return {**_matching(own), **cleaned}
-
-    def configuration() -> Entries:
-        return {str(paths.CONFIG)[1:]: json.dumps(_without_passwords(msgspec.to_builtins(config)), indent=2)}
-
     units = [f"--unit={pattern}" for pattern in _UNITS]
     lister = ["dpkg-query", "-W"] if programs.find("apt-get") else ["rpm", "-qa"]
-    return {
+    jobs: dict[str, Callable[[], Entries]] = {
         "machine": _machine,
-        "configuration": configuration,
-        "kernel-log": kernel,
-        "logs": logs,
+        "configuration": lambda: _configuration(config),
+        "kernel-log": lambda: _kernel_log(clean),
+        "logs": lambda: _logs(clean),
         "journal": output("journal", "journalctl", "-q", "--no-pager", "-oshort-iso", "-n20000", *units),
         "nvidia-smi": output("nvidia-smi", "nvidia-smi", "-q"),
         "packages": output(
             "packages", *lister, "*nvidia*", "*cuda*", "*container*", "*dkms*", "linux-image*"
         ),
-    }, clean
+    }
+    return jobs, clean

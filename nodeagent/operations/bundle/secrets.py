@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from nodeagent.model.errors import printable
 
 _NAMES = r"pass(?:word|wd|phrase)|secret|token|(?:api|access|account)[_-]?key|key-data|credential|user-?data"
+# In each pattern, group 1 stays and the rest of the match is the secret.
 _PATTERNS = [
     re.compile(pattern, re.I)
     for pattern in (
@@ -19,13 +20,14 @@ _PATTERNS = [
         r"(_proxy[\"']?[ \t]*=[ \t]*[\"']?)[^\s/@]+(?=@)",  # An address with no scheme.
     )
 ]
-_SHORTEST = 6
+_SHORTEST = 6  # A known value that is shorter is not replaced.
 
 
 def scrub(text: str, known: Iterable[str] = ()) -> str:
-    """`known` are values that are secret whatever stands around them."""
+    """The text with *** for each credential. `known` are values that are secret wherever they appear."""
     for value in sorted(known, key=len, reverse=True):
-        text = text.replace(value, "***") if len(value) >= _SHORTEST else text
+        if len(value) >= _SHORTEST:
+            text = text.replace(value, "***")
     for pattern in _PATTERNS:
         text = pattern.sub(r"\1***", text)
     return printable(text)

@@ -26,10 +26,10 @@ class Probes(Struct, frozen=True, rename="camel"):
     cuda_error: ErrorDocument | None = None
     check_errors: tuple[ErrorDocument, ...] = ()  # Of a part that does not answer, or could not be asked.
     configuration_error: ErrorDocument | None = None
-    fabric_manager: str | None = None
+    fabric_manager: str | None = None  # Its version.
     down: dict[str, str] = {}  # The driver's and Kubernetes' units that do not run, with how they ended.
     units_unknown: bool = False
-    listed: int | None = None
+    listed: int | None = None  # How many whole GPUs kubelet offers.
     remembered_gpus: int | None = None
     runtime_error: ErrorDocument | None = None  # Why kubelet's runtime would not give pods their GPUs.
     runtime_warning: ErrorDocument | None = None
@@ -55,13 +55,13 @@ class Observations:
     probes: Probes = field(default_factory=Probes)
     status: Status | None = None
     boots: list[Boot] | None = None
-    noted: list[Fault] = field(default_factory=list)
-    earlier: list[Fault] = field(default_factory=list)
-    cleared_at: int = -1
-    transaction: str | None = None
+    noted: list[Fault] = field(default_factory=list)  # The ledger's faults of this boot.
+    earlier: list[Fault] = field(default_factory=list)  # The ledger's faults of other boots.
+    cleared_at: int = -1  # The position in the kernel's log at which the faults were last cleared.
+    transaction: str | None = None  # The package transaction that is to blame for the driver's state.
     ignored: frozenset[str] = frozenset()  # The addresses of the cards that the agent leaves alone.
     about_ignored: list[str] = field(default_factory=list)  # The plan's warnings about them.
-    modules: frozenset[str] = frozenset()  # Those of NVIDIA's that are loaded.
+    modules: frozenset[str] = frozenset()  # NVIDIA's kernel modules that are loaded.
 
     @property
     def complaints(self) -> Complaints:
@@ -69,8 +69,8 @@ class Observations:
 
     @property
     def snapshot(self) -> Snapshot:
-        """The part that the daemon's own checks judge."""
-        gpus = (self.facts and self.facts.gpus) or ()
+        """The observations that the daemon's own health checks judge."""
+        gpus = self.facts.gpus if self.facts and self.facts.gpus else ()
         return Snapshot(
             settings=self.settings,
             xids=self.boots[-1].tally.seen if self.boots else {},

@@ -34,27 +34,35 @@ from nodeagent.plan.features import PLUGINS
 from nodeagent.system import files, identity, kernel
 from nodeagent.system.stored import statusfile
 
-PROBES = "reports/probes.json"
+PROBES = "reports/probes.json"  # Where a bundle keeps what was probed on its host.
+_PLUGIN_SHARE_OF_TIME = 0.9  # The check of the plugins must end before doctor gives up on it.
 
 
 def _expectation(config: Config, facts: Facts) -> Expectation | Failure | None:
+    """What the plan expects of the machine, or why there is no plan. None where it expects no GPU."""
     try:
         plan = planner.plan(config, facts)
     except Failure as failure:
         return failure
     if not plan.hardware.kinds:
         return None
-    units = {PERSISTENCED: Cause.UNIT_START_FAILED} if plan.driver.source != "preinstalled" else {}
-    units |= {FABRIC_MANAGER: Cause.FABRIC_MANAGER_FAILED} if plan.fabric.enabled else {}
-    units |= {kubelet.UNIT: Cause.KUBELET_DOWN}
-    units |= {DEVICE_PLUGIN.unit: Cause.DEVICE_PLUGIN_FAILED} if plan.allocator == "device-plugin" else {}
-    units |= {DRA_DRIVER.unit: Cause.DRA_DRIVER_FAILED} if plan.allocator == "dra" else {}
+    units = {}
+    if plan.driver.source != "preinstalled":
+        units[PERSISTENCED] = Cause.UNIT_START_FAILED
+    if plan.fabric.enabled:
+        units[FABRIC_MANAGER] = Cause.FABRIC_MANAGER_FAILED
+    units[kubelet.UNIT] = Cause.KUBELET_DOWN
+    if plan.allocator == "device-plugin":
+        units[DEVICE_PLUGIN.unit] = Cause.DEVICE_PLUGIN_FAILED
+    elif plan.allocator == "dra":
+        units[DRA_DRIVER.unit] = Cause.DRA_DRIVER_FAILED
     module = facts.driver.loaded or facts.driver.on_disk
     unsuitable = objection(plan.hardware.kinds, module.kind, branch_of(module.version)) if module else None
     return Expectation(plan.hardware.expected, plan.hardware.promised_by, units, unsuitable)
 
 
 def _stored_probes(root: Path) -> Probes:
+    """A bundle's probes, or else the little that a copy of a host's files can tell."""
     with suppress(msgspec.DecodeError, RecursionError):
         return msgspec.json.decode(files.read(files.inside(root, PROBES)) or "", type=Probes)
     return Probes(fabric_manager=probes.packaged_fabric_manager(root))
@@ -63,7 +71,7 @@ def _stored_probes(root: Path) -> Probes:
 def _may_try_cuda(status: Status) -> bool:
     """cuInit opens the GPUs, which would block a reset or an unload. It would also load nvidia_uvm."""
     is_changing = status["state"] == "paused" or status["upgrade"] or status["applying"]
-    return not os.geteuid() and not is_changing and kernel.has_loaded("nvidia_uvm")
+    return os.geteuid() == 0 and not is_changing and kernel.has_loaded("nvidia_uvm")
 
 
 def _silent_plugin(seconds: float) -> Failure | None:
@@ -76,17 +84,21 @@ def _checks(expectation: Expectation, seconds: float) -> dict[str, Callable[[], 
     checks: dict[str, Callable[[], Failure | None]] = {}
     if FABRIC_MANAGER in expectation.units:
         checks["fabric manager"] = fabric.frozen
-    if not os.geteuid():
-        checks["the plugins"] = partial(_silent_plugin, seconds * 0.9)  # It must end before doctor gives up.
+    if os.geteuid() == 0:
+        checks["the plugins"] = partial(_silent_plugin, seconds * _PLUGIN_SHARE_OF_TIME)
     return checks
 
 
 def observe(root: Path | None, log: Path | None, seconds: float, *, try_cuda: bool = False) -> Observations:
-    """With no `root`, only the log."""
+    """Observes the machine whose files are under `root`, or only the kernel log `log` if there is no root.
+
+    Only this machine is probed, and each probe has `seconds`.
+    """
     config, invalid = configuration_in_force(root or files.ROOT)
     if not root:
         return Observations(settings=config.health, boots=boots(files.ROOT, log))
-    facts, live = inventory.gather(root), root == files.ROOT
+    live = root == files.ROOT
+    facts = inventory.gather(root)
     found = Probes() if live else _stored_probes(root)
     facts = replace(
         facts,
@@ -100,12 +112,13 @@ def observe(root: Path | None, log: Path | None, seconds: float, *, try_cuda: bo
         if os.path.exists(paths.CONFIG) and not os.access(paths.CONFIG, os.R_OK):
             # Which other units should run is then only the daemon's to say.
             expectation = replace(expectation, units={kubelet.UNIT: Cause.KUBELET_DOWN})
-        counts, wishes = DEVICE_PLUGIN.unit in expectation.units, planner.plan(config, facts).wishes
+        expects_device_plugin = DEVICE_PLUGIN.unit in expectation.units
+        wishes = planner.plan(config, facts).wishes
         assert wishes
         found = probes.probe(
             facts,
             expectation.units,
-            counts,
+            expects_device_plugin,
             lambda: foresight.runtime_outlook(wishes),
             seconds,
             ignored,
@@ -114,13 +127,16 @@ def observe(root: Path | None, log: Path | None, seconds: float, *, try_cuda: bo
         )
     if not found.driver or live:  # A bundle brings what was found on its host.
         found = msgspec.structs.replace(found, obstacles=obstacles.find(facts, ignored, root))
-    ledger, boot = health_ledger.load(root), identity.boot_id(root)
+    ledger = health_ledger.load(root)
+    boot = identity.boot_id(root)
+    if invalid:
+        found = msgspec.structs.replace(found, configuration_error=invalid.document())
     return Observations(
         settings=config.health,
         is_live=live,
         facts=facts,
         expectation=expectation,
-        probes=msgspec.structs.replace(found, configuration_error=invalid.document()) if invalid else found,
+        probes=found,
         status=statusfile.current() if live else statusfile.last(files.inside(root, str(paths.STATUS))),
         boots=boots(root, log),
         noted=[fault for fault in ledger.faults if fault.boot_id == boot],

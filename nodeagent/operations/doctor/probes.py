@@ -22,39 +22,52 @@ from nodeagent.system.units import systemd
 from nodeagent.system.units.bus import Denied
 from nodeagent.system.units.machines import HOST
 
-_UNITS, _LISTED, _RUNTIME = "the units", "kubelet's list of GPUs", "the container runtime"
+# The names of the jobs. The message about a job that is overdue quotes its name.
+_UNITS = "the units"
+_LISTED = "kubelet's list of GPUs"
+_RUNTIME = "the container runtime"
+_FABRIC_MANAGER_VERSION = "version"
+
+
+def _is_root() -> bool:
+    return os.geteuid() == 0
 
 
 def _down(units: Iterable[str]) -> dict[str, str]:
-    running, down = kubelet.find(), dict[str, str]()
-    if os.geteuid() and flex.running():
+    """Each of the units that does not run, with how it ended."""
+    running = kubelet.find()
+    if not _is_root() and flex.running():
         raise Failure(Cause.NOT_ROOT, "only root may look into Flex Node's machine")
+    down = {}
     for name in units:
-        if name == kubelet.UNIT and not os.geteuid():  # Only root may connect to its socket.
-            down |= {} if running else {name: "nothing accepts connections on its device plugin socket"}
+        if name == kubelet.UNIT and _is_root():  # Only root may connect to kubelet's socket.
+            if not running:
+                down[name] = "nothing accepts connections on its device plugin socket"
             continue
         unit = kubelet.unit_name() if name == kubelet.UNIT else name
         places = {HOST, running.machine} if running else {HOST}
-        found = max((systemd.unit(place.unit(unit)) for place in places), key=lambda u: (u.active, u.exists))
-        if not found.active and (found.exists or name != PERSISTENCED):
+        candidates = [systemd.unit(place.unit(unit)) for place in places]
+        found = max(candidates, key=lambda each: (each.active, each.exists))
+        is_optional_and_absent = name == PERSISTENCED and not found.exists
+        if not found.active and not is_optional_and_absent:
             down[name] = systemd.exit_summary(found.name) if found.crashed else f"{name} is not running"
     return down
 
 
 def _listed() -> set[str] | None:
-    """None where there is no kubelet, which the units tell of."""
+    """The devices that kubelet offers. None where there is no kubelet, which `_down` reports."""
     running = kubelet.find()
     return running.allocatable() if running else None
 
 
 def _ask_gpus(seconds: float, ignored: frozenset[str], try_cuda: bool) -> Probes:
-    """Each question has `seconds`, so that the second look at a lost GPU is never cut short."""
+    """Asks NVML, then CUDA. Each has `seconds`, so that the second look at a lost GPU is not cut short."""
     library = nvml.Nvml()
     library.ignore(ignored)
     try:
         survey = library.survey(seconds)
     except (Failure, OSError) as error:
-        needs_root = os.geteuid() and isinstance(error, nvml.ProbeBroken)
+        needs_root = not _is_root() and isinstance(error, nvml.ProbeBroken)
         return Probes(nvml_error=None if needs_root else Failure.of(error).document())
     if not try_cuda or survey.lost:
         return Probes(survey=survey)
@@ -74,7 +87,7 @@ def _failure_of(name: str, results: Mapping[str, Any], seconds: float) -> Failur
     if not isinstance(result, Failure):
         return None
     refusals = (Cause.NOT_ROOT, Cause.FILE_ACCESS_FAILED)
-    needs_root = os.geteuid() and (result.cause in refusals or isinstance(result, Denied))
+    needs_root = not _is_root() and (result.cause in refusals or isinstance(result, Denied))
     return None if needs_root else result
 
 
@@ -89,40 +102,47 @@ def probe(
     checks: Mapping[str, Callable[[], Failure | None]],
     try_cuda: bool,
 ) -> Probes:
-    """`counts` says whether a device plugin is to list the GPUs.
+    """Asks the GPUs, the units, kubelet and the container runtime at once, within `seconds`.
 
-    `judge_runtime` raises what it finds. Each of the `checks`, by its subject, returns or raises that.
+    `counts` says whether a device plugin is to list the GPUs. `judge_runtime` raises the failure that it
+    finds. `checks` holds further checks by their subject, and each returns or raises its failure.
     """
     jobs: dict[str, Callable[[], Any]] = {_UNITS: lambda: _down(units), **checks}
-    if counts and not os.geteuid():
+    if counts and _is_root():
         jobs[_LISTED] = _listed
-    if facts.driver.loaded and not os.geteuid():
+    if facts.driver.loaded and _is_root():
         jobs[_RUNTIME] = judge_runtime
+    # The version is kept out of `jobs`, because a failure to learn it is no finding.
+    all_jobs = jobs | {_FABRIC_MANAGER_VERSION: nvml.fabric_manager_version}
     with ThreadPoolExecutor(1) as pool:
-        others = pool.submit(together, jobs | {"version": nvml.fabric_manager_version}, seconds)
+        others = pool.submit(together, all_jobs, seconds)
         of_gpus = _ask_gpus(seconds, ignored, try_cuda) if facts.driver.loaded else Probes()
         results = others.result()
+
     found = {name: result for name, result in results.items() if not isinstance(result, Failure)}
-    failures = {name: failure for name in jobs if (failure := _failure_of(name, results, seconds))}
+    failures = {}
+    for name in jobs:
+        if failure := _failure_of(name, results, seconds):
+            failures[name] = failure
     runtime = failures.pop(_RUNTIME, None)
-    verdicts = {runtime.severity: runtime.document()} if runtime else {}
-    survey, listed = of_gpus.survey, found.get(_LISTED)
+    survey = of_gpus.survey
+    listed = found.get(_LISTED)
     return replace(
         of_gpus,
         driver=facts.driver,
-        fabric_manager=found.get("version"),
+        fabric_manager=found.get(_FABRIC_MANAGER_VERSION),
         down=found.get(_UNITS, {}),
         units_unknown=_UNITS not in found,
         listed=survey.whole(listed) if survey and listed is not None else None,
-        runtime_error=verdicts.get("error"),
-        runtime_warning=verdicts.get("warning"),
+        runtime_error=runtime.document() if runtime and runtime.severity == "error" else None,
+        runtime_warning=runtime.document() if runtime and runtime.severity == "warning" else None,
         check_errors=tuple(failure.document() for failure in failures.values()),
         remembered_gpus=facts.remembered_gpus,
     )
 
 
 def packaged_fabric_manager(root: Path) -> str | None:
-    """For a copy of a host's files, whose programs cannot be run."""
+    """The fabric manager's version by dpkg's records, for a copy of a host whose programs cannot be run."""
     pattern = r"^Package: nvidia-fabricmanager\S*\nStatus: \S+ ok installed\n(?:.+\n)*?Version: ([0-9.]+)"
     found = re.search(pattern, files.read(files.inside(root, "var/lib/dpkg/status")) or "", re.M)
     return found[1] if found else None

@@ -53,9 +53,11 @@ def _driver(config: Config, plan: Plan) -> str:
 
 
 def _secure_boot(config: Config, plan: Plan) -> str:
-    state = {True: "on", False: "off", None: "unknown"}[plan.facts.secure_boot]
-    signed = state == "on" and config.driver.build != "dkms"
-    return f"{state}, so only a signed module is installed" if signed else state
+    if plan.facts.secure_boot is None:
+        return "unknown"
+    if not plan.facts.secure_boot:
+        return "off"
+    return "on" if config.driver.build == "dkms" else "on, so only a signed module is installed"
 
 
 def _disk(config: Config, plan: Plan) -> str:
@@ -83,7 +85,7 @@ def _kubelet(config: Config, plan: Plan) -> str:
 
 
 def _plan(plan: Plan) -> str | Failure:
-    """A warning where a setting is one that no table can vouch for."""
+    """A summary of the plan. It is a warning where a setting is one that no table can vouch for."""
     summary = "; ".join([*plan.story()[:2], *plan.warnings])
     if plan.hardware.kinds and choice.doubts_about_branch(plan.config, plan.facts):
         return _warning(Cause.NO_DRIVER_FOR_OS, summary)
@@ -116,16 +118,17 @@ NAMES = ("imds", "plan", *_CHECKS)
 
 
 def run(config: Config, next_boot: bool) -> Iterator[tuple[str, str | Failure]]:
+    """Runs the checks that apply here, and yields each one's name with what it found or its failure."""
     planner.refuse_unworkable(config)
     facts = inventory.gather()
     try:
         facts = size_lookup.with_size(config, facts)
         yield "imds", facts.size or "not asked"
     except Failure as failure:
-        yield (
-            "imds",
-            failure if size_lookup.needs_size(config, facts) else _warning(failure.cause, failure.message),
-        )
+        if size_lookup.needs_size(config, facts):
+            yield "imds", failure
+        else:
+            yield "imds", _warning(failure.cause, failure.message)
     try:
         # The checks rehearse the install of a new driver or allocator, not the old one that serves meanwhile.
         plan = planner.plan(config, replace(facts, driver_has_worked=False, last_allocator=None))
@@ -134,8 +137,11 @@ def run(config: Config, next_boot: bool) -> Iterator[tuple[str, str | Failure]]:
         return
     yield "plan", _plan(plan)
     for name, check in _CHECKS.items():
-        if (plan.hardware.kinds or name == "systemd") and (next_boot or name != "next-boot"):
-            try:
-                yield name, check(plan.config, plan)
-            except (Failure, OSError) as error:
-                yield name, Failure.of(error)
+        if name == "next-boot" and not next_boot:
+            continue
+        if name != "systemd" and not plan.hardware.kinds:
+            continue
+        try:
+            yield name, check(plan.config, plan)
+        except (Failure, OSError) as error:
+            yield name, Failure.of(error)

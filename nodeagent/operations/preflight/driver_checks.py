@@ -6,7 +6,7 @@ from nodeagent.nvidia.kernel.rules import Obstacle
 from nodeagent.plan.plan import Plan
 
 # The agent replaces these files itself when it installs a driver.
-_MENDED_BY_INSTALL = (Cause.DRIVER_FILES_MISSING, Cause.GSP_FIRMWARE_MISSING)
+_REPAIRED_BY_INSTALL = (Cause.DRIVER_FILES_MISSING, Cause.GSP_FIRMWARE_MISSING)
 
 
 def _worst(found: list[Obstacle]) -> Failure | None:
@@ -22,7 +22,8 @@ def gpu_problem(plan: Plan) -> Failure | None:
     """A GPU with no address for a BAR, one that the loaded driver did not take, or one that another has."""
     facts, ignored = plan.facts, plan.hardware.ignored
     cards = [gpu for gpu in facts.gpus or () if gpu.address not in ignored]
-    bars = _worst([bar for gpu in cards if not gpu.reserved and (bar := obstacles.of_bar(gpu))])
+    of_bars = [obstacles.of_bar(gpu) for gpu in cards if not gpu.reserved]
+    bars = _worst([obstacle for obstacle in of_bars if obstacle])
     if bars and bars.severity == "error":
         return bars
     keeps_loaded_driver = facts.driver.loaded and plan.driver.found
@@ -42,5 +43,5 @@ def driver_problem(plan: Plan) -> Failure | None:
     installs = plan.driver.source != "preinstalled" and not plan.driver.found
     foreign_module = facts.driver.loaded and facts.driver.loaded.version != facts.installed_by_agent
     if installs and (facts.driver.library or not foreign_module):
-        found = [each for each in found if each.cause not in _MENDED_BY_INSTALL]
+        found = [each for each in found if each.cause not in _REPAIRED_BY_INSTALL]
     return _worst(found)

@@ -22,7 +22,10 @@ def _pending(plan: Plan) -> list[PendingInstall]:
 
 
 def repositories(config: Config, plan: Plan) -> str:
-    """Where the cache comes first, only `packages` can tell whether a repository is needed."""
+    """Checks the key of each repository that a pending install needs.
+
+    Where the cache comes first, only `packages` can tell whether a repository is needed.
+    """
     proxy.adopt_environment_file()
     names = []
     for install in _pending(plan):
@@ -41,15 +44,16 @@ def _require_a_quiet_host(manager: Manager) -> None:
         why = f"not tried, because {processes.describe(pid)} holds the package lock"
         raise _warning(Cause.PACKAGE_LOCK_HELD, why)
     installed = manager.installed()
-    if halves := sorted(n for n in state.load().packages & installed.keys() if not installed[n].whole):
-        why = f"not tried, because the agent first has to finish its install of {', '.join(halves[:8])}"
+    ours = state.load().packages & installed.keys()
+    if unfinished := sorted(name for name in ours if not installed[name].whole):
+        why = f"not tried, because the agent first has to finish its install of {', '.join(unfinished[:8])}"
         raise _warning(Cause.PACKAGE_INSTALL_FAILED, why)
     if manager.simulation_needs_root and os.geteuid():
         raise _warning(Cause.NOT_ROOT, f"not tried, because {manager.name} simulates only for root")
 
 
 def _can_be_tried(install: PendingInstall, plan: Plan) -> bool:
-    """Some installs depend on what an earlier step will bring."""
+    """Whether the install can be simulated now. Some depend on what an earlier step will bring."""
     if install.follows_driver:
         return plan.driver.found and plan.facts.driver.library is not None
     return not (install.is_of_driver and any(step.supplies_driver_packages() for step in plan.steps))
@@ -68,6 +72,7 @@ def _rehearse(install: PendingInstall) -> frozenset[str]:
 
 
 def packages(config: Config, plan: Plan) -> str:
+    """Checks the plan's downloads, and simulates its installs."""
     try:
         repositories(config, plan)
     except Failure as failure:

@@ -15,7 +15,7 @@ from nodeagent.nvidia.driver.change.swap import judged_steps
 from nodeagent.plan import inputs, inventory
 from nodeagent.system.stored import records, state, store
 
-# No driver version causes these.
+# The codes of the errors that no driver version causes.
 _BLAMELESS = {
     cause.code
     for cause in (Cause.REBOOT_REQUIRED, Cause.GPUS_MISSING, Cause.IMDS_FAILED, Cause.SYSTEMD_UNREACHABLE)
@@ -24,7 +24,10 @@ _FIRST_PAUSE_SECONDS = 5
 
 
 def drop_superseded(config: Config) -> None:
-    """Called when a configuration is accepted. The record would otherwise come back with the old setting."""
+    """Rewrites or removes an upgrade's record that a newly accepted configuration has overtaken.
+
+    The record would otherwise come back into force with the old setting.
+    """
     with suppress(Failure, OSError):  # Planning reports whatever fails here.
         if stored := records.upgrade():
             in_force = inputs.upgrade_in_force(config, inventory.gather())
@@ -48,7 +51,8 @@ def _was_troubled(upgrade: Upgrade, step: StepStatus) -> bool:
     if step["role"] == "allocator" and not upgrade.judges_allocator:
         return True
     before = upgrade.troubled.get(step["id"])
-    return before is not None and (before, step["state"]) != ("degraded", "failed")
+    has_got_worse = before == "degraded" and step["state"] == "failed"
+    return before is not None and not has_got_worse
 
 
 def _is_to_blame(step: StepStatus) -> bool:
@@ -56,7 +60,10 @@ def _is_to_blame(step: StepStatus) -> bool:
 
 
 def _install_that_failed(upgrade: Upgrade, status: Status) -> StepStatus | None:
-    """Until the installs are done, the other steps show how the old driver does."""
+    """The install step that the swap has made fail, if any.
+
+    Installs are judged first: until they are done, the other steps show how the old driver does.
+    """
     for step in status["steps"]:
         if step["role"] == "install" and _is_to_blame(step):
             loaded = status["versions"]["driver"]
@@ -84,7 +91,7 @@ def _is_proven(upgrade: Upgrade, status: Status) -> bool:
     if any(step["error"] and step["error"]["code"] == Cause.REBOOT_REQUIRED.code for step in judged):
         return False
     stopped = [s for s in status["steps"] if s["milestone"] != "none" and s["state"] in ("waiting", "failed")]
-    # Something else may stand before the allocator, such as a kubelet that is stopped.
+    # Something else may hold the allocator up, such as a kubelet that is stopped.
     allocator_is_blocked = any(step not in judged for step in stopped)
 
     def has_ended(step: StepStatus) -> bool:
@@ -100,7 +107,7 @@ def _is_proven(upgrade: Upgrade, status: Status) -> bool:
     return bool(judged) and all(map(has_ended, judged))
 
 
-def _words(upgrade: Upgrade, error: ErrorDocument) -> str:
+def _describe_failure(upgrade: Upgrade, error: ErrorDocument) -> str:
     return f"driver {upgrade.now.driver} failed with E{error['code']}: {error['message']}"
 
 
@@ -111,14 +118,20 @@ def _ended(upgrade: Upgrade) -> Upgrade:
 
 
 def _put_off(before: Upgrade, why: str) -> Upgrade:
-    """Each try may restart the plugin, so a user that shows in no list must not cause one after another."""
+    """The record from before the swap, with a backoff before the next try.
+
+    Each try may restart the plugin, so a user of the GPUs that shows in no list must not cause one try
+    after another.
+    """
     setbacks = before.setbacks + 1
     pause = pause_after(setbacks, _FIRST_PAUSE_SECONDS)
     return replace(before, put_off=why, setbacks=setbacks, not_before=time.time() + pause)
 
 
 def _after_error(upgrade: Upgrade, error: ErrorDocument) -> Upgrade:
-    why, previous = _words(upgrade, error), upgrade.previous
+    """The record that goes back to the previous driver, or that is stuck where there is no way back."""
+    why = _describe_failure(upgrade, error)
+    previous = upgrade.previous
     if not previous or error["code"] == Cause.GPUS_BUSY.code:  # The way back needs an idle driver too.
         return upgrade if upgrade.stuck else replace(upgrade, stuck=why)
     return replace(
@@ -137,22 +150,24 @@ def _after_error(upgrade: Upgrade, error: ErrorDocument) -> Upgrade:
 
 def following(upgrade: Upgrade, status: Status) -> Upgrade:
     """The record that follows from that status of a swap under way. It is the same while the swap goes on."""
-    if (install := _install_that_failed(upgrade, status)) and (error := install["error"]):
+    install = _install_that_failed(upgrade, status)
+    if install and (error := install["error"]):
         old_driver_serves = install["state"] == "warning"
         if upgrade.before and old_driver_serves and error["code"] == Cause.GPUS_BUSY.code:
             return _put_off(upgrade.before, error["message"])
         return _after_error(upgrade, error)
     if error := _new_error(upgrade, status):
-        is_installed = [step["state"] == "done" for step in status["steps"] if step["role"] == "install"]
-        if upgrade.phase == "undoing" and is_installed and all(is_installed):
-            why = f"{upgrade.failure}; that may not be its fault, because {_words(upgrade, error)}"
+        installs = [step for step in status["steps"] if step["role"] == "install"]
+        is_installed = bool(installs) and all(step["state"] == "done" for step in installs)
+        if upgrade.phase == "undoing" and is_installed:
+            why = f"{upgrade.failure}; that may not be its fault, because {_describe_failure(upgrade, error)}"
             return _ended(replace(upgrade, failure=why))
         return _after_error(upgrade, error)
     return _ended(upgrade) if _is_proven(upgrade, status) else upgrade
 
 
 def advance(upgrade: Upgrade, status: Status) -> bool:
-    """Returns whether the record changed."""
+    """Stores and logs the record that follows from the status. Returns whether the record changed."""
     record = following(upgrade, status)
     if record == upgrade:
         return False

@@ -31,7 +31,7 @@ class UpgradeContext:
 
 
 def _require_agent(what: str) -> None:
-    """Only a daemon that runs and is not paused gets anywhere, so a command does not wait for another."""
+    """Raises Failure if the daemon is paused or stopped, because the command would then wait in vain."""
     if records.pause():
         raise Failure(Cause.PAUSED, f"{what} cannot go on meanwhile")
     require_daemon(f"{paths.SERVICE} is stopped, and {what} cannot go on without it")
@@ -50,8 +50,10 @@ def prepare_upgrade(command: str) -> UpgradeContext:
     is_swapping = stored and stored.is_under_way and not (stored.stuck or statusfile.current()["error"])
     if is_swapping or not is_locked:
         raise Failure(Cause.UPGRADE_REFUSED, "another upgrade is under way")
-    config, facts = configfiles.load().config, inventory.gather()
-    if not (module := facts.driver.loaded or facts.driver.usable):
+    config = configfiles.load().config
+    facts = inventory.gather()
+    module = facts.driver.loaded or facts.driver.usable
+    if not module:
         raise Failure(
             Cause.UPGRADE_REFUSED, "no driver is installed; set driver.version and run `nodeagent start`"
         )
@@ -87,7 +89,8 @@ def _status_before(deadline: float) -> Status:
 
 def _await_end(target: Release, deadline: float, show: Callable[[Status], None]) -> Upgrade:
     """Follows the swap, and returns the record that it leaves."""
-    began, what = _wake_daemon(), f"the change to driver {target.driver}"
+    began = _wake_daemon()
+    what = f"the change to driver {target.driver}"
     while (record := records.upgrade()) and record.is_under_way and not record.put_off:
         _require_agent(what)
         if record.stuck:
@@ -138,6 +141,7 @@ def carry_out(
 
 
 def stage(context: UpgradeContext, wanted: str, keep_old: bool) -> Release:
+    """Downloads the driver `wanted`, and with `keep_old` the one in use too. Returns the staged release."""
     module = context.current.module
     wish = replace(context.record, now=Release(wanted, wanted), module=module, overrides=True, failure=None)
     plan = planner.plan(context.config, replace(context.facts, upgrade=wish))
