@@ -22,6 +22,7 @@ def _tell_node(config: Config, status: Status) -> None:
 
 
 def report_crash() -> int:
+    """Tells the metrics and the Node that the agent has stopped. Returns the exit status."""
     config = Config()
     with suppress(Failure, OSError):
         config = (configfiles.last_good() or configfiles.load()).config

@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
@@ -24,14 +25,26 @@ from nodeagent.system.units.machines import HOST, Machine
 
 _SIGNALS = {signal.SIGHUP: RELOAD, signal.SIGTERM: STOP, signal.SIGINT: STOP}
 _RECONNECT_SECONDS = 1.0
+_PIPE_BYTES = 65536
+_UNIT_PROPERTIES = (b"ActiveState", b"SubState", b"StateChangeTimestamp", b"Job")
+
+
+@dataclass
+class _Connection:
+    """The connection to one machine's systemd."""
+
+    bus: Bus
+    units: set[str] = field(default_factory=set)  # The units that it listens to.
 
 
 class Events:
+    """Gathers signals, and changes of units, files and devices, for a loop that sleeps in `wait`."""
+
     def __init__(self, longest_wait: float | None = None) -> None:
         self._longest_wait = longest_wait
         self._queue: SimpleQueue[str] = SimpleQueue()
         self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._buses: dict[Machine, tuple[Bus, set[str]]] = {}
+        self._connections: dict[Machine, _Connection] = {}
         self._unit_states: dict[tuple[Machine, str], object] = {}
         self._files = FileWatch()
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
@@ -56,44 +69,55 @@ class Events:
         """Sleeps until something happens. Returns signals, and what has changed among `watched`."""
         seconds = min(seconds, self._longest_wait or seconds)
         units = {name for name in watched if name.endswith((".service", ".path"))}
-        places = ["", *(str(machine.disk) for machine in flex.running())]
-        self._files.watch({place + name: name for name in watched if name[0] == "/" for place in places})
-        if not (events := self._unit_events(units)):
-            if len(self._buses) <= len(flex.running()):
-                seconds = min(seconds, _RECONNECT_SECONDS)
-            select.select(
-                [self._reader, *(bus.fileno() for bus, _ in self._buses.values())], [], [], max(seconds, 0)
-            )
+        self._watch_files(watched)
+        events = self._unit_events(units)
+        if not events:
+            self._sleep(seconds)
             events = self._unit_events(units)
         with suppress(BlockingIOError):
-            os.read(self._reader, 65536)
+            os.read(self._reader, _PIPE_BYTES)
         while not self._queue.empty():
             events.add(self._queue.get())
         return events
 
+    def _watch_files(self, watched: set[str]) -> None:
+        """Watches each path on the host and in Flex Node's machines. Its event is always the bare path."""
+        roots = ["", *(str(machine.disk) for machine in flex.running())]
+        paths = [name for name in watched if name.startswith("/")]
+        self._files.watch({root + path: path for path in paths for root in roots})
+
+    def _sleep(self, seconds: float) -> None:
+        machine_count = 1 + len(flex.running())  # The host, and Flex Node's machines.
+        if len(self._connections) < machine_count:
+            seconds = min(seconds, _RECONNECT_SECONDS)
+        buses = [connection.bus.fileno() for connection in self._connections.values()]
+        select.select([self._reader, *buses], [], [], max(seconds, 0))
+
     def _unit_events(self, units: set[str]) -> set[str]:
-        """A unit in Flex Node's machine counts under its bare name."""
+        """The units that have changed anywhere. One in Flex Node's machine counts under its bare name."""
         events: set[str] = set()
-        for machine in {HOST, *flex.running(), *self._buses}:
+        for machine in {HOST, *flex.running(), *self._connections}:
             try:
-                events |= self._heard(machine, units)
+                events |= self._unit_events_of(machine, units)
             except Failure:
-                if machine in self._buses:
-                    self._buses.pop(machine)[0].close()
+                if machine in self._connections:
+                    self._connections.pop(machine).bus.close()
         return events
 
-    def _heard(self, machine: Machine, units: set[str]) -> set[str]:
-        if machine not in self._buses:
-            self._buses[machine] = Bus(machine), set()
-        bus, known = self._buses[machine]
+    def _unit_events_of(self, machine: Machine, units: set[str]) -> set[str]:
+        if machine not in self._connections:
+            self._connections[machine] = _Connection(Bus(machine))
+        connection = self._connections[machine]
         # Whatever happened to a unit before it was listened to is unknown.
-        new = units - known
+        new = units - connection.units
         for unit in new:
-            bus.listen_to_unit(unit)
-            known.add(unit)
-        changed = {unit for unit, body in bus.signals() if self._is_news(machine, unit, body)}
-        # The agent is stopped late in a shutdown, and must not mend what systemd stops before it.
-        return {STOP} if changed and systemd.is_shutting_down() else new | changed
+            connection.bus.listen_to_unit(unit)
+            connection.units.add(unit)
+        changed = {unit for unit, body in connection.bus.signals() if self._is_news(machine, unit, body)}
+        # The agent is stopped late in a shutdown, and must not repair what systemd stops before it.
+        if changed and systemd.is_shutting_down():
+            return {STOP}
+        return new | changed
 
     def _is_news(self, machine: Machine, unit: str, signal: Sequence[Any]) -> bool:
         """Whether a unit's PropertiesChanged tells of a change of its state or its job.
@@ -103,10 +127,8 @@ class Events:
         """
         interface, properties = signal[0], signal[1]
         if interface != "org.freedesktop.systemd1.Unit":
-            return False  # It comes with one for that interface.
-        state = [
-            properties.get(key) for key in (b"ActiveState", b"SubState", b"StateChangeTimestamp", b"Job")
-        ]
+            return False  # systemd sends a signal for the Unit interface along with this one.
+        state = [properties.get(key) for key in _UNIT_PROPERTIES]
         before = self._unit_states.get((machine, unit))
         self._unit_states[machine, unit] = state
         return state != before

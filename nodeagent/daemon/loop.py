@@ -27,8 +27,10 @@ from nodeagent.system import pci_bus
 from nodeagent.system.stored import records, statusfile, store
 from nodeagent.system.units import jobs, systemd
 
-RELOAD, STOP = "reload", "stop"
-_FACTS_SECONDS, _QUIET_FACTS_SECONDS = 10.0, 300.0
+RELOAD = "reload"
+STOP = "stop"
+_FACTS_SECONDS = 10.0  # How often the facts are gathered and the plan is made again.
+_QUIET_FACTS_SECONDS = 300.0  # The same, while there is nothing to do.
 
 
 class EventSource(Protocol):
@@ -63,10 +65,12 @@ class Daemon:
 
     def turn(self) -> bool:
         """One round, which ends with the wait for an event. Returns whether the daemon goes on."""
-        if self._engine.collect() or self._clock() >= self._facts_due or not self._work:
+        facts_may_be_stale = self._engine.collect()
+        if facts_may_be_stale or self._clock() >= self._facts_due or not self._work:
             self._replan()
-        due = min(self._engine.advance(), self._facts_due)
-        due = min(due, self._publish())
+        steps_due = self._engine.advance()
+        outputs_due = self._publish()
+        due = min(steps_due, self._facts_due, outputs_due)
         self._judge_upgrade()
         watched = {event for entry in self._engine.progress.values() for event in entry.step.watched}
         events = self._events.wait(due - self._clock(), watched)
@@ -96,8 +100,9 @@ class Daemon:
         self._engine.start_over()
 
     def _replan(self) -> None:
-        before, self._work = self._work, self._planning.work()
-        work = self._work
+        before = self._work
+        work = self._planning.work()
+        self._work = work
         is_quiet = self._status["state"] in ("ready", "no-gpu") and not work.is_refused
         self._facts_due = self._clock() + (_QUIET_FACTS_SECONDS if is_quiet else _FACTS_SECONDS)
         if work.facts:
@@ -111,7 +116,7 @@ class Daemon:
         self._guarded("clear-faults", self._clear_faults)
 
     def _guarded(self, name: str, work: Callable[[], None]) -> None:
-        """A trouble of the loop's own is a warning, and is tried again soon. It never ends the watching."""
+        """Runs a chore of the loop's own. A failure only warns, and the chore is tried again soon."""
         try:
             work()
             self._troubles.pop(name, None)
@@ -135,7 +140,7 @@ class Daemon:
         self._engine.paused = bool(pause)
         if bool(pause) != was_paused:
             log.info("paused; nothing is changed or repaired" if pause else "resumed")
-            follower.stop_listening()  # It would block a reset of the GPUs.
+            follower.stop_listening()  # The listener would block a reset of the GPUs.
             self._start_over()
 
     def _clear_faults(self) -> None:
@@ -146,9 +151,11 @@ class Daemon:
             self._start_over()
 
     def _publish(self) -> float:
-        """Returns when the outputs must be renewed."""
+        """Makes the status and hands it to the outputs. Returns when they must be renewed."""
         assert self._work
-        before, work, progress = self._status, self._work, list(self._engine.progress.values())
+        work = self._work
+        before = self._status
+        progress = list(self._engine.progress.values())
         troubles = self._troubles | self._outputs.troubles()
         status = status_of(work.plan, progress, list(troubles.values()), before, statusfile.timestamp())
         status["warnings"] += self._notices

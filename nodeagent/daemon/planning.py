@@ -17,11 +17,13 @@ from nodeagent.plan.plan import Plan
 from nodeagent.system import configfiles
 from nodeagent.system.configfiles import Loaded
 
-_USUAL_GPUS = 8
+_USUAL_GPUS = 8  # The count that is assumed while there are no facts.
 
 
 @dataclass(frozen=True)
 class Work:
+    """The configuration in force, and the steps that the engine is to run under it."""
+
     config: Config
     steps: tuple[HostStep, ...]
     plan: Plan | None = None  # None while the size is unknown, and where the planner refuses.
@@ -30,9 +32,9 @@ class Work:
 
     @property
     def upgrade(self) -> Upgrade | None:
-        """The one that is under way."""
+        """The upgrade that is under way, if there is one."""
         upgrade = inputs.upgrade_in_force(self.config, self.facts) if self.facts else None
-        return upgrade if upgrade and upgrade.phase != "done" else None
+        return upgrade if upgrade and upgrade.is_under_way else None
 
 
 class Planning:
@@ -47,12 +49,13 @@ class Planning:
         self._is_stored = False  # Whether the record of the last good configuration is up to date.
         self._files: Loaded | Failure = _read_files()
         self._last: Work | None = None
-        self._bug: str | None = None
+        self._last_logged_bug: str | None = None
 
     def reload(self) -> None:
         self._files = _read_files()
 
     def work(self) -> Work:
+        """Gathers the facts and plans anew. A failure does not raise, but becomes a step that reports it."""
         if self._last and self._last.is_refused:
             self.reload()  # So that correcting the files is enough.
         try:
@@ -63,19 +66,25 @@ class Planning:
         return self._last
 
     def _choose(self, facts: Facts) -> Work:
+        """The work under the files, or else under the last good configuration, or else only the watching."""
         files = self._files
-        tried = files if isinstance(files, Failure) else self._try(files.config, facts)
-        if isinstance(tried, Work):
-            if tried.plan and isinstance(files, Loaded):
-                self._accept(files)
-            return tried
+        if isinstance(files, Failure):
+            return self._fall_back(files, facts, refused=None)
+        tried = self._try(files.config, facts)
+        if isinstance(tried, Failure):
+            return self._fall_back(tried, facts, refused=files.config)
+        if tried.plan:
+            self._accept(files)
+        return tried
+
+    def _fall_back(self, failure: Failure, facts: Facts, refused: Config | None) -> Work:
         good = self._last_good()
-        if not good or (isinstance(files, Loaded) and files.config == good.config):
-            return self._watch_only(tried, facts)
+        if not good or good.config == refused:
+            return self._watch_only(failure, facts)
         fallback = self._try(good.config, facts)
         if isinstance(fallback, Failure):
-            return self._watch_only(tried, facts)
-        steps = (refusal.old_configuration(tried), *fallback.steps)
+            return self._watch_only(failure, facts)
+        steps = (refusal.old_configuration(failure), *fallback.steps)
         return Work(fallback.config, steps, fallback.plan, facts, is_refused=True)
 
     def _try(self, config: Config, facts: Facts) -> Work | Failure:
@@ -96,9 +105,11 @@ class Planning:
         return Work(config, steps, facts=facts, is_refused=True)
 
     def _without_facts(self, failure: Failure) -> Work:
-        if not (last := self._last) or not last.plan:
+        last = self._last
+        if not last or not last.plan:
             return self._watch_only(failure, None)
-        return Work(last.config, (*last.steps, refusal.old_plan(failure)), last.plan, last.facts, True)
+        steps = (*last.steps, refusal.old_plan(failure))
+        return Work(last.config, steps, last.plan, last.facts, is_refused=True)
 
     def _accept(self, files: Loaded) -> None:
         if files != self._good:
@@ -117,8 +128,8 @@ class Planning:
 
     def _failure_of(self, error: Exception) -> Failure:
         failure = Failure.of(error)
-        if failure.cause is Cause.INTERNAL_ERROR and failure.message != self._bug:
-            self._bug = failure.message
+        if failure.cause is Cause.INTERNAL_ERROR and failure.message != self._last_logged_bug:
+            self._last_logged_bug = failure.message
             log.error("unexpected exception", step="plan", exc_info=error)
         return failure
 

@@ -24,11 +24,12 @@ class ChangeRefused(Refused):
 
 
 def no_plan(failure: Failure) -> HostStep:
+    """The step that reports why there is no plan."""
     return Refused(id="plan", summary="plan", reason=failure.cause, message=failure.message, severity="error")
 
 
 def old_plan(failure: Failure) -> HostStep:
-    """The facts could not be gathered, so the last plan goes on."""
+    """The step that warns that the facts could not be gathered, so that the last plan goes on."""
     message = f"{failure.message}; the last plan stays"
     return Refused(
         id="plan", summary="plan", milestone="none", reason=failure.cause, message=message, severity="warning"
@@ -36,6 +37,7 @@ def old_plan(failure: Failure) -> HostStep:
 
 
 def old_configuration(failure: Failure) -> HostStep:
+    """The step that reports why a new configuration is not in force."""
     return ChangeRefused(
         id="configuration",
         summary="configuration",

@@ -30,8 +30,15 @@ def _show_in_systemd(line: str) -> None:
     notify(False, status=line.replace("\n", " "))
 
 
+def _longest_wait() -> float | None:
+    """Half of the period of systemd's watchdog, in seconds. None if the watchdog is off."""
+    microseconds: int = watchdog_enabled(False)
+    return microseconds / 1e6 / 2 if microseconds else None
+
+
 def serve() -> int:
-    events = Events(longest_wait=watchdog_enabled(False) / 1e6 / 2 or None)
+    """Runs the daemon until it is told to stop, and then ends the process."""
+    events = Events(longest_wait=_longest_wait())
     proxy.adopt_environment_file()
     if locks.take(paths.LOCK) is None:
         raise Failure(Cause.USAGE, f"another daemon holds {paths.LOCK}")

@@ -6,7 +6,7 @@ from nodeagent.plan.plan import Plan
 
 
 def _decisions(plan: Plan) -> object:
-    """Reasons change as the work proceeds, which is no cause to tell the story again."""
+    """The plan's decisions without their reasons, which change as the work proceeds and are no news."""
     return (
         plan.headline(),
         plan.driver.flavor,
@@ -18,6 +18,8 @@ def _decisions(plan: Plan) -> object:
 
 
 class Story:
+    """Logs the plan whenever its decisions change, and each milestone when it is reached."""
+
     def __init__(self) -> None:
         self._told: object = None
 
