@@ -7,6 +7,10 @@ from importlib import import_module
 from nodeagent.cli import arguments, render
 from nodeagent.model.errors import Cause, Failure
 
+# As a shell reports them: 128 and the signal's number.
+_EXIT_SIGINT = 130
+_EXIT_SIGPIPE = 141
+
 
 def main() -> int:
     words = sys.argv[1:]
@@ -19,10 +23,10 @@ def main() -> int:
         sys.stdout.flush()
         return code
     except KeyboardInterrupt:
-        return 130
+        return _EXIT_SIGINT
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _EXIT_SIGPIPE
     except Exception as error:
         failure = Failure.of(error)
         if failure.cause is Cause.INTERNAL_ERROR:

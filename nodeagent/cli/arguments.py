@@ -18,6 +18,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def duration(text: str) -> float:
+    """The seconds in a time such as 90, 15m or 1h30m."""
     if not re.fullmatch(f"(?:{_PART})+", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90, 90s, 15m or 1h30m")
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))
@@ -38,7 +39,7 @@ def driver_version(text: str) -> str:
 
 
 def asks_for_json(words: list[str]) -> bool:
-    """Needed before parsing, so that a usage error is JSON too."""
+    """Whether the command line asks for JSON. Known before parsing, so that a usage error is JSON too."""
     return bool(re.search(r"(^| )(--output[ =]|-o[ =]?)json( |$)", " ".join(words)))
 
 

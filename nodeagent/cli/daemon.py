@@ -10,13 +10,18 @@ from nodeagent.operations.privileges import require_root
 _IMPORTED_BY_PART = ("pystemd", "pystemd.systemd1", "pyroute2")
 
 
+def _skip_package_imports() -> None:
+    """Registers each package in _IMPORTED_BY_PART as an empty module, so that its __init__ never runs."""
+    for name in _IMPORTED_BY_PART:
+        if spec := find_spec(name):
+            sys.modules.setdefault(name, module_from_spec(spec))
+
+
 def run(options: Namespace) -> int:
     require_root("the daemon", "installs and loads drivers")
     if options.ended and os.environ.get("SERVICE_RESULT") == "success":
         return 0  # The daemon has taken its leave itself.
-    for name in _IMPORTED_BY_PART:
-        if spec := find_spec(name):
-            sys.modules.setdefault(name, module_from_spec(spec))
+    _skip_package_imports()
     if options.ended:
         from nodeagent.daemon.crash import report_crash
 

@@ -13,6 +13,9 @@ def run(options: Namespace) -> int:
             raise Failure(Cause.USAGE, f"no error is called {options.code!r}; `nodeagent explain` lists them")
     entries = [{"code": c.code, "name": c.label, "message": c.meaning, "remedy": c.remedy} for c in found]
     lines = [f"E{cause.code} {cause.label}: {cause.meaning}\n  next: {cause.remedy}" for cause in found]
-    # A number may have several causes. The first stands at the top, so that a script can read one directly.
-    render.report(options.output, (entries[0] if options.code else {}) | {"errors": entries}, lines)
+    document: dict[str, object] = {"errors": entries}
+    if options.code:
+        # A number may have several causes. The first is also at the top, for a script to read directly.
+        document = {**entries[0], **document}
+    render.report(options.output, document, lines)
     return 0

@@ -7,10 +7,12 @@ import time
 from nodeagent.cli import render
 from nodeagent.model import paths, terminal
 from nodeagent.model.errors import Cause, ErrorDocument, Failure
-from nodeagent.model.status import Milestone, Role, Status, has_expired, outcome, steps_of
+from nodeagent.model.status import Milestone, Role, Status, StepStatus, has_expired, outcome, steps_of
 from nodeagent.system.stored import statusfile
 
-_EXPIRED_SECONDS = 3
+_EXPIRED_SECONDS = 3  # How long a status must stay expired before that is believed.
+_SLOW_SECONDS = 2
+_POLL_SECONDS = 0.05
 
 
 class Story:
@@ -30,26 +32,35 @@ class Story:
             terminal.say(f"warning: {warning}")
         busy = []
         for step in steps_of(status, milestone):
-            state = step["state"]
-            if state in ("running", "waiting") and self._live:
+            if self._live and step["state"] in ("running", "waiting"):
                 busy.append(f"{step['summary']}: {step['message']}")
-            elif state in ("pending", "warning") or (state == "running" and not self._is_slow(step["id"])):
-                continue
-            elif state == "done" and not status["story"]:
-                continue  # It is told after the plan.
-            elif self._is_new((step["id"], state, "" if state == "done" else step["message"])):
+            elif self._deserves_line(step, plan_is_told=bool(status["story"])):
                 print(render.step_line(step, sys.stderr), file=sys.stderr, flush=True)
         if busy:
-            text = f"({time.monotonic() - self._began:.0f} s) {'; '.join(busy)}"
-            text = text[: max(shutil.get_terminal_size().columns - 5, 10)]
-            print(f"  {render.mark('running', sys.stderr)} {text}", end="", file=sys.stderr, flush=True)
+            self._show_live_line(busy)
 
     def clear(self) -> None:
         if self._live:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
+    def _deserves_line(self, step: StepStatus, plan_is_told: bool) -> bool:
+        state = step["state"]
+        if state in ("pending", "warning"):
+            return False
+        if state == "running" and not self._is_slow(step["id"]):
+            return False
+        if state == "done":  # A finished step is told once, and only after the plan.
+            return plan_is_told and self._is_new((step["id"], state))
+        return self._is_new((step["id"], state, step["message"]))
+
+    def _show_live_line(self, busy: list[str]) -> None:
+        text = f"({time.monotonic() - self._began:.0f} s) {'; '.join(busy)}"
+        width = max(shutil.get_terminal_size().columns - 5, 10)  # A line that wraps could not be cleared.
+        print(f"  {render.mark('running', sys.stderr)} {text[:width]}", end="", file=sys.stderr, flush=True)
+
     def _is_slow(self, step: str) -> bool:
-        return time.monotonic() - self._running_since.setdefault(step, time.monotonic()) > 2
+        now = time.monotonic()
+        return now - self._running_since.setdefault(step, now) > _SLOW_SECONDS
 
     def _is_new(self, key: object) -> bool:
         new = key not in self._said
@@ -89,8 +100,17 @@ def _is_changing(status: Status) -> bool:
     if status["upgrade"]:
         from nodeagent.system.stored import records  # `wait` is spared the import.
 
-        return not ((record := records.upgrade()) and record.stuck)
+        record = records.upgrade()
+        return not (record and record.stuck)
     return status["pendingChange"] is not None
+
+
+def _timed_out(status: Status, milestone: Milestone, seconds: float) -> Failure:
+    parts = [f"no {milestone} after {seconds:g} s"]
+    for step in status["steps"]:
+        if step["state"] in ("running", "waiting"):
+            parts.append(f"{step['summary']}: {step['message']}")
+    return Failure(Cause.WAIT_TIMED_OUT, "; ".join(parts))
 
 
 def follow(milestone: Milestone, seconds: float, since: float = 0, without: Role | None = None) -> Status:
@@ -98,15 +118,19 @@ def follow(milestone: Milestone, seconds: float, since: float = 0, without: Role
 
     `since` is when a configuration was handed over: older verdicts do not count, and its changes are awaited.
     """
-    deadline, story = time.monotonic() + seconds, Story()
+    deadline = time.monotonic() + seconds
+    story = Story()
     current_at = time.monotonic()
     try:
         while True:
-            if not has_expired(status := statusfile.current()):
+            status = statusfile.current()
+            if not has_expired(status):
                 current_at = time.monotonic()
             if status["state"] == "stopped":
-                if not _is_coming_back() and (status := statusfile.current())["state"] == "stopped":
-                    raise Failure(Cause.AGENT_NOT_RUNNING, f"{paths.SERVICE} is stopped")
+                if not _is_coming_back():
+                    status = statusfile.current()  # The daemon may have started while systemd was asked.
+                    if status["state"] == "stopped":
+                        raise Failure(Cause.AGENT_NOT_RUNNING, f"{paths.SERVICE} is stopped")
             elif has_expired(status):
                 # A daemon that has just taken its lock is about to write its first status.
                 if time.monotonic() > current_at + _EXPIRED_SECONDS:
@@ -120,13 +144,8 @@ def follow(milestone: Milestone, seconds: float, since: float = 0, without: Role
                 if status["state"] == "paused" and any(step["heldByPause"] for step in status["steps"]):
                     raise Failure(Cause.PAUSED, f"{milestone} cannot be reached meanwhile")
             if time.monotonic() >= deadline:
-                busy = [
-                    f"{s['summary']}: {s['message']}"
-                    for s in status["steps"]
-                    if s["state"] in ("running", "waiting")
-                ]
-                raise Failure(Cause.WAIT_TIMED_OUT, "; ".join([f"no {milestone} after {seconds:g} s", *busy]))
-            time.sleep(0.05)
+                raise _timed_out(status, milestone, seconds)
+            time.sleep(_POLL_SECONDS)
     finally:
         story.clear()
 
@@ -134,8 +153,10 @@ def follow(milestone: Milestone, seconds: float, since: float = 0, without: Role
 def conclude(
     status: Status, milestone: Milestone, output: str, then: str = "", without: Role | None = None
 ) -> int:
-    if isinstance(error := outcome(_less(status, without), milestone), dict):
-        return render.failure(error, output == "json")
+    """Prints how the wait ended, and returns the exit status. `then` is added if only the driver is ready."""
+    result = outcome(_less(status, without), milestone)
+    if isinstance(result, dict):
+        return render.failure(result, output == "json")
     if status["state"] == "no-gpu":
         left_alone = status["gpus"]["pci"] and status["story"]
         line = status["story"][-1] if left_alone else "no NVIDIA GPU: nothing to do"

@@ -37,10 +37,10 @@ def run(options: Namespace) -> int:
     if root and not root.is_dir():
         raise Failure(Cause.USAGE, f"--root {root} is not a directory")
 
-    # A machine that is described in full owes nothing to this one's configuration.
-    config = inputs.configuration(
-        options.config, root or (None if sku and options.os else files.ROOT), options.from_cse_env
-    )
+    # A machine that is described in full takes nothing from this one's configuration.
+    is_described_in_full = sku and options.os
+    default_root = None if is_described_in_full else files.ROOT
+    config = inputs.configuration(options.config, root or default_root, options.from_cse_env)
     planner.refuse_unworkable(config)
     config = msgspec.structs.replace(config, sku=sku or config.sku)
     if root:
@@ -49,7 +49,9 @@ def run(options: Namespace) -> int:
         facts = Facts(system=inventory.gather().system, azure=True)
     else:
         facts = _this_machine(config)
-    plan = planner.plan(config, replace(facts, system=_system(options.os)) if options.os else facts)
+    if options.os:
+        facts = replace(facts, system=_system(options.os))
+    plan = planner.plan(config, facts)
 
     lines = plan.story() + [f"warning: {warning}" for warning in plan.warnings]
     for step in plan.steps:

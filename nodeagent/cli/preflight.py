@@ -13,12 +13,21 @@ from nodeagent.system import files
 _MARK = {"OK": "done", "WARNING": "warning", "ERROR": "failed"}
 
 
-def run(options: Namespace) -> int:
-    ignored = {
-        name.strip().lower() for names in options.ignore_preflight_errors for name in names.split(",")
-    } - {""}
+def _ignored_checks(values: list[str]) -> set[str]:
+    """The names in all uses of --ignore-preflight-errors."""
+    ignored = {name.strip().lower() for name in ",".join(values).split(",")} - {""}
     if unknown := ignored - {"all", *checks.NAMES}:
         raise Failure(Cause.USAGE, f"there is no check {min(unknown)!r}; they are {', '.join(checks.NAMES)}")
+    return ignored
+
+
+def _line(entry: dict[str, Any]) -> str:
+    mark = render.mark(_MARK[entry["status"]], sys.stdout)
+    return f"  {mark} {entry['status']:<8}{entry['name']:<14}{entry['message']}"
+
+
+def run(options: Namespace) -> int:
+    ignored = _ignored_checks(options.ignore_preflight_errors)
     config = inputs.configuration(options.config, files.ROOT, options.from_cse_env)
     if os.geteuid():
         terminal.say(
@@ -30,17 +39,15 @@ def run(options: Namespace) -> int:
     for name, result in checks.run(config, options.next_boot):
         entry: dict[str, Any] = {"name": name, "status": "OK", "message": printable(str(result))}
         if isinstance(result, Failure):
-            excused = bool({name, "all"} & ignored)
+            excused = name in ignored or "all" in ignored
             entry["status"] = "ERROR" if result.severity == "error" and not excused else "WARNING"
             entry |= {"code": result.cause.code, "remedy": result.cause.remedy, "ignored": excused}
             if not excused and (result.severity == "error" or options.fail_on_warnings):
                 fatal.append(result)
         results.append(entry)
 
-    error = min(fatal, key=lambda failure: failure.severity != "error").document() if fatal else None
-    lines = [
-        f"  {render.mark(_MARK[r['status']], sys.stdout)} {r['status']:<8}{r['name']:<14}{r['message']}"
-        for r in results
-    ]
+    fatal.sort(key=lambda failure: failure.severity != "error")  # Errors come before warnings.
+    error = fatal[0].document() if fatal else None
+    lines = [_line(entry) for entry in results]
     render.report(options.output, {"passed": not error, "checks": results, "error": error}, lines)
     return render.failure(error, as_json=False) if error else 0

@@ -11,6 +11,7 @@ from nodeagent.model.errors import Cause, ErrorDocument
 from nodeagent.model.status import StepStatus
 from nodeagent.model.terminal import say
 
+# Each state's sign, and the ANSI code of its colour.
 _MARKS = {
     "done": ("✓", 32),
     "running": ("…", 36),
@@ -23,6 +24,7 @@ _MARKS = {
 
 
 def tolerate_any_terminal() -> None:
+    """Has a character that the terminal's encoding lacks replaced, where it would raise."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
@@ -34,7 +36,9 @@ def is_terminal(stream: TextIO) -> bool:
 
 def mark(state: str, stream: TextIO) -> str:
     sign, colour = _MARKS[state]
-    return f"\x1b[{colour}m{sign}\x1b[0m" if is_terminal(stream) and not os.environ.get("NO_COLOR") else sign
+    if is_terminal(stream) and not os.environ.get("NO_COLOR"):
+        return f"\x1b[{colour}m{sign}\x1b[0m"
+    return sign
 
 
 def step_line(step: StepStatus, stream: TextIO) -> str:
@@ -44,6 +48,7 @@ def step_line(step: StepStatus, stream: TextIO) -> str:
 
 
 def report(output: str, document: object, lines: Iterable[str]) -> None:
+    """Prints the document if `output` is "json", and otherwise the lines."""
     print(json.dumps(document, indent=2) if output == "json" else "\n".join(lines))
 
 
@@ -54,6 +59,7 @@ def error_lines(error: ErrorDocument) -> list[str]:
 
 
 def failure(error: ErrorDocument, as_json: bool) -> int:
+    """Prints the error, and returns its code as the exit status."""
     if as_json:
         print(json.dumps({"error": error}, indent=2))
     say("\n".join(error_lines(error)))

@@ -6,23 +6,35 @@ from nodeagent.model.status import PAUSED_PREFIX, Status
 from nodeagent.system.stored import statusfile
 
 
+def _headline(status: Status) -> str:
+    if not status["conditions"]:
+        return status["state"]
+    message = status["conditions"][0]["message"].removeprefix(PAUSED_PREFIX)
+    return f"{status['state']}: {_first_line(message)}"
+
+
+def _first_line(text: str) -> str:
+    """Shortens an error of many lines, which is printed whole at the end of the report."""
+    return text.partition("\n")[0]
+
+
+def _figures(title: str, figures: dict[str, int | None] | dict[str, str | None]) -> str:
+    shown = [f"{key} {value}" for key, value in figures.items() if value is not None and key != "image"]
+    return f"{title}: {' · '.join(shown)}"
+
+
 def _lines(status: Status) -> list[str]:
-    conditions = status["conditions"]
-    # An error of many lines is printed whole at the end.
-    summary = conditions[0]["message"].removeprefix(PAUSED_PREFIX).partition("\n")[0] if conditions else None
-    lines = [status["state"] if summary is None else f"{status['state']}: {summary}", *status["story"][:1]]
+    lines = [_headline(status), *status["story"][:1]]
     if status["state"] == "stopped":
-        lines += ["`nodeagent start` starts it"]
-    elif status["story"]:
-        for title, figures in (("GPUs", status["gpus"]), ("versions", status["versions"])):
-            shown = [
-                f"{key} {value}" for key, value in figures.items() if value is not None and key != "image"
-            ]
-            lines.append(f"{title}: {' · '.join(shown)}")
-    if status["state"] != "stopped":
-        lines += [render.step_line(step, sys.stdout).partition("\n")[0] for step in status["steps"]]
+        lines.append("`nodeagent start` starts it")
+    else:
+        if status["story"]:
+            lines += [_figures("GPUs", status["gpus"]), _figures("versions", status["versions"])]
+        lines += [_first_line(render.step_line(step, sys.stdout)) for step in status["steps"]]
     lines += [f"warning: {warning}" for warning in status["warnings"]]
-    return lines + (render.error_lines(status["error"]) if status["error"] else [])
+    if status["error"]:
+        lines += render.error_lines(status["error"])
+    return lines
 
 
 def run(options: Namespace) -> int:
