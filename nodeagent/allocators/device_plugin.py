@@ -76,7 +76,7 @@ class DevicePluginServes(Serves):
     interval = 300
 
     def _survey(self, host: Host) -> Survey:
-        return host.nvml.knowing(set(), self.nvml_seconds)
+        return host.nvml.survey_with(set(), self.nvml_seconds)
 
     def _wanted(self, host: Host) -> tuple[Strategy, TimeSlicing]:
         survey = self._survey(host)

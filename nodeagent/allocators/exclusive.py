@@ -29,7 +29,7 @@ def refusal(
     return held(Failure(Cause.GPUS_BUSY, why, severity=severity))
 
 
-def doubling(running: Kubelet, plugin: Plugin) -> Waiting | None:
+def refusal_beside_rival(running: Kubelet, plugin: Plugin) -> Waiting | None:
     """The refusal to stop a busy plugin while one of the other kind hands out the same GPUs."""
     return refusal(running, plugin, "stays beside another allocator", severity="degraded")
 
@@ -129,7 +129,7 @@ class OneAllocator(HostStep):
             return held(Failure(self.cause, why))
         if unwanted:
             if _foreign_allocator(running):
-                busy = doubling(running, unwanted[0])
+                busy = refusal_beside_rival(running, unwanted[0])
             else:
                 busy = refusal(running, unwanted[0])
             if busy:

@@ -12,7 +12,7 @@ from nodeagent.allocators.pod_devices import PodDevice
 from nodeagent.engine.step import Fine, Verdict, Waiting, held
 from nodeagent.kube import kubelet
 from nodeagent.kube.distributions import flex
-from nodeagent.kube.distributions.flex import has_start_hooks, has_toolkit, lost_binds, misfit
+from nodeagent.kube.distributions.flex import has_start_hooks, has_toolkit, lost_binds, mismatch_failure
 from nodeagent.kube.plugins import Plugin
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause
@@ -90,16 +90,16 @@ class MachineFits(HostStep):
         machine = running.machine
         if has_start_hooks(machine) and not has_toolkit(machine):
             why = f"the machine {machine.name} was built without the GPUs, and would not start again"
-            return held(misfit(machine, why))
+            return held(mismatch_failure(machine, why))
         # kubelet may come up before the hook does. The hook then stops it, and links the libraries.
         if systemd.unit(machine.host_unit).state == "activating":
             return Waiting(f"waiting for Flex Node to finish starting {machine.name}", poll=0.2)
         loaded = driverfiles.find_driver().loaded
         if defect := _defect(machine, loaded.version if loaded else None):
-            return held(misfit(machine, f"the machine {machine.name} {defect}"))
+            return held(mismatch_failure(machine, f"the machine {machine.name} {defect}"))
         if lacking := [device for device in self.pod_devices if not device.is_passed_in(machine)]:
             why = f"the pods of {machine.name} get no {lacking[0].title}"
             if not has_start_hooks(machine):
                 why += ", and this release of Flex Node may bind none"
-            return held(misfit(machine, why, "warning"), poll=self.interval)
+            return held(mismatch_failure(machine, why, "warning"), poll=self.interval)
         return Fine(f"{machine.name} has the GPUs and the loaded driver's libraries")

@@ -89,7 +89,7 @@ class GpusListed(HostStep):
             return offers.api_is_down(error)
         if not listed:
             return _no_plugin_yet()
-        verdict = offers.counted(host, listed, self.gpus, self.cause, self.nvml_seconds, self.health)
+        verdict = offers.judge_count(host, listed, self.gpus, self.cause, self.nvml_seconds, self.health)
         if by_device_plugin and (mismatch := _unserved_variable(running, self.wishes)):
             outranks_count = mismatch.severity == "error" or isinstance(verdict, Fine)
             if outranks_count:

@@ -98,11 +98,11 @@ def _xid_to_blame(host: Host, settings: Health, addresses: list[str]) -> tuple[C
     return None
 
 
-def counted(
+def judge_count(
     host: Host, listed: set[str], wanted: int, cause: Cause, nvml_seconds: float, settings: Health
 ) -> Verdict:
     """Judge whether the devices in `listed` add up to the `wanted` number of GPUs."""
-    survey = host.nvml.knowing(listed, nvml_seconds)
+    survey = host.nvml.survey_with(listed, nvml_seconds)
     by_uuid = not listed or any(name.startswith(("GPU-", "MIG-")) for name in listed)
     # Somebody else's plugin may have its own names for the devices.
     count = survey.whole(listed) if by_uuid else min(len(listed), wanted)

@@ -93,8 +93,10 @@ class RunningPlugin:
             return devices
         return set() if running.reported_all_unhealthy() else None
 
-    def counted(self, listed: set[str]) -> Verdict:
-        return offers.counted(self.host, listed, self.gpus, self.plugin.cause, self.nvml_seconds, self.health)
+    def judge_count(self, listed: set[str]) -> Verdict:
+        return offers.judge_count(
+            self.host, listed, self.gpus, self.plugin.cause, self.nvml_seconds, self.health
+        )
 
     def look(self) -> set[str] | Drifted:
         """The plugin's devices, or what must be repaired first.

@@ -89,7 +89,7 @@ class Serves(HostStep):
 
     def judge(self, own: RunningPlugin, listed: set[str]) -> Verdict:
         """The verdict on the devices that the plugin offers."""
-        return own.counted(listed)
+        return own.judge_count(listed)
 
     def start(self, host: Host, running: Kubelet) -> None:
         self._running(host, running, self.plugin).restart(self.patience)
@@ -199,7 +199,7 @@ class Serves(HostStep):
         listed = old.plugin.look()
         if isinstance(listed, Drifted):
             return listed
-        return _meanwhile(old.reason, old.plugin.counted(listed))
+        return _meanwhile(old.reason, old.plugin.judge_count(listed))
 
     def _check_own(self, host: Host, own: RunningPlugin) -> Verdict:
         running = own.running
@@ -207,7 +207,7 @@ class Serves(HostStep):
         if failure and failure.severity != "pending":
             return held(failure)
         if rival := self._rival(running):
-            return exclusive.doubling(running, rival) or Drifted(f"{rival.unit} must stop")
+            return exclusive.refusal_beside_rival(running, rival) or Drifted(f"{rival.unit} must stop")
         if (
             self._outdated(host, running)
             or state.is_unfinished(own.unit)

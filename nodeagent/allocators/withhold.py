@@ -47,7 +47,7 @@ def withholding(host: Host, settings: Health) -> Failure | None:
     """Why no allocator may be started, or restarted. It looks anew, since an Xid may be a moment old."""
     if settings.on_fault != "withhold":
         return None
-    bar = rule(knowledge.gather(host, settings, expected_gpus=None)).bar
+    bar = rule(knowledge.gather(host, settings, expected_gpus=None)).blocking_failure
     return _withheld(bar) if bar else None
 
 
@@ -82,7 +82,7 @@ def _restart_if_short(host: Host) -> None:
 
 def clear(host: Host) -> None:
     """Forget this boot's faults once the operator has reset the GPUs, and have them offered again."""
-    if any(each.spoils_gpu for each in ledger.load().faults if each.boot_id == identity.boot_id()):
+    if any(each.is_gpu_fault for each in ledger.load().faults if each.boot_id == identity.boot_id()):
         with suppress(Failure):  # A kubelet that comes back has the same effect.
             _restart_if_short(host)
     ledger.clear(host)
@@ -110,7 +110,7 @@ def _exposes(host: Host, ruling: Ruling) -> bool:
         running, plugin = serving
         if plugin is not DEVICE_PLUGIN or ruling.gpus is None:
             return True
-        gpus = {gpu.address: gpu for gpu in host.nvml.knowing(set(), _NVML_SECONDS).gpus}
+        gpus = {gpu.address: gpu for gpu in host.nvml.survey_with(set(), _NVML_SECONDS).gpus}
         listed = running.allocatable()
     except Failure:
         return True
@@ -152,7 +152,7 @@ class Healthy(HostStep):
         """Whether the plugin is to be withheld, or None where too little is known to change anything."""
         if self.settings.on_fault != "withhold" or ruling.is_clear:
             return False
-        return True if ruling.bar else None
+        return True if ruling.blocking_failure else None
 
     def check(self, host: Host) -> Verdict:
         known = knowledge.gather(host, self.settings, self.expected_gpus)
@@ -161,10 +161,12 @@ class Healthy(HostStep):
         withholds = self._withholds(ruling)
         if withholds is not None and not _is_paused():
             if any(flag.exists() != withholds for flag in _flags()):
-                return Drifted(ruling.bar.message if ruling.bar else "no fault stands")
-            if withholds and ruling.bar and _exposes(host, ruling):
-                return Drifted(f"{ruling.bar.message}; withholding the plugin")
-        if bar := ruling.bar:
+                return Drifted(
+                    ruling.blocking_failure.message if ruling.blocking_failure else "no fault stands"
+                )
+            if withholds and ruling.blocking_failure and _exposes(host, ruling):
+                return Drifted(f"{ruling.blocking_failure.message}; withholding the plugin")
+        if bar := ruling.blocking_failure:
             is_withheld = withholds and not _is_paused() and not plugins.serving()
             failure = _withheld(bar) if is_withheld else bar
             # For an outage, the step that has met it says more, and its error is the one to show.
@@ -198,15 +200,16 @@ class Healthy(HostStep):
 
     def apply(self, host: Host) -> None:
         ruling = host.memory(HealthMemory).ruling
-        if not (self._withholds(ruling) and ruling.bar):
+        if not (self._withholds(ruling) and ruling.blocking_failure):
             for flag in _flags():
                 flag.unlink(missing_ok=True)
             return
         try:
             self._withhold(host, ruling)
         except (Failure, OSError) as error:
-            why = f"{ruling.bar.message}; the plugin could not be withheld: {Failure.of(error).message}"
-            raise Failure(ruling.bar.cause, why) from None
+            obstacle = Failure.of(error).message
+            why = f"{ruling.blocking_failure.message}; the plugin could not be withheld: {obstacle}"
+            raise Failure(ruling.blocking_failure.cause, why) from None
 
     def _withhold(self, host: Host, ruling: Ruling) -> None:
         try:

@@ -46,7 +46,7 @@ def marker_steps(config: Config) -> list[HostStep]:
     return [AksMarker(after=(GpusPresent.id,), managed=is_managed_by_aks(config))]
 
 
-def hands_off(config: Config, facts: Facts) -> str | None:
+def why_hands_off(config: Config, facts: Facts) -> str | None:
     """Why the agent is to leave this machine's GPUs alone."""
     if SKIP_TAG in facts.switched_on:
         return f"the tag {SKIP_TAG} is true"

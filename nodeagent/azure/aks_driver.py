@@ -13,7 +13,7 @@ from nodeagent.nvidia.driver import baked, driverfiles, runfile
 from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import disk, files, kernel, programs
-from nodeagent.system.packages.contract import Manager, quote
+from nodeagent.system.packages.contract import Manager, matching_lines
 from nodeagent.system.stored import state
 from nodeagent.system.units import jobs
 
@@ -110,4 +110,4 @@ class AksDriverInstalled(HostStep):
         state.mark_finished(_INSTALL)
         files.remove(directory)
         if not result.ok:
-            raise Failure(self.cause, quote(result.errors, "ERROR") or result.why)
+            raise Failure(self.cause, matching_lines(result.errors, "ERROR") or result.why)

@@ -71,7 +71,7 @@ def _sources(variables: Mapping[str, str]) -> dict[str, Any]:
     return {"sources": sources}
 
 
-def text_of(variables: Mapping[str, str]) -> str:
+def config_text(variables: Mapping[str, str]) -> str:
     """The configuration that the CSE variables amount to, as JSON."""
     switches = [_switch(variables, name) for name in _SWITCHES]
     gpu_node, installs, plugin, dra = switches

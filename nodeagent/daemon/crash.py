@@ -29,5 +29,5 @@ def report_crash() -> int:
     status = stopped(statusfile.last(), statusfile.timestamp())
     with suppress(OSError):
         metrics.publish(config, status, metrics.Counts())
-    parallel.together({"node": lambda: _tell_node(config, status)}, _SECONDS)
+    parallel.run_all({"node": lambda: _tell_node(config, status)}, _SECONDS)
     return 0

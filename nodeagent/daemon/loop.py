@@ -76,7 +76,7 @@ class Daemon:
         events = self._events.wait(due - self._clock(), watched)
         if STOP in events:
             assert self._work
-            self._outputs.take_leave(self._work.config, stopped(self._status, statusfile.timestamp()))
+            self._outputs.report_stop(self._work.config, stopped(self._status, statusfile.timestamp()))
             return False
         if RELOAD in events:
             self._reload()

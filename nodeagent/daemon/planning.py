@@ -137,7 +137,7 @@ class Planning:
 def _watch_steps(config: Config, facts: Facts | None) -> tuple[HostStep, ...]:
     if facts is None:
         return graph.watch_steps(config, _USUAL_GPUS)
-    has_gpus_to_watch = facts.gpus and not aks.hands_off(config, facts)
+    has_gpus_to_watch = facts.gpus and not aks.why_hands_off(config, facts)
     return graph.watch_steps(config, len(facts.gpus or ())) if has_gpus_to_watch else ()
 
 

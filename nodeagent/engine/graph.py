@@ -150,7 +150,7 @@ class Engine:
                     self._visit(entry)
                 next_due = min(next_due, entry.due)
             if visit := self._visits.get(name):
-                next_due = min(next_due, self._mind_deadline(visit, now))
+                next_due = min(next_due, self._enforce_check_deadline(visit, now))
             if entry.state in PASSED:
                 passed.add(name)
                 is_being_visited = name in self._visits
@@ -163,7 +163,7 @@ class Engine:
         """Whether the entry belongs to the present plan. A visit can outlast the plan that started it."""
         return self.progress.get(entry.step.id) is entry
 
-    def _mind_deadline(self, visit: _Visit, now: float) -> float:
+    def _enforce_check_deadline(self, visit: _Visit, now: float) -> float:
         """Voids a good verdict whose next check does not end. Returns when to look again."""
         entry, step = visit.entry, visit.entry.step
         counts_as_good = entry.state in ("done", "warning") or (entry.state == "pending" and entry.was_done)
@@ -206,7 +206,9 @@ class Engine:
         entry, now = visit.entry, visit.began
         evidence = entry.evidence
         is_backing_off = entry.failure is not None and now < entry.apply_at
-        is_too_soon_to_repair = entry.recurs(now) and now < entry.repairs[-1] + _REPAIR_DISTANCE
+        is_too_soon_to_repair = (
+            entry.is_repaired_too_often(now) and now < entry.repairs[-1] + _REPAIR_DISTANCE
+        )
         was_healthy = not entry.failure or entry.failure.cause is Cause.REPAIR_RECURS
         counts_as_repair = entry.step.repairs and entry.was_done and was_healthy and not visit.drift_expected
 
@@ -279,7 +281,7 @@ class Engine:
             pause = _FAILED_POLL
         elif isinstance(result, Waiting):
             pause = self._wait(entry, result, waited=now - (entry.waiting_since or now))
-        elif entry.recurs(now):
+        elif entry.is_repaired_too_often(now):
             self._fail(entry, _too_many_repairs(step, result))
             pause = min(step.interval, _FAILED_POLL)
         elif isinstance(result, Drifted):  # The visit was not allowed to apply, as during a backoff.

@@ -55,7 +55,7 @@ class Progress:
         is_waiting = self.waiting_since is not None
         return change_is_pending and is_waiting and not self.step.prepares_change
 
-    def recurs(self, now: float) -> bool:
+    def is_repaired_too_often(self, now: float) -> bool:
         """Whether the step has been repaired so often of late that this is a fault."""
         return len(self.repairs) >= REPAIRS and now - self.repairs[-REPAIRS] < REPAIR_WINDOW
 

@@ -50,8 +50,8 @@ def licence(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def suspect_gpus(snapshot: Snapshot) -> Iterator[Finding]:
-    for fault in faults.doubts(snapshot.xids, snapshot.survey, snapshot.settings):
-        yield Finding("warning", Cause.GPU_SUSPECT, faults.words(fault), fault.pci, fault.xid)
+    for fault in faults.suspect_signs(snapshot.xids, snapshot.survey, snapshot.settings):
+        yield Finding("warning", Cause.GPU_SUSPECT, faults.describe(fault), fault.pci, fault.xid)
 
 
 def harmless_xids(snapshot: Snapshot) -> Iterator[Finding]:

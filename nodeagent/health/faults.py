@@ -61,7 +61,7 @@ class Fault(Struct, frozen=True, rename="camel"):
     at: float = 0
 
     @property
-    def spoils_gpu(self) -> bool:
+    def is_gpu_fault(self) -> bool:
         """Whether the GPU itself is at fault, so that this counts towards replacing the node."""
         return self.kind not in ("fabric", "inforom")
 
@@ -172,7 +172,7 @@ def in_survey(survey: Survey, addresses: Iterable[str]) -> list[Fault]:
     return found
 
 
-def doubts(seen: Mapping[Event, Sighting], survey: Survey | None, settings: Health) -> list[Fault]:
+def suspect_signs(seen: Mapping[Event, Sighting], survey: Survey | None, settings: Health) -> list[Fault]:
     """The Xids and ECC errors that are worth a look, and no reason to take a GPU away."""
     found = [
         Fault("reset", f"Xid {event.number}", event.pci, each.text, event.number)
@@ -187,7 +187,7 @@ def doubts(seen: Mapping[Event, Sighting], survey: Survey | None, settings: Heal
     return found
 
 
-def words(fault: Fault) -> str:
+def describe(fault: Fault) -> str:
     """Describe a fault in one line: its GPU, its name and its evidence."""
     return ": ".join(filter(None, (fault.pci, fault.name, fault.evidence)))
 
@@ -201,9 +201,9 @@ def _overridden(fault: Fault, settings: Health) -> bool:
 def _failure_of(fault: Fault, earlier: Sequence[Fault], settings: Health) -> Failure:
     """The failure to report for a fault. A GPU that has had faults in too many boots is to be replaced."""
     kind = fault.kind
-    why = words(fault)
-    boots = {each.boot_id for each in earlier if each.pci == fault.pci and each.spoils_gpu}
-    counts_against_gpu = fault.spoils_gpu and kind != "drain"
+    why = describe(fault)
+    boots = {each.boot_id for each in earlier if each.pci == fault.pci and each.is_gpu_fault}
+    counts_against_gpu = fault.is_gpu_fault and kind != "drain"
     if counts_against_gpu and len(boots) >= settings.replace_after_reboots:
         kind = "replace"
         why += f"; it has had a fault in {len(boots) + 1} boots"

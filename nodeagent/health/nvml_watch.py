@@ -8,7 +8,7 @@ from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.status import Milestone
 from nodeagent.nvidia import cuda
 from nodeagent.nvidia.host import Host, HostStep
-from nodeagent.nvidia.nvml.probe import LOOKS_APART, ProbeBroken
+from nodeagent.nvidia.nvml.probe import LOOKS_APART_SECONDS, ProbeBroken
 from nodeagent.system.stored import records
 
 _IN_TROUBLE = "the driver has failed, and is asked again until it answers"
@@ -37,7 +37,7 @@ class NvmlWatched(HostStep):
             return self._without_session(host)
         host.nvml.keep_current(self.nvml_seconds, _may_watch)
         if trouble := host.nvml.trouble or host.nvml.cuda_trouble:
-            poll = LOOKS_APART if trouble.looks == 1 else self.interval
+            poll = LOOKS_APART_SECONDS if trouble.looks == 1 else self.interval
             return Waiting(_IN_TROUBLE, poll=poll)
         return Fine(f"the GPUs are asked every {self.interval} s")
 

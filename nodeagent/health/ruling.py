@@ -25,7 +25,7 @@ class Ruling:
     With no bar and no clearance, too little is known, and whatever was done stays as it is.
     """
 
-    bar: Failure | None = None  # Why new pods may not have the GPUs.
+    blocking_failure: Failure | None = None  # Why new pods may not have the GPUs.
     gpus: frozenset[str] | None = None  # The addresses that the bar is for. None is every GPU.
     reboot: bool = False
     is_clear: bool = False
@@ -44,7 +44,7 @@ def rule(known: Known) -> Ruling:
     is_for_all = bool(known.outages) or has_lost_gpu or None in addresses
     worst = reasons[0]
     return Ruling(
-        bar=worst,
+        blocking_failure=worst,
         gpus=None if is_for_all else frozenset(filter(None, addresses)),
         reboot=any(each.reboot for each in reasons) and worst.cause is not Cause.REPLACE_NODE,
     )

@@ -92,7 +92,7 @@ def _exchange(
     if reply.status == 404:
         return None
     if reply.status == 401:
-        kubeconfig.distrust()
+        kubeconfig.forget_credential()
     if reply.status in (400, 401, 403, 422):
         why = f"{server} answered HTTP {reply.status} to {method} {path}"
         raise Failure(cause, f"{why} with the credential in {kubeconfig.path}")

@@ -67,7 +67,7 @@ class Kubeconfig:
         except (yaml.YAMLError, StopIteration, *_MISSHAPEN):
             raise Failure(_CAUSE, f"{self.path} is not a valid kubeconfig") from None
 
-    def distrust(self) -> None:
+    def forget_credential(self) -> None:
         """Forget the exec plugin's credential, so that the next request gets a new one."""
         _issued.pop(self, None)
 

@@ -35,14 +35,14 @@ def _too_old(config: Config, facts: Facts, cards: list[PciDevice]) -> dict[str, 
     module: Module | None
     installed = None if choice.is_set_by_operator(config) else facts.driver.usable
     newer = tuple(kinds[card] for card in cards if card not in older)
-    if installed and not choice.objection(newer, installed.kind, branch_of(installed.version)):
+    if installed and not choice.why_unsupported(newer, installed.kind, branch_of(installed.version)):
         module, branch = installed.kind, branch_of(installed.version)
     else:
         older = [card for card in older if not kinds[card].listed]
         module, branch = choice.best_for(config, facts, tuple(kinds[c] for c in cards if c not in older))
 
     driver = f"the {module} driver {branch}" if module else f"driver {branch}"
-    objections = {card.address: choice.objection((kinds[card],), module, branch) for card in older}
+    objections = {card.address: choice.why_unsupported((kinds[card],), module, branch) for card in older}
     return {address: f"{why}, and the other GPUs get {driver}" for address, why in objections.items() if why}
 
 

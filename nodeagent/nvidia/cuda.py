@@ -9,7 +9,7 @@ from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.events import HARDWARE
 from nodeagent.nvidia.fabric import FABRIC_MANAGER, fabric_run, is_of_this_load
 from nodeagent.nvidia.host import Host, HostStep
-from nodeagent.nvidia.nvml.probe import LOOKS_APART, ProbeBroken
+from nodeagent.nvidia.nvml.probe import LOOKS_APART_SECONDS, ProbeBroken
 from nodeagent.system import kernel
 from nodeagent.system.stored import records, state
 
@@ -59,7 +59,7 @@ class CudaStarts(HostStep):
         is_first_look = not host.nvml.cuda_trouble
         code, words = host.nvml.cuda(self.nvml_seconds)
         if code and is_first_look:
-            time.sleep(LOOKS_APART)
+            time.sleep(LOOKS_APART_SECONDS)
             code, words = host.nvml.cuda(self.nvml_seconds)
         if code:
             raise Failure(self.cause, words)

@@ -91,7 +91,7 @@ class PersistenceOn(HostStep):
         except Failure as failure:
             if failure.cause is not Cause.NVML_FAILED or failure.transient:
                 raise
-            raise first_cause.behind(failure, host.nvml.wanted()) from None
+            raise first_cause.explain(failure, host.nvml.wanted()) from None
 
     def check(self, host: Host) -> Verdict:
         gpu_reset.await_end()
@@ -130,7 +130,7 @@ class PersistenceOn(HostStep):
 
     def _not_started(self, host: Host, failure: Failure) -> Failure:
         """Pods do not need the daemon, so a node that serves goes on, if its GPUs answer."""
-        explained = first_cause.behind(failure, host.nvml.wanted())
+        explained = first_cause.explain(failure, host.nvml.wanted())
         if explained.cause is Cause.UNIT_START_FAILED and plugins.serving():
             survey = self._survey(host, persist=True)
             if len(survey.gpus) >= len(host.nvml.wanted()):

@@ -30,7 +30,7 @@ def os_installer(decisions: Decisions) -> list[HostStep]:
         units=facts.os_installers,
         planned_for=facts.driver.usable,
         agent_installs=_agent_installs_driver(decisions),
-        is_installed=driver.found or driver.stopgap,
+        is_installed=driver.found or driver.old_driver_can_serve,
     )
     return [step]
 

@@ -23,7 +23,7 @@ def require_daemon(why: str) -> None:
         raise Failure(Cause.AGENT_NOT_RUNNING, why)
 
 
-def nudge() -> bool:
+def reload_daemon() -> bool:
     """Has the daemon read its records and check everything again. Returns whether there is one."""
     if locks.holder(paths.LOCK) is None:
         return False

@@ -8,7 +8,7 @@ from typing import Any
 from nodeagent.model.errors import Failure
 
 
-def together(jobs: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, Any]:
+def run_all(jobs: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, Any]:
     """Runs the jobs in parallel, and returns each one's result or Failure by its name.
 
     A job that is still running after `seconds` is left behind, and has no entry.

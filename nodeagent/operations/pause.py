@@ -4,7 +4,7 @@ import time
 
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.operations.control import nudge
+from nodeagent.operations.control import reload_daemon
 from nodeagent.operations.privileges import require_root
 from nodeagent.system.stored import records, statusfile, store
 
@@ -18,7 +18,7 @@ def pause(seconds: float | None) -> float | None:
     require_root("pause")
     until = time.time() + seconds if seconds is not None else None
     store.save(paths.PAUSE, records.Pause(until=until))
-    nudge()
+    reload_daemon()
     deadline = time.monotonic() + _QUIET_SECONDS
     while (status := statusfile.current())["state"] != "stopped" and records.pause():
         busy = status["applying"]
@@ -41,7 +41,7 @@ def resume(clear_faults: bool) -> bool:
         paths.CLEAR_FAULTS.parent.mkdir(exist_ok=True)
         paths.CLEAR_FAULTS.touch()
     paths.PAUSE.unlink(missing_ok=True)
-    if not nudge():
+    if not reload_daemon():
         return False
     deadline = time.monotonic() + _ANSWER_SECONDS
     while statusfile.current()["state"] == "paused" or paths.CLEAR_FAULTS.exists():

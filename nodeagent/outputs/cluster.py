@@ -101,7 +101,7 @@ class Reporter:
             self._latest, self._latest_since = latest, time.monotonic()
             self._changed.set()
 
-    def take_leave(self, status: Status) -> None:
+    def report_stop(self, status: Status) -> None:
         """Sends the last status, waiting only briefly. A condition that nobody renews must not stay True."""
         if not self._latest:
             return

@@ -19,7 +19,7 @@ _METRICS_SECONDS = 60
 
 def cordon_wanted(config: Config, ruling: Ruling, status: Status) -> bool | None:
     """True to cordon the Node, False to lift the agent's cordon, and None to leave the Node as it is."""
-    if ruling.bar and config.health.cordon:
+    if ruling.blocking_failure and config.health.cordon:
         return True
     return False if status["state"] == "ready" else None
 
@@ -66,12 +66,12 @@ class Outputs:
         self._tell_cluster(report)
         return (period + 1) * statusfile.RENEW_SECONDS
 
-    def take_leave(self, config: Config, status: Status) -> None:
+    def report_stop(self, config: Config, status: Status) -> None:
         with suppress(OSError):
             statusfile.publish(status)
         with suppress(OSError):
             metrics.publish(config, status, metrics.Counts())
-        self._reporter.take_leave(status)
+        self._reporter.report_stop(status)
 
     def _write(
         self, name: str, occasion: object, write: Callable[[], None], severity: Severity = "warning"

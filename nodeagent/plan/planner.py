@@ -30,7 +30,7 @@ def refuse_unworkable(config: Config) -> None:
 def _allocator(config: Config, facts: Facts, hardware: Hardware) -> tuple[Allocator, str]:
     """The allocator, and the reason for it."""
     if not hardware.kinds:
-        return "none", aks.hands_off(config, facts) or "there is no NVIDIA GPU"
+        return "none", aks.why_hands_off(config, facts) or "there is no NVIDIA GPU"
     if config.dra_driver.gpus.enabled:
         return "dra", "draDriver.gpus.enabled says so"
     if config.device_plugin.enabled is not None:
@@ -109,7 +109,7 @@ def plan(config: Config, facts: Facts) -> Plan:
     configured_version = config.driver.version
     hardware = decide.hardware(config, facts)
     doubts: list[Failure] = []
-    if why := aks.hands_off(config, facts):
+    if why := aks.why_hands_off(config, facts):
         hardware = replace(hardware, kinds=())
         driver = DriverChoice(flavor="none", reason=why)
     else:

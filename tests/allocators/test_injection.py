@@ -71,7 +71,7 @@ def containerd(version, cdi):
 def test_a_runtime_that_does_not_fit_is_named_with_its_socket_and_the_setting(
     monkeypatch, name, about, words
 ):
-    monkeypatch.setattr(fit.containerd, "why_not_kubelets", lambda _: "it is elsewhere")
+    monkeypatch.setattr(fit.containerd, "why_not_used_by_kubelet", lambda _: "it is elsewhere")
     runtime = Runtime("/run/other.sock", HOST, 1, *about, None)
     wishes = Wishes(plugin=DEVICE_PLUGIN, strategy=name, may_edit=True)
     arguments = wishes, Strategy(name, "it was asked for"), Startup(K3S, "k3s.service", [], None), runtime

@@ -145,11 +145,11 @@ def test_only_a_library_that_cuda_needs_of_the_loaded_driver_is_lost(
 def test_a_gpu_that_is_left_out_is_named_with_its_worst_xid(events, cause, words):
     gpus = tuple(Gpu(pci, n, True, None, 0, 0, uuid=f"GPU-{n}") for n, pci in enumerate((FIRST, SECOND)))
     host = SimpleNamespace(
-        nvml=SimpleNamespace(knowing=lambda *_: Survey("580.1", gpus)),
+        nvml=SimpleNamespace(survey_with=lambda *_: Survey("580.1", gpus)),
         kernel_log=SimpleNamespace(seen=lambda: {Event("xid", *each): None for each in events}),
     )
 
-    failure = offers.counted(host, {"GPU-0"}, 2, Cause.DEVICE_PLUGIN_FAILED, 1, Health()).then
+    failure = offers.judge_count(host, {"GPU-0"}, 2, Cause.DEVICE_PLUGIN_FAILED, 1, Health()).then
 
     assert (failure.cause, words in failure.message) == (cause, True)
 

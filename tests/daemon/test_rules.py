@@ -303,7 +303,7 @@ BUGS = {
     "1: no last good configuration at boot": (2, configfiles, "last_good", lambda: None),
     "1: a refusal drops the steps": (0, planning.Planning, "_last_good", lambda _: None),
     "2: the status never expires": (0, statusfile, "VALID_SECONDS", 1e9),
-    "2: a check has no deadline": (2, graph.Engine, "_mind_deadline", lambda *_: float("inf")),
+    "2: a check has no deadline": (2, graph.Engine, "_enforce_check_deadline", lambda *_: float("inf")),
     "2: a killed daemon says nothing": (3, crash, "report_crash", lambda: 0),
     "3: only stored faults bar pods": (4, knowledge, "gather", ignoring_outages(knowledge.gather)),
     "3: any error cordons": (0, publisher, "cordon_wanted", cordon_for_any_error),

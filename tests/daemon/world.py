@@ -129,7 +129,7 @@ class SimulatedNvml(Nvml):
         super().__init__(lambda: world.tell(EVIDENCE), world.clock, sleep=lambda _: None)
         self._world = world
 
-    def _glance(self, seconds, may_open):
+    def _ask_watch(self, seconds, may_open):
         world = self._world
         return None if world.nvml_hangs else f"{world.remap_is_pending} {world.passing_errors}"
 
@@ -196,7 +196,7 @@ class World:
             (metrics, "_COLLECTORS", ()),
             (reboot_sentinel, "signal", self._signal_reboot),
             (publisher.cluster, "labels_of", lambda *_: {}),
-            (crash, "_tell_node", lambda _, status: self.take_leave(status)),
+            (crash, "_tell_node", lambda _, status: self.report_stop(status)),
         ):
             monkeypatch.setattr(owner, name, stand_in)
 
@@ -263,7 +263,7 @@ class World:
         if news.cordon is not None:
             self.is_cordoned = news.cordon
 
-    def take_leave(self, status):
+    def report_stop(self, status):
         truth, reason, message = node.condition_of(status)
         self.news = replace(self.news, status=truth, reason=reason, message=message)
 
@@ -295,7 +295,7 @@ class World:
     def start_daemon(self):
         log = SimpleNamespace(seen=lambda: dict(self._log.seen), counts=dict, position=0, blind=None)
         host = Host(SimulatedNvml(self), log, self.clock)
-        reporter = SimpleNamespace(tell=self._report, take_leave=self.take_leave, warning=None)
+        reporter = SimpleNamespace(tell=self._report, report_stop=self.report_stop, warning=None)
         sink = publisher.Outputs(reporter, self.wake, lambda _: None)
         self.is_frozen, self._hung_visits, self._events = False, [], set()
         self.daemon = Daemon(host, self.clock, self, Planning(self.facts, self.plan), sink, self._spawn)

@@ -76,7 +76,7 @@ def configuration(data, _):
 
 
 def cse_variables(data, _):
-    layer = cse.text_of(
+    layer = cse.config_text(
         dict(line.partition("=")[::2] for line in data.decode(errors="surrogateescape").split("\n"))
     )
     try:
@@ -97,7 +97,7 @@ def driver_version(data, _):
 
 
 def ticket(_, path):
-    seen = observations.Observations(settings=Health(), boots=log_files._ticket(path))
+    seen = observations.Observations(settings=Health(), boots=log_files._read_saved_log(path))
     json.dumps([each.document() for each in diagnosis.diagnose(seen)], ensure_ascii=False).encode()
 
 
@@ -116,7 +116,7 @@ def apt_output(data, _):
         apt.Apt.precompiled(manager, "nvidia-open", "6.8.0")
         apt.Apt.simulate(manager, None)
     apt.classify(text(data), Cause.PACKAGE_INSTALL_FAILED)
-    assert "https://" not in apt.without(REPOSITORY, "a.sources", text(data), offline=True)
+    assert "https://" not in apt.filter_sources(REPOSITORY, "a.sources", text(data), offline=True)
 
 
 def dnf_output(data, path):

@@ -40,7 +40,13 @@ def found(*kinds):
 def test_which_gpus_are_barred_and_whether_a_reboot_would_help(known, expected):
     ruling = rule(known)
 
-    words = ("one" if ruling.gpus else "all") if ruling.bar else "clear" if ruling.is_clear else "undecided"
+    words = (
+        ("one" if ruling.gpus else "all")
+        if ruling.blocking_failure
+        else "clear"
+        if ruling.is_clear
+        else "undecided"
+    )
     assert words + (", reboot" if ruling.reboot else "") == expected
 
 

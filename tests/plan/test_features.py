@@ -16,7 +16,7 @@ ON = {"enabled": True}
 
 def from_cse(tags=None, **variables):
     facts = machine(H100, switched_on=switched_on(tags or {}))
-    return planned(facts, json.loads(cse.text_of({"GPU_NODE": "true"} | variables)))
+    return planned(facts, json.loads(cse.config_text({"GPU_NODE": "true"} | variables)))
 
 
 def before(plan, name):
@@ -81,7 +81,7 @@ NAMES = ["GPU_INSTANCE_PROFILE", "NVIDIA_MIG_PROFILE_LAYOUT", "NVIDIA_MIG_STRATE
 @given(st.dictionaries(st.sampled_from(NAMES), st.text() | st.sampled_from(["MIG1g", "Mixed", "a.b"])))
 def test_any_variables_give_a_valid_configuration_or_error_78(variables):
     try:
-        text = cse.text_of({"GPU_NODE": "true"} | variables)
+        text = cse.config_text({"GPU_NODE": "true"} | variables)
     except Failure as failure:
         outcome = failure.cause.code
     else:

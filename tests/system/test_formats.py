@@ -108,7 +108,7 @@ def test_apts_words_tell_the_cause_and_whether_it_may_pass(output, cause, transi
     ],
 )
 def test_the_hosts_own_entry_for_the_same_repository_is_left_out(name, ours, other):
-    assert apt.without(repository(url="https://u:p@r/x86_64"), name, f"{ours}\n{other}") == other
+    assert apt.filter_sources(repository(url="https://u:p@r/x86_64"), name, f"{ours}\n{other}") == other
 
 
 @given(st.lists(st.text(st.characters(codec="ascii", exclude_characters="\0")), min_size=1))

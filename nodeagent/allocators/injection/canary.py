@@ -107,7 +107,7 @@ class CanarySeesGpu(HostStep):
         raise canary.CannotRun("no nvidia.yaml for CDI names the GPUs; `nvidia-ctk cdi generate` makes one")
 
     def _try(self, host: Host, running: Kubelet, runtime: cri.Runtime) -> Verdict:
-        survey = host.nvml.knowing(set(), self.nvml_seconds)
+        survey = host.nvml.survey_with(set(), self.nvml_seconds)
         try:
             device, grant = self._grant(running, runtime, survey)
             if why := podfiles.why_unusable(grant.cdi_devices, running.machine):

@@ -60,13 +60,13 @@ def refuse_broken_default(handlers: Runtimes, search_path: str, machine: Machine
     if handlers.shares_the_kernel(name) and os.path.isabs(program) and not machine.seen(program).exists():
         why = f"{program} does not exist; correct BinaryName of that runtime"
     elif handlers.default_is_nvidia:
-        why = toolkit.objection(program, search_path, machine)
+        why = toolkit.why_unusable(program, search_path, machine)
     if why:
         raise Failure(Cause.RUNTIME_MISMATCH, f"no pod can start through the default runtime, {name}: {why}")
 
 
 def _where_to_change(wishes: Wishes, startup: Startup) -> str:
-    if startup.machine.name or containerd.why_not_kubelets(startup):
+    if startup.machine.name or containerd.why_not_used_by_kubelet(startup):
         return f"in {startup.distribution.runtime_settings}"
     if wishes.may_edit:
         return "in containerd's configuration"

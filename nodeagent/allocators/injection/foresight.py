@@ -19,7 +19,7 @@ def _as_configured(wishes: Wishes, startup: Startup) -> cri.Runtime:
     """The host's containerd as it will be after the agent's edit. Raises what that edit would meet."""
     configuration = containerd.configuration()
     needs = runtime.needs_of(wishes)
-    if why := containerd.objection(configuration):
+    if why := containerd.why_invalid(configuration):
         raise Failure(Cause.CONTAINERD_FAILED, why)
     if not configuration.serves_cri:
         raise Failure(Cause.RUNTIME_MISMATCH, fit.cri_is_disabled(configuration))
@@ -56,7 +56,7 @@ def runtime_outlook(wishes: Wishes) -> str:
     """How pods will get their GPUs. Raises the `Failure`, or the warning, that bring-up would report."""
     if not (startup := kubelet.startup()):
         return "no kubelet is installed yet; its runtime is judged once it is"
-    configured = wishes.may_edit and not containerd.why_not_kubelets(startup)
+    configured = wishes.may_edit and not containerd.why_not_used_by_kubelet(startup)
     if configured:
         found = _as_configured(wishes, startup)
     elif live := cri.ask(startup.socket, startup.machine):

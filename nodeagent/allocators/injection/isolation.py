@@ -174,7 +174,7 @@ class GpusIsolated(HostStep):
                 if not state.load().replaced_default or containerd.why_no_restart(has_pods=True):
                     containerd_edits.close()
                 elif strategy.edits_containerd(self.wishes, running.startup):
-                    containerd_change.put_in_force(
+                    containerd_change.make_effective(
                         running.startup.socket, lambda live: not live.default_is_nvidia
                     )
             except Failure as failure:

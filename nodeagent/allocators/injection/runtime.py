@@ -62,7 +62,7 @@ def _why_unfit_as_default(runtimes: Runtimes, installed: str | None) -> str | No
     old = runtimes.default
     search_path = containerd.search_path()
     program = runtimes.program(runtimes.nvidia) if runtimes.nvidia else installed
-    if program and (why := toolkit.objection(program, search_path)):
+    if program and (why := toolkit.why_unusable(program, search_path)):
         return why
     if runtimes.nvidia:
         ours = runtimes.options.get(runtimes.nvidia, {})
@@ -89,7 +89,7 @@ def planned_edit(configuration: Configuration, needs: Needs) -> tuple[File, str]
                 Cause.RUNTIME_MISMATCH, f"{runtimes.default} stays containerd's default, because {why}"
             )
     file, text = configuration.with_nvidia(installed or f"/usr/bin/{toolkit.RUNTIME}", as_default)
-    containerd_edits.refuse_if_fixed(file, configuration.files[0].path)
+    containerd_edits.require_editable(file, configuration.files[0].path)
     return file, text
 
 
@@ -148,7 +148,7 @@ class ContainerdRuntime(HostStep):
     def check(self, host: Host) -> Verdict:
         with containerd_change.turn:
             startup = kubelet.startup()
-            if why := containerd.why_not_kubelets(startup):
+            if why := containerd.why_not_used_by_kubelet(startup):
                 return Fine(f"{why}, so nothing is configured")
             try:
                 configuration = containerd.configuration()
@@ -226,7 +226,7 @@ class ContainerdRuntime(HostStep):
                     if needs.lacks_default(written):
                         state.update(replaced_default=written.default)
                     containerd_change.edit(file, text)
-                containerd_change.put_in_force(containerd.socket(), lambda live: not needs.lack(live))
+                containerd_change.make_effective(containerd.socket(), lambda live: not needs.lack(live))
             except containerd_change.Futile as failure:
                 host.memory(GivenUp).failures[self._attempt(containerd.configuration(), needs)] = failure
                 raise

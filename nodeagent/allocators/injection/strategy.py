@@ -79,7 +79,7 @@ def is_overridden(wishes: Wishes, chosen: Strategy, startup: Startup) -> bool:
 
 def edits_containerd(wishes: Wishes, startup: Startup | None) -> bool:
     """Whether kubelet's runtime is the host's containerd, and its files are the agent's to read and edit."""
-    if not wishes.may_edit or containerd.why_not_kubelets(startup):
+    if not wishes.may_edit or containerd.why_not_used_by_kubelet(startup):
         return False
     try:
         containerd.configuration()

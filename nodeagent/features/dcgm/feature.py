@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nodeagent.features.contract import Anchors, Feature, Part, Slot
 from nodeagent.features.dcgm.packages import DcgmPackages, ExporterPackage, SwitchLibrary
-from nodeagent.features.dcgm.services import EXPORTER, HOST_ENGINE, Monitors
+from nodeagent.features.dcgm.services import EXPORTER, HOST_ENGINE, MonitorRuns
 from nodeagent.model.facts import branch_of
 from nodeagent.nvidia.decisions import Decisions
 from nodeagent.nvidia.driver.packages.companions import Installed
@@ -77,7 +77,7 @@ def _plan(decisions: Decisions, after: Anchors) -> Part | None:
         return None
     dcgm_packages, exporter_package = _packages(decisions)
     libraries = _switch_libraries(decisions, after.background)
-    dcgm = Monitors(
+    dcgm = MonitorRuns(
         id="dcgm",
         summary="DCGM",
         after=(*after.background, *(step.id for step in libraries)),
@@ -86,7 +86,7 @@ def _plan(decisions: Decisions, after: Anchors) -> Part | None:
         packages=dcgm_packages,
         port=_HOST_ENGINE_PORT,
     )
-    exporter = Monitors(
+    exporter = MonitorRuns(
         id="dcgm-exporter",
         summary="DCGM exporter",
         after=(dcgm.id,),

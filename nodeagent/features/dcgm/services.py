@@ -38,7 +38,7 @@ EXPORTER = Service("nvidia-dcgm-exporter.service", "dcgm-exporter", Cause.DCGM_E
 
 
 @dataclass(frozen=True, kw_only=True)
-class Monitors(HostStep):
+class MonitorRuns(HostStep):
     """Installs and runs one of the two services, and checks that it answers on its port."""
 
     milestone: Milestone = "none"

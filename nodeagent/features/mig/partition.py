@@ -153,7 +153,7 @@ class MigLayout(HostStep):
             if self._serves_until_reboot(host, busy):
                 why = _mode_is_pending([gpu.address for gpu, _ in wrong]) + self._no_reboot_while(busy)
                 return Failure(Cause.REBOOT_REQUIRED, why, severity="pending")
-        bar = host.memory(HealthMemory).ruling.bar
+        bar = host.memory(HealthMemory).ruling.blocking_failure
         if bar and _can_serve(self._survey(host)):
             # A GPU with a fault may destroy its instances, and then make no new ones.
             why = f"the MIG layout stays until this fault ends: {bar.message}"
@@ -163,7 +163,7 @@ class MigLayout(HostStep):
             return Failure(Cause.GPUS_BUSY, why, severity=self._severity_of_waiting(host))
         if machine := next(iter(flex.running()), None):
             why = f"the MIG layout stays while {machine.name} runs, which has the device nodes of this one"
-            return flex.misfit(machine, why, self._severity_of_waiting(host))
+            return flex.mismatch_failure(machine, why, self._severity_of_waiting(host))
         return None
 
     def check(self, host: Host) -> Verdict:

@@ -47,7 +47,7 @@ def has_toolkit(machine: Machine) -> bool:
     return machine.file("/usr/bin/nvidia-ctk").exists()
 
 
-def misfit(machine: Machine, why: str, severity: Severity = "error") -> Failure:
+def mismatch_failure(machine: Machine, why: str, severity: Severity = "error") -> Failure:
     """The failure of a machine that does not fit the host (error 246).
 
     Its cause is the one whose remedy works for this machine: a restart, or a rebuild.

@@ -69,7 +69,7 @@ def socket() -> str:
     return processes.flag_in(unit_commands.of(UNIT).words, "--address", "-a") or configuration().socket
 
 
-def why_not_kubelets(startup: Startup | None) -> str | None:
+def why_not_used_by_kubelet(startup: Startup | None) -> str | None:
     """Why this containerd is not known to be the runtime that kubelet uses. None if it is."""
     if not (version() and systemd.unit(UNIT).exists):
         return "containerd is not installed"
@@ -108,7 +108,7 @@ def why_no_restart(has_pods: bool) -> str | None:
     return None
 
 
-def objection(configuration: Configuration) -> str | None:
+def why_invalid(configuration: Configuration) -> str | None:
     """Why containerd, or its CRI plugin, would refuse its files."""
     main = configuration.files[0].path
     flags = ["--config", str(main)] if main.exists() else []

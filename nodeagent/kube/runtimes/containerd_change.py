@@ -25,7 +25,7 @@ class Futile(Failure):
 
 def refuse_broken_files() -> None:
     """Raise Failure if containerd refuses its files. An open edit of the agent's is undone first."""
-    if why := containerd.objection(containerd.configuration()):
+    if why := containerd.why_invalid(containerd.configuration()):
         fate = "which are put back" if containerd_edits.undo() else "so they are left alone"
         raise Failure(Cause.CONTAINERD_FAILED, f"containerd refuses its files, {fate}: {why}")
 
@@ -42,9 +42,9 @@ def has_unapplied_edit(configuration: Configuration) -> bool:
 
 def edit(file: File, text: str) -> None:
     """Write the file's new text. If containerd refuses it, put the old text back and raise Futile."""
-    containerd_edits.refuse_if_fixed(file, containerd.configuration().files[0].path)
+    containerd_edits.require_editable(file, containerd.configuration().files[0].path)
     containerd_edits.write(file, text)
-    if why := containerd.objection(containerd.configuration()):
+    if why := containerd.why_invalid(containerd.configuration()):
         containerd_edits.undo()
         containerd_edits.close()
         raise Futile(
@@ -85,7 +85,7 @@ def _starts_no_container(runtime: cri.Runtime | None) -> bool:
     return False
 
 
-def put_in_force(socket: str, holds: Callable[[Runtimes], bool]) -> None:
+def make_effective(socket: str, holds: Callable[[Runtimes], bool]) -> None:
     """Restarts containerd unless `holds` is true of it, and tries a container.
 
     An edit stays open while there is no running containerd, or no image, to try it with.

@@ -56,7 +56,7 @@ def is_read_only(file: File) -> bool:
     return bool(os.statvfs(file.path if file.path.exists() else nearest).f_flag & os.ST_RDONLY)
 
 
-def refuse_if_fixed(file: File, main: Path) -> None:
+def require_editable(file: File, main: Path) -> None:
     """Raise Failure if the file is read-only and no copy can take its place.
 
     A copy works only for the main file, with no relative imports, where a variable names that file.

@@ -45,7 +45,7 @@ def low_level_runtime(search_path: str) -> str | None:
     return None
 
 
-def objection(program: str, search_path: str, machine: Machine = HOST) -> str | None:
+def why_unusable(program: str, search_path: str, machine: Machine = HOST) -> str | None:
     """Why NVIDIA's runtime would start no container. With --version it reads its file, and runs runc."""
     inside = ["chroot", str(machine.view)] if machine.name else []
     path = f"{search_path}:{_STANDARD_PATH}".lstrip(":")

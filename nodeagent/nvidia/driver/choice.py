@@ -27,7 +27,7 @@ class DriverChoice:
     version_reason: str = ""
     found: bool = False  # Whether it is on the machine already.
     may_replace: bool = False  # Whether a driver that is already installed may be removed for this one.
-    stopgap: bool = False  # Whether that one works, and can serve meanwhile.
+    old_driver_can_serve: bool = False  # Whether that one works, and can serve meanwhile.
     warnings: tuple[str, ...] = ()
 
 
@@ -42,7 +42,7 @@ def _title(gpu: Gpu) -> str:
     return f"{gpu.name} ({gpu.architecture})" if gpu.listed else gpu.architecture
 
 
-def objection(kinds: tuple[Gpu, ...], module: Module | None, branch: int | None) -> str | None:
+def why_unsupported(kinds: tuple[Gpu, ...], module: Module | None, branch: int | None) -> str | None:
     """Why these GPUs cannot run that module on that branch. None if they can."""
     for gpu in kinds:
         if module and module not in gpu.modules:
@@ -138,7 +138,7 @@ def _version(config: Config, facts: Facts, kinds: tuple[Gpu, ...], grid: bool) -
     return str(branch), reason
 
 
-def doubts_about_branch(config: Config, facts: Facts) -> list[str]:
+def branch_warnings(config: Config, facts: Facts) -> list[str]:
     """A warning for a driver.version that may not exist. It is no refusal, because new branches do come."""
     if not config.driver.version:
         return []
@@ -210,7 +210,7 @@ def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverCho
     if grid_reason and config.driver.kernel_module_type == "auto" and all_run_proprietary:
         module = "proprietary"
     version, version_reason = _version(config, facts, kinds, grid=bool(grid_reason))
-    if why := objection(kinds, module, branch_of(version)):
+    if why := why_unsupported(kinds, module, branch_of(version)):
         raise Failure(Cause.IMPOSSIBLE_DRIVER, why)
     unlisted = [
         f"no table lists this GPU, so it gets the rule for {gpu.architecture}"
@@ -223,7 +223,7 @@ def choose_driver(config: Config, facts: Facts, hardware: Hardware) -> DriverCho
         version=version,
         version_reason=version_reason,
         may_replace=config.driver.version is not None or _module_set_by(config) is not None,
-        warnings=(*hardware.warnings, *unlisted, *doubts_about_branch(config, facts)),
+        warnings=(*hardware.warnings, *unlisted, *branch_warnings(config, facts)),
     )
 
 

@@ -16,8 +16,8 @@ from nodeagent.system.units import systemd
 
 
 @contextmanager
-def reporting(stopgap: bool, job: str) -> Iterator[None]:
-    """Add to a Failure what has become of the old driver, where `stopgap` says that it could serve.
+def reporting(old_driver_can_serve: bool, job: str) -> Iterator[None]:
+    """Add to a Failure what has become of the old driver, if that one could serve.
 
     A change that failed before it touched a working driver leaves that one serving.
     """
@@ -25,7 +25,7 @@ def reporting(stopgap: bool, job: str) -> Iterator[None]:
     try:
         yield
     except Failure as failure:
-        if not (stopgap and before.usable):
+        if not (old_driver_can_serve and before.usable):
             raise
         old = before.usable.version
         # A module that was only unloaded is loaded again by the steps below.

@@ -20,7 +20,7 @@ from nodeagent.nvidia.driver.packages.transactions import build_tools, install, 
 from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import disk, files, kernel, programs
-from nodeagent.system.packages.contract import Manager, Request, quote
+from nodeagent.system.packages.contract import Manager, Request, matching_lines
 from nodeagent.system.stored import state
 from nodeagent.system.units import jobs
 from nodeagent.system.web import http
@@ -57,7 +57,7 @@ class RunfileInstalled(DriverSource):
     module: Module
     reachable: bool
     manager: Manager
-    stopgap: bool = field(compare=False)
+    old_driver_can_serve: bool = field(compare=False)
     cache_only: bool = False
     cause = Cause.PACKAGE_INSTALL_FAILED
 
@@ -81,7 +81,7 @@ class RunfileInstalled(DriverSource):
         return Drifted(f"GRID {self.runfile.version} is not installed")
 
     def apply(self, host: Host) -> None:
-        with replacement.reporting(self.stopgap, _JOB):
+        with replacement.reporting(self.old_driver_can_serve, _JOB):
             jobs.adopt(_JOB, self.manager.job_seconds)
             disk.require(disk.DRIVER)
             self._download()
@@ -105,7 +105,7 @@ class RunfileInstalled(DriverSource):
         return Release(self.runfile.version)
 
     def _cache(self, runfile: Runfile) -> None:
-        download = replace(self, runfile=runfile, cache_only=True, stopgap=False)
+        download = replace(self, runfile=runfile, cache_only=True, old_driver_can_serve=False)
         host = Host()
         if isinstance(download.check(host), Drifted):
             download.apply(host)
@@ -163,10 +163,10 @@ class RunfileInstalled(DriverSource):
         directory.mkdir(parents=True, exist_ok=True)
         result = jobs.run(_JOB, [command], self.manager.job_seconds, installer_environment(directory))
         files.remove(directory)
-        if why := quote(result.errors, "Error in (check ?sums|MD5)"):
+        if why := matching_lines(result.errors, "Error in (check ?sums|MD5)"):
             if self.file.is_relative_to(paths.DOWNLOADS):
                 os.unlink(self.file)
             raise Failure(Cause.DOWNLOAD_FAILED, f"{self.runfile.url} is corrupt: {why}")
         if not result.ok:
-            raise Failure(self.cause, quote(result.errors, "ERROR") or result.why)
+            raise Failure(self.cause, matching_lines(result.errors, "ERROR") or result.why)
         state.mark_finished(_JOB)

@@ -7,7 +7,7 @@ from nodeagent.config.schema import Config, Runfile
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts, KernelModule, branch_of, satisfies
 from nodeagent.nvidia.driver import systems
-from nodeagent.nvidia.driver.choice import DriverChoice, Flavor, Source, objection
+from nodeagent.nvidia.driver.choice import DriverChoice, Flavor, Source, why_unsupported
 from nodeagent.nvidia.driver.packages import managers
 from nodeagent.nvidia.gpu_table import Gpu
 
@@ -64,9 +64,11 @@ def _with_source(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: D
         choice = _as_packaged(config, facts, kinds, choice)
     if found:
         lacks_grid = any(gpu.virtual for gpu in kinds) and not facts.driver.grid
-        can_serve = not objection(kinds, found.kind, branch_of(found.version)) and not lacks_grid
+        can_serve = not why_unsupported(kinds, found.kind, branch_of(found.version)) and not lacks_grid
         warning = f"the installed {found.kind or 'NVIDIA'} driver {found.version} is to be replaced"
-        choice = _warned(replace(choice, may_replace=True, stopgap=can_serve), f"{warning}: {why_replace}")
+        choice = _warned(
+            replace(choice, may_replace=True, old_driver_can_serve=can_serve), f"{warning}: {why_replace}"
+        )
     if source == "sysext":
         return _as_sysext(config, facts, choice)
     if facts.secure_boot and config.driver.build != "dkms":
@@ -110,7 +112,7 @@ def _why_replace(
     if driver.version and not satisfies(found.version, driver.version):
         asker = "an upgrade" if facts.upgrade and facts.upgrade.overrides else "the configuration"
         return f"{asker} asks for {driver.version}"
-    return objection(kinds, found.kind, branch_of(found.version))
+    return why_unsupported(kinds, found.kind, branch_of(found.version))
 
 
 def _is_agents_own(
@@ -175,7 +177,7 @@ def _as_packaged(config: Config, facts: Facts, kinds: tuple[Gpu, ...], choice: D
     why = f"branch {branch} has no proprietary module"
     if "proprietary" in (config.driver.flavor, config.driver.kernel_module_type):
         raise Failure(Cause.IMPOSSIBLE_DRIVER, f"{why}; set driver.kernelModuleType to open first")
-    if refusal := objection(kinds, "open", branch):
+    if refusal := why_unsupported(kinds, "open", branch):
         raise Failure(Cause.IMPOSSIBLE_DRIVER, f"{why}, and {refusal}")
     return replace(choice, flavor="open", module="open", reason=why)
 

@@ -8,7 +8,7 @@ from nodeagent.nvidia.decisions import Decisions
 from nodeagent.nvidia.driver import sources, systems
 from nodeagent.nvidia.driver.baked import BakedDriverGone, BakedDriverLinked
 from nodeagent.nvidia.driver.contract import DriverSource
-from nodeagent.nvidia.driver.packages.steps import acceptable_versions, driver_packages
+from nodeagent.nvidia.driver.packages.steps import acceptable_versions, driver_packages_step
 from nodeagent.nvidia.driver.packages.transactions import Want
 from nodeagent.nvidia.driver.preinstalled import ProgramsPresent
 from nodeagent.nvidia.driver.runfile import RunfileInstalled
@@ -44,7 +44,7 @@ def driver_sources(decisions: Decisions, later: tuple[Want, ...] = ()) -> list[D
     if driver.source == "sysext" or (driver.found and has_sysexts):
         first = _sysexts(decisions)
     elif has_packages and not awaits_preinstalled:
-        first = driver_packages(decisions, later)
+        first = driver_packages_step(decisions, later)
     else:
         first = _adoption(decisions)
     return [first, runfile] if runfile else [first]
@@ -65,7 +65,7 @@ def _runfile(decisions: Decisions) -> RunfileInstalled:
         module=driver.module,
         reachable=runfile in configured.runfiles or not configured.offline,
         manager=decisions.manager(),
-        stopgap=driver.stopgap,
+        old_driver_can_serve=driver.old_driver_can_serve,
     )
 
 
@@ -106,7 +106,7 @@ def _sysexts(decisions: Decisions) -> SysextsMerged:
         companions=tuple(companions),
         versions=acceptable_versions(decisions, os_chooses_branch=True),
         patience=config.timeouts.install_seconds,
-        stopgap=driver.stopgap,
+        old_driver_can_serve=driver.old_driver_can_serve,
     )
 
 

@@ -80,7 +80,7 @@ def _of_each(gpus: Sequence[PciDevice]) -> tuple[list[Obstacle], list[Obstacle]]
     return logged, [rules.unserved(gpu, said, bars) for gpu in gpus if gpu.address not in explained]
 
 
-def foreseen(gpus: Sequence[PciDevice]) -> list[Obstacle]:
+def logged_obstacles(gpus: Sequence[PciDevice]) -> list[Obstacle]:
     """What the kernel has said of these GPUs, for `preflight`, which does not ask NVML.
 
     A GPU that the driver took and could not start is only a warning, because it may have started since.
@@ -102,7 +102,7 @@ def of_missing_gpus(missing: Sequence[PciDevice], answering: int) -> Failure:
     return Failure(found[0].cause, why, severity=severity)
 
 
-def behind(symptom: Failure, gpus: Sequence[PciDevice]) -> Failure:
+def explain(symptom: Failure, gpus: Sequence[PciDevice]) -> Failure:
     """The cause of a daemon's or NVML's failure: the kernel's if it gave up on every GPU, else `symptom`."""
     logged, guessed = _of_each(gpus)
     if not logged or guessed:

@@ -44,7 +44,7 @@ _SURVEY_CHILD = "nodeagent.nvidia.nvml.child"
 _CUDA_CHILD = "nodeagent.nvidia.nvml.cuda_child"
 _ADDRESS_LENGTH = len("0000:00:00.0")  # Of a PCI address, as the children spell it.
 
-LOOKS_APART = 2  # In seconds. Failures that are closer together may have one passing cause.
+LOOKS_APART_SECONDS = 2  # In seconds. Failures that are closer together may have one passing cause.
 _FRESH_SECONDS = 0.4  # For how long steps share one answer.
 _SECOND_LOOK_SECONDS = 1  # The pause before a lost GPU is looked for again.
 _WATCH_SECONDS = 4  # The time that the watch has to answer.
@@ -205,7 +205,7 @@ class Nvml:
                     return self.last
             return self._new_survey(seconds, "persist" if persist else "survey")
 
-    def knowing(self, uuids: set[str], seconds: float) -> Survey:
+    def survey_with(self, uuids: set[str], seconds: float) -> Survey:
         """The last survey, or a new one if `uuids` has a new device, as after somebody else slices a GPU."""
         if self.last and uuids <= self.last.uuids | self._unknown_uuids:
             return self.last
@@ -272,7 +272,7 @@ class Nvml:
             self._note_cuda_trouble(Failure(Cause.CUDA_INIT_FAILED, text))
 
     def _survey_if_changed(self, seconds: float, may_open: Callable[[], bool]) -> None:
-        answer = self._glance(seconds, may_open)
+        answer = self._ask_watch(seconds, may_open)
         is_unchanged = answer is not None and (answer, _vitals(self.last)) == self._watched
         if is_unchanged and not _needs_more_looks(self.last):
             return
@@ -286,7 +286,7 @@ class Nvml:
         if self._watch_is_late(seconds):  # The driver answers others, so this child is stuck alone.
             self._watch.close()
 
-    def _glance(self, seconds: float, may_open: Callable[[], bool]) -> str | None:
+    def _ask_watch(self, seconds: float, may_open: Callable[[], bool]) -> str | None:
         """The answer of the child that stays up. None if it gives none in time, or cannot be had."""
         if self._watch.is_open:
             self._watch.ask()
@@ -359,7 +359,7 @@ class Nvml:
             return
         before = self.trouble
         # A watch that does not answer is the first look. Alone it is no trouble: the driver may be slow.
-        if not before and self._watch_is_late(_WATCH_SECONDS + LOOKS_APART):
+        if not before and self._watch_is_late(_WATCH_SECONDS + LOOKS_APART_SECONDS):
             now = self._clock()
             self.trouble = Trouble(_copy(failure), looks=2)
             self._looked_at = now
@@ -381,7 +381,7 @@ class Nvml:
         """The trouble after one more failure, and when it last counted a look."""
         if not before:
             return Trouble(_copy(failure), looks=1), self._clock()
-        if self._clock() - looked_at >= LOOKS_APART:
+        if self._clock() - looked_at >= LOOKS_APART_SECONDS:
             return Trouble(_copy(failure), before.looks + 1), self._clock()
         if failure.message != before.failure.message:
             return Trouble(_copy(failure), before.looks), looked_at

@@ -71,7 +71,7 @@ def write(path: Path) -> dict[str, str]:
     config, _ = inputs.configuration_in_force(files.ROOT)
     jobs, clean = collectors(config, _SECONDS - 1)
     jobs["doctor"] = lambda: _diagnosis(clean)
-    results = parallel.together(jobs, _SECONDS)
+    results = parallel.run_all(jobs, _SECONDS)
     entries: Entries = {}
     missing = {name: f"it did not finish in {_SECONDS} s" for name in jobs if name not in results}
     for name, result in results.items():

@@ -128,9 +128,9 @@ def _hardware(seen: Observations) -> Iterator[Finding]:
         else:
             by_gpu[fault.pci] = Finding("error", failure.cause, failure.message, fault.pci, fault.xid)
     yield from by_gpu.values()
-    suspects = {fault.pci: fault for fault in earlier if fault.pci not in by_gpu and fault.spoils_gpu}
+    suspects = {fault.pci: fault for fault in earlier if fault.pci not in by_gpu and fault.is_gpu_fault}
     for fault in suspects.values():
-        why = f"in an earlier boot, {faults.words(fault)}"
+        why = f"in an earlier boot, {faults.describe(fault)}"
         yield Finding("warning", Cause.GPU_SUSPECT, why, fault.pci, fault.xid)
     yield from results.remarks
 

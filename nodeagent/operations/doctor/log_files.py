@@ -37,7 +37,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         is_gzipped = file.peek(2).startswith(_GZIP_MAGIC)
         stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_gzipped else file
         try:
-            encoding = guess_json_utf(stream.peek(4)[:4]) or "utf-8"
+            encoding = guess_json_utf(stream.peek(4)[:4]) or "utf-8"  # type: ignore[no-untyped-call]
             text = io.TextIOWrapper(stream, encoding, errors="replace")
             size = 0
             while line := text.readline(_LONGEST_LINE):
@@ -49,7 +49,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             raise Failure(Cause.FILE_ACCESS_FAILED, f"{path}: {error}") from None
 
 
-def _ticket(log: Path) -> list[logs.Boot] | None:
+def _read_saved_log(log: Path) -> list[logs.Boot] | None:
     """The boots in a log that somebody has saved, or None if no line of it is the kernel's.
 
     The file is read only once, since it may be a pipe.
@@ -70,7 +70,7 @@ def _ticket(log: Path) -> list[logs.Boot] | None:
 def boots(root: Path, log: Path | None) -> list[logs.Boot] | None:
     """The boots in the file `log`, or else in the kernel log under `root`. None if there is no log."""
     if log:
-        return _ticket(log)
+        return _read_saved_log(log)
     try:
         if root == files.ROOT:
             return logs.read(kernel_log.records())

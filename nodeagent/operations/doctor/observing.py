@@ -21,7 +21,7 @@ from nodeagent.model.facts import Facts, branch_of
 from nodeagent.model.status import Status
 from nodeagent.nvidia import cards, fabric
 from nodeagent.nvidia.driver import driverchanges
-from nodeagent.nvidia.driver.choice import objection
+from nodeagent.nvidia.driver.choice import why_unsupported
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
 from nodeagent.nvidia.kernel import obstacles
 from nodeagent.nvidia.persistence import PERSISTENCED
@@ -57,7 +57,9 @@ def _expectation(config: Config, facts: Facts) -> Expectation | Failure | None:
     elif plan.allocator == "dra":
         units[DRA_DRIVER.unit] = Cause.DRA_DRIVER_FAILED
     module = facts.driver.loaded or facts.driver.on_disk
-    unsuitable = objection(plan.hardware.kinds, module.kind, branch_of(module.version)) if module else None
+    unsuitable = (
+        why_unsupported(plan.hardware.kinds, module.kind, branch_of(module.version)) if module else None
+    )
     return Expectation(plan.hardware.expected, plan.hardware.promised_by, units, unsuitable)
 
 

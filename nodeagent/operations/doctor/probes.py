@@ -16,7 +16,7 @@ from nodeagent.model.facts import Facts
 from nodeagent.nvidia.nvml import probe as nvml
 from nodeagent.nvidia.persistence import PERSISTENCED
 from nodeagent.operations.doctor.observations import Probes
-from nodeagent.operations.parallel import together
+from nodeagent.operations.parallel import run_all
 from nodeagent.system import files
 from nodeagent.system.units import systemd
 from nodeagent.system.units.bus import Denied
@@ -115,7 +115,7 @@ def probe(
     # The version is kept out of `jobs`, because a failure to learn it is no finding.
     all_jobs = jobs | {_FABRIC_MANAGER_VERSION: nvml.fabric_manager_version}
     with ThreadPoolExecutor(1) as pool:
-        others = pool.submit(together, all_jobs, seconds)
+        others = pool.submit(run_all, all_jobs, seconds)
         of_gpus = _ask_gpus(seconds, ignored, try_cuda) if facts.driver.loaded else Probes()
         results = others.result()
 

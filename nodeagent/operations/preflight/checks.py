@@ -87,7 +87,7 @@ def _kubelet(config: Config, plan: Plan) -> str:
 def _plan(plan: Plan) -> str | Failure:
     """A summary of the plan. It is a warning where a setting is one that no table can vouch for."""
     summary = "; ".join([*plan.story()[:2], *plan.warnings])
-    if plan.hardware.kinds and choice.doubts_about_branch(plan.config, plan.facts):
+    if plan.hardware.kinds and choice.branch_warnings(plan.config, plan.facts):
         return _warning(Cause.NO_DRIVER_FOR_OS, summary)
     if plan.doubts:
         return _warning(plan.doubts[0].cause, summary)

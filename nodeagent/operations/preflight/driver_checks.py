@@ -27,7 +27,7 @@ def gpu_problem(plan: Plan) -> Failure | None:
     if bars and bars.severity == "error":
         return bars
     keeps_loaded_driver = facts.driver.loaded and plan.driver.found
-    if keeps_loaded_driver and (logged := _worst(first_cause.foreseen(cards))):
+    if keeps_loaded_driver and (logged := _worst(first_cause.logged_obstacles(cards))):
         return logged
     owned = [f"{gpu.driver} owns {gpu.address}" for gpu in cards if gpu.driver not in (None, "nvidia")]
     if owned:

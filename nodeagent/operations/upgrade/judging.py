@@ -148,7 +148,7 @@ def _after_error(upgrade: Upgrade, error: ErrorDocument) -> Upgrade:
     )
 
 
-def following(upgrade: Upgrade, status: Status) -> Upgrade:
+def next_record(upgrade: Upgrade, status: Status) -> Upgrade:
     """The record that follows from that status of a swap under way. It is the same while the swap goes on."""
     install = _install_that_failed(upgrade, status)
     if install and (error := install["error"]):
@@ -168,7 +168,7 @@ def following(upgrade: Upgrade, status: Status) -> Upgrade:
 
 def advance(upgrade: Upgrade, status: Status) -> bool:
     """Stores and logs the record that follows from the status. Returns whether the record changed."""
-    record = following(upgrade, status)
+    record = next_record(upgrade, status)
     if record == upgrade:
         return False
     if record.put_off:

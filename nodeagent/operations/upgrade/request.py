@@ -12,7 +12,7 @@ from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts, Release, Upgrade
 from nodeagent.model.status import Status
 from nodeagent.nvidia.driver.change import swap
-from nodeagent.operations.control import nudge, refuse_if_paused, require_daemon
+from nodeagent.operations.control import refuse_if_paused, reload_daemon, require_daemon
 from nodeagent.operations.privileges import require_root
 from nodeagent.plan import changes, inputs, inventory, planner
 from nodeagent.plan.features import DRIVER_USERS
@@ -72,7 +72,7 @@ def _wake_daemon() -> float:
     """Returns a moment after which the daemon has checked everything, and read the record."""
     began = time.monotonic()
     with suppress(Failure):  # A daemon that has just ended does all that when it is started again.
-        nudge()
+        reload_daemon()
     return began
 
 

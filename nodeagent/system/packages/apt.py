@@ -17,7 +17,7 @@ from nodeagent.system.packages.contract import (
     Request,
     Transaction,
     cached,
-    quote,
+    matching_lines,
     upstream,
 )
 from nodeagent.system.packages.repository import Repository, fetch_key
@@ -35,22 +35,22 @@ _TORN = frozenset({"half-installed", "reinstreq"})
 
 def classify(output: str, otherwise: Cause) -> Failure:
     """Reads apt's and dpkg's own words for what went wrong."""
-    if why := quote(
+    if why := matching_lines(
         output, r"^(E|dpkg): .*(Could not get lock|Unable to acquire|lock (was locked|is locked))"
     ):
         return Failure(Cause.PACKAGE_LOCK_HELD, why, transient=True)
-    if why := quote(output, "No space left|enough free space"):
+    if why := matching_lines(output, "No space left|enough free space"):
         return Failure(Cause.DISK_FULL, why)
-    if why := quote(output, r"^[EW]: Failed to fetch"):
+    if why := matching_lines(output, r"^[EW]: Failed to fetch"):
         lasting = re.search(r"\s40[0-7]\s|File not found|[Cc]ertificate", why)
         cause = otherwise if otherwise is Cause.PACKAGE_INDEX_FAILED else Cause.DOWNLOAD_FAILED
         return Failure(cause, why, transient=not lasting)
-    why = quote(output, r"^Error!|^dpkg: error|subprocess returned|Depends:|Conflicts:")
-    why = why or quote(output, "^[EW]: ")
+    why = matching_lines(output, r"^Error!|^dpkg: error|subprocess returned|Depends:|Conflicts:")
+    why = why or matching_lines(output, "^[EW]: ")
     return Failure(otherwise, why or programs.last_lines(output))
 
 
-def without(repository: Repository, name: str, text: str, offline: bool = False) -> str:
+def filter_sources(repository: Repository, name: str, text: str, offline: bool = False) -> str:
     """A sources file of the host, less the remote entries if offline, and less those for this repository.
 
     A second entry under another key would be apt's error "Conflicting values set for option Signed-By".
@@ -125,7 +125,7 @@ class Apt(Manager):
                 version,
                 held=selection == "hold",
                 whole=status in _WHOLE,
-                torn=status in _TORN or flag in _TORN,
+                half_unpacked=status in _TORN or flag in _TORN,
                 source=source,
             )
             for name, version, source, selection, status, flag in rows
@@ -150,7 +150,9 @@ class Apt(Manager):
 
     def is_broken(self) -> bool:
         check = programs.run("apt-get", "check", "--simulate", *self._options())
-        return "Unmet dependencies" in check.errors or any(each.torn for each in self.installed().values())
+        return "Unmet dependencies" in check.errors or any(
+            each.half_unpacked for each in self.installed().values()
+        )
 
     def discard(self, names: Sequence[str], *, force: bool = False) -> None:
         note(f"removing what is half installed: {', '.join(names)}")
@@ -169,7 +171,9 @@ class Apt(Manager):
             sources["nodeagent-cache.list"] = f"deb [trusted=yes] file:{directory} ./\n"
         # The host's own sources have DKMS, the headers and the precompiled modules.
         for path, text in _host_sources().items():
-            sources[f"{path.parent.name}-{path.name}"] = without(repository, path.name, text, self.offline)
+            sources[f"{path.parent.name}-{path.name}"] = filter_sources(
+                repository, path.name, text, self.offline
+            )
         self._write_sources(sources)
         for name in ("lists", "archives"):
             (self.home / name / "partial").mkdir(parents=True, exist_ok=True)
@@ -297,7 +301,7 @@ class Apt(Manager):
         flags += ["--allow-change-held-packages", "--allow-downgrades"]
         if request.driver:
             flags.append("--ignore-hold")
-        if request.mend:
+        if request.fix_broken:
             flags.append("--fix-broken")
         if request.reinstall:
             flags.append("--reinstall")

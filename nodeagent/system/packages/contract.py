@@ -30,7 +30,9 @@ class Package:
     version: str
     held: bool = False
     whole: bool = True  # False after an interrupted or failed install.
-    torn: bool = False  # Cut off while it was unpacked. apt takes it for installed, and never repairs it.
+    half_unpacked: bool = (
+        False  # Cut off while it was unpacked. apt takes it for installed, and never repairs it.
+    )
     source: str = ""  # The source package that it was built from, where the package manager tells.
 
 
@@ -41,7 +43,7 @@ class Request:
     remove: Sequence[str] = ()
     driver: str | None = None  # The version that every driver package must have, as a dependency too.
     reinstall: bool = False
-    mend: bool = False  # Whatever it takes to meet the dependencies of what is installed.
+    fix_broken: bool = False  # Whatever it takes to meet the dependencies of what is installed.
     builds_for: str | None = None  # The kernel for which DKMS is to build.
 
 
@@ -57,7 +59,7 @@ def upstream(version: str) -> str:
     return re.sub(r"^[0-9]+:|-[^-]*$", "", version)
 
 
-def quote(output: str, pattern: str) -> str:
+def matching_lines(output: str, pattern: str) -> str:
     """The first three distinct lines of `output` that match, joined for a message."""
     found = dict.fromkeys(line.strip() for line in output.splitlines() if re.search(pattern, line))
     return programs.last_lines("\n".join(list(found)[:3]))

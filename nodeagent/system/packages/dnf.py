@@ -21,7 +21,7 @@ from nodeagent.system.packages.contract import (
     Request,
     Transaction,
     cached,
-    quote,
+    matching_lines,
     upstream,
 )
 from nodeagent.system.packages.repository import fetch_key
@@ -40,13 +40,13 @@ _SECTIONS = {
 
 def classify(output: str, otherwise: Cause) -> Failure:
     """The failure that dnf's or tdnf's output describes. `otherwise` is the cause of an unknown one."""
-    if why := quote(output, "transaction lock|rpm.lock"):
+    if why := matching_lines(output, "transaction lock|rpm.lock"):
         return Failure(Cause.PACKAGE_LOCK_HELD, why, transient=True)
-    if why := quote(output, "No space left|more space (needed )?on the|Insufficient disk space"):
+    if why := matching_lines(output, "No space left|more space (needed )?on the|Insufficient disk space"):
         return Failure(Cause.DISK_FULL, why)
-    if why := quote(output, "GPG check FAILED|not signed|failed to match with known keys"):
+    if why := matching_lines(output, "GPG check FAILED|not signed|failed to match with known keys"):
         return Failure(Cause.UNTRUSTED_KEY, why)
-    if why := quote(
+    if why := matching_lines(
         output,
         r"Status code|Curl error|curl#|checksum doesn't match|Cannot download|Invalid address|Interrupted by"
         r"|when downloading|Error\(12[0-9]{2}\)|Checksum FAILED",  # tdnf's number is 1201 plus curl's.
@@ -54,7 +54,7 @@ def classify(output: str, otherwise: Cause) -> Failure:
         lasting = re.search(r"(Status code|Error): 40[0-7]|Invalid address|[Cc]ertificate", why)
         cause = otherwise if otherwise is Cause.PACKAGE_INDEX_FAILED else Cause.DOWNLOAD_FAILED
         return Failure(cause, why, transient=not lasting)
-    why = quote(output, r"^ ?(Error|error|Problem)|nothing provides|conflicts with|scriptlet failed")
+    why = matching_lines(output, r"^ ?(Error|error|Problem)|nothing provides|conflicts with|scriptlet failed")
     return Failure(otherwise, why or programs.last_lines(output))
 
 

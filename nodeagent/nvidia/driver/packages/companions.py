@@ -10,7 +10,7 @@ from nodeagent.nvidia.driver.packages.transactions import (
     build_module,
     build_tools,
     cache_first,
-    clear_torn,
+    clear_half_unpacked,
     headers,
     install,
     unavailable,
@@ -112,7 +112,7 @@ class Installed(HostStep):
 
         def prepare(each: Manager) -> tuple[Request, Transaction]:
             request = self._resolve(each)
-            clear_torn(each)
+            clear_half_unpacked(each)
             return request, self._vetted(each, request)
 
         with manager.session():

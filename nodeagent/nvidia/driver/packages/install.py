@@ -21,7 +21,7 @@ from nodeagent.nvidia.driver.packages.transactions import (
     Want,
     build_module,
     cache_first,
-    clear_torn,
+    clear_half_unpacked,
     install,
     vetted,
 )
@@ -83,7 +83,9 @@ class DriverPackages(DriverSource):
     later: tuple[Want, ...]  # Other steps' packages, so that all that the cache lacks is told at once.
     secure_boot: bool
     may_replace: bool
-    stopgap: bool = field(compare=False)  # Whether the driver to be replaced can serve meanwhile.
+    old_driver_can_serve: bool = field(
+        compare=False
+    )  # Whether the driver to be replaced can serve meanwhile.
     cause = Cause.PACKAGE_INSTALL_FAILED
     watches = (events.TOOLKIT_PROGRAMS,)
 
@@ -105,8 +107,8 @@ class DriverPackages(DriverSource):
 
     def apply(self, host: Host) -> None:
         device_nodes.make_links()
-        stopgap = self.stopgap and self._missing().is_only_driver
-        with replacement.reporting(stopgap, self.manager.job), self.manager.session():
+        old_driver_can_serve = self.old_driver_can_serve and self._missing().is_only_driver
+        with replacement.reporting(old_driver_can_serve, self.manager.job), self.manager.session():
             if self._lost_programs():
                 reinstall.restore_programs(self.manager)
             if self.missing():
@@ -259,11 +261,11 @@ class DriverPackages(DriverSource):
         index_failure = manager.update()
         request = self._request(needs_driver, installed, index_failure)
         if was_interrupted:
-            self._repair(Request(driver=request.driver, mend=True))
+            self._repair(Request(driver=request.driver, fix_broken=True))
             installed = manager.installed()
             found = self._found()
         elif may_repair and not needs_driver:
-            clear_torn(manager)
+            clear_half_unpacked(manager)
 
         if not needs_driver:
             transaction = vetted(manager, request, may_change=request.exact)

@@ -10,7 +10,7 @@ from nodeagent.nvidia.driver.packages.recipes import Recipe
 from nodeagent.nvidia.driver.packages.transactions import (
     build_module,
     build_tools,
-    clear_torn,
+    clear_half_unpacked,
     headers,
     install,
     vetted,
@@ -95,7 +95,7 @@ class NextKernelReady(HostStep):
                 names.append(want.package)
             request = Request(newest=names)
         if request.exact or request.newest:
-            clear_torn(manager)
+            clear_half_unpacked(manager)
             install(manager, request, vetted(manager, request))
         if not recipe and not driverfiles.on_disk(files.ROOT, kernel):
             build_module(manager, kernel)

@@ -84,7 +84,7 @@ def _wants(decisions: Decisions) -> tuple[Want, ...]:
     return tuple(wants)
 
 
-def driver_packages(decisions: Decisions, later: tuple[Want, ...]) -> DriverPackages:
+def driver_packages_step(decisions: Decisions, later: tuple[Want, ...]) -> DriverPackages:
     """The step that installs the driver's packages, or only its companions for a driver from elsewhere."""
     driver = decisions.driver
     recipes = _recipes(decisions)
@@ -105,7 +105,7 @@ def driver_packages(decisions: Decisions, later: tuple[Want, ...]) -> DriverPack
         later=later,
         secure_boot=bool(decisions.facts.secure_boot),
         may_replace=driver.may_replace,
-        stopgap=driver.stopgap,
+        old_driver_can_serve=driver.old_driver_can_serve,
     )
 
 

@@ -60,13 +60,13 @@ def build_module(manager: Manager, kernel: str) -> None:
         raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why)
 
 
-def clear_torn(manager: Manager) -> None:
+def clear_half_unpacked(manager: Manager) -> None:
     """Takes back the agent's own install if it was cut off in mid-unpack, and can be made again."""
     added = state.load().packages
     half_installed = {
         name: package for name, package in manager.installed().items() if name in added and not package.whole
     }
-    if any(package.torn and manager.offered(name) for name, package in half_installed.items()):
+    if any(package.half_unpacked and manager.offered(name) for name, package in half_installed.items()):
         manager.discard(list(half_installed))
 
 

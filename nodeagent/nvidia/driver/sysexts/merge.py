@@ -44,7 +44,9 @@ class SysextsMerged(DriverSource):
     patience: float
     # The extensions that go with the driver's version, and so follow an upgrade's tag.
     tagged: tuple[str, ...] = ()
-    stopgap: bool = field(compare=False)  # Whether the driver to be replaced can serve meanwhile.
+    old_driver_can_serve: bool = field(
+        compare=False
+    )  # Whether the driver to be replaced can serve meanwhile.
     cache_only: bool = False
     cause = Cause.SYSEXT_MERGE_FAILED
 
@@ -64,7 +66,7 @@ class SysextsMerged(DriverSource):
         return Fine(f"{merged} merged, with driver {driverfiles.find_driver().library}")
 
     def apply(self, host: Host) -> None:
-        with replacement.reporting(self.stopgap, sysext.JOB):
+        with replacement.reporting(self.old_driver_can_serve, sysext.JOB):
             jobs.adopt(sysext.JOB, self.patience)
             names = self._names()
             images = self._images(names)
@@ -88,7 +90,7 @@ class SysextsMerged(DriverSource):
     def stage(self, staging: Staging) -> Release | None:
         if not self.driver:
             return None
-        download = replace(self, cache_only=True, stopgap=False)
+        download = replace(self, cache_only=True, old_driver_can_serve=False)
         host = Host()
         if isinstance(download.check(host), Drifted):
             download.apply(host)
