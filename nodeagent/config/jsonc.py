@@ -1,5 +1,6 @@
 """JSON as people save it: any usual encoding, comments and trailing commas. Every value keeps its place."""
 
+import codecs
 import json
 import re
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from nodeagent.model.errors import Cause, Failure
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 
-_SPACE = re.compile(r"(?:[\s\ufeff\u200b\ufffd]+|(?://|#)[^\n]*|/\*.*?\*/)*+", re.DOTALL)
+_SPACE = re.compile(r"(?:[\s\ufeff\u200b]+|(?://|#)[^\n]*|/\*.*?\*/)*+", re.DOTALL)
 _STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 _NUMBER = re.compile(r"-?[0-9][0-9.]*(?:[eE][+-]?[0-9]+)?")
 _WORD = re.compile(r"(?:true|false|null)\b", re.IGNORECASE)
@@ -32,11 +33,20 @@ def refuse(place: str, why: str) -> NoReturn:
     raise Failure(Cause.INVALID_CONFIGURATION, f"{place}: {why}")
 
 
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    """Read a byte that is no UTF-8 as Windows editors mean it. The first release promised that encoding."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("nodeagent.windows-1252", _as_windows_1252)
+
+
 def text_of(data: bytes, name: str) -> str:
-    """Decode a file in UTF-8, UTF-16 or UTF-32. Any other byte, as in a comment saved as ANSI, is U+FFFD."""
+    """Decode a file in UTF-8, UTF-16 or Windows-1252, with any line endings."""
     if len(data) > MAX_BYTES:
         refuse(name, f"the file is larger than the limit of {MAX_BYTES // 1024} KiB")
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="nodeagent.windows-1252")
     return re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
 
 

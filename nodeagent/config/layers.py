@@ -114,8 +114,6 @@ def _fit(node: Node, kind: types.Type, path: str) -> Any:
             too_small = number < (kind.ge or 0)
             too_large = kind.le and number > kind.le
             return _MISFIT if too_small or too_large else number
-        case types.StrType() if isinstance(value, str) and "\ufffd" in value:
-            refuse(node.place, f"{path} has a character that is not UTF-8; save the file as UTF-8")
         case types.StrType() if isinstance(value, str) and re.search(kind.pattern or "", value.strip()):
             return str(value.strip())
     return _MISFIT

@@ -90,7 +90,7 @@ def test_comment_marks_inside_text_stay_text():
         ("{/* a", "never closed"),
         ("[" * 100_000, "deeper than the limit of 16"),
         ("{}" + " " * 300_000, "larger than the limit of 256 KiB"),
-        (b"\xff\xfe{\x00}", "c.json:1:3: expected a key in double quotes"),
+        (b"\xff\xfe{\x00\x22", "c.json:1:2: this text has no closing quote"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -157,6 +157,7 @@ def test_a_directory_that_cannot_be_listed_is_not_taken_for_empty(tmp_path):
         configfiles.load(root=tmp_path)
 
 
-def test_a_path_that_is_not_utf_8_is_refused_and_not_misread():
-    with pytest.raises(Failure, match=r"metrics\.directory has a character that is not UTF-8"):
-        load('{"metrics": {"directory": "/var/métriques"}}'.encode("cp1252"))
+def test_a_path_that_was_saved_as_windows_1252_keeps_its_letters():
+    config = load('{"metrics": {"directory": "/var/métriques-€"}}'.encode("cp1252"))
+
+    assert config.metrics.directory == "/var/métriques-€"
