@@ -53,7 +53,8 @@ def withholding(host: Host, settings: Health) -> Failure | None:
 
 def has_recovered(host: Host, settings: Health, listed: set[str], since: float) -> bool:
     """Whether each GPU that the plugin has withdrawn since it started had only faults that pass."""
-    gpus = host.nvml.last.gpus if host.nvml.last else ()
+    survey = host.nvml.last  # Read once, because clearing the faults drops it from another thread.
+    gpus = survey.gpus if survey else ()
     withdrawn = {gpu.address for gpu in gpus if gpu.devices - listed}
     seen = faults.without_superseded(host.kernel_log.seen())
     recent = [event for event, each in seen.items() if each.at > since]

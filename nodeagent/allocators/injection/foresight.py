@@ -37,7 +37,9 @@ def _as_configured(wishes: Wishes, startup: Startup) -> cri.Runtime:
             raise unapplied
         if harm := containerd.why_no_restart(has_pods=systemd.unit(startup.unit).active):
             raise Failure(
-                Cause.RESTART_OWED, f"it needs a restart, which will be owed: {harm}", severity="warning"
+                Cause.RESTART_OWED,
+                f"it needs a restart, which will be left to you: {harm}",
+                severity="warning",
             )
         if needs.lacks_default(handlers):
             handlers = replace(handlers, default="nvidia", binaries={"nvidia": toolkit.RUNTIME})

@@ -120,7 +120,7 @@ class SysextsMerged(DriverSource):
             return f"{surplus[0]} is merged too"
         lacks_module = self.driver and not found.on_disk
         if lacks_module or not found.library:
-            return f"{self.driver} has no driver for this kernel: {found}"
+            return f"{self.driver or 'the OS'} has no driver for this kernel: {found}"
         if not self.versions.accept(found.library):
             return f"this release of the OS has driver {found.library}, which is ruled out here"
         for name, program in self.companions:
