@@ -549,7 +549,7 @@ class Failure(Exception):
         self.message = _shortened(printable(message))
         self.transient = transient
         self.severity = severity
-        self.reboot = reboot or cause is Cause.REBOOT_REQUIRED  # Whether one would mend it.
+        self.reboot = reboot or cause is Cause.REBOOT_REQUIRED  # Whether a reboot would cure it.
         super().__init__(self.message)
 
     @classmethod
