@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import elf
+import moved_probe
 import references
 
 HERE = Path(__file__).resolve().parent
@@ -21,6 +22,9 @@ def main(runtime: Path, tree: Path) -> None:
     home = shutil.copytree(runtime / "python", tree / "usr/lib/nodeagent")
     [site] = home.glob("lib/*/site-packages")
     shutil.copytree(CHECKOUT / "nodeagent", site / "nodeagent", ignore=shutil.ignore_patterns("__pycache__"))
+    (site / "nodeagent/host").mkdir()
+    for name in moved_probe.MOVED:
+        shutil.copy(moved_probe.__file__, site / f"nodeagent/host/{name}.py")
     shutil.copytree(runtime / "licenses", tree / "usr/share/licenses/nodeagent/bundled")
     shutil.copytree(CHECKOUT / "docs", tree / "usr/share/doc/nodeagent")
 

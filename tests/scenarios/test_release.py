@@ -26,11 +26,20 @@ def long_pod(node):
     return pid
 
 
+def old_agent_still_reaches_the_gpus(node):
+    """It writes the CDI spec only after its probes of NVML have passed."""
+    node.run("systemctl kill --kill-whom=main --signal HUP nodeagent")
+    node.run("rm /var/run/cdi/nvidia.yaml")
+    node.until("test -s /var/run/cdi/nvidia.yaml", timeout=30)
+
+
 def takes_the_new_package(node, *units):
     """Returns the status that the new agent reaches."""
     pids, pod, agent = node.pids("containerd", "kubelet", *units), long_pod(node), node.pids("nodeagent")
 
-    install(node, image.built("deb"))
+    node.run(f"dpkg --unpack {node.put(image.built('deb'))}")
+    old_agent_still_reaches_the_gpus(node)
+    node.run("dpkg --configure nodeagent")
 
     status = node.until_status(lambda now: now["state"] == "ready" and now["steps"] and "canary" in str(now))
     assert node.pids("nodeagent") != agent
