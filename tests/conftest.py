@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from tests.lab import why_not
 
-pytest_plugins = ["tests.web"]
+pytest_plugins = ["tests.lab.costs", "tests.web"]
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("quick")

@@ -22,6 +22,8 @@ ENVIRONMENT = [
 
 
 class Guest:
+    cpu_seconds = 0.0  # Of all the guests that this process has ended.
+
     def __init__(self, name: str) -> None:
         if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
             raise LabError(f"{name!r} is not a usable name: use letters, digits, '-', '_' and '.'")
@@ -91,6 +93,8 @@ class Guest:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             time.sleep(0.02)
+        if usage := re.search(r"usage_usec (\d+)", _read(self.cgroup / "cpu.stat")):
+            Guest.cpu_seconds += int(usage[1]) / 1e6
         for group, _, _ in os.walk(self.cgroup, topdown=False):
             os.rmdir(group)
 
@@ -109,6 +113,10 @@ class Guest:
                 return int(pid)
         return None
 
+    def path(self, inside: str) -> Path:
+        """Where this machine sees a file of the running guest. An absolute link would lead out of it."""
+        return Path(f"/proc/{self.init()}/root{inside}")
+
     def command(self, *argv: str) -> list[str]:
         """The command line that runs `argv` as the guest's root."""
         pid = self.init()
@@ -123,8 +131,7 @@ class Guest:
         return [int(pid) for group in groups for pid in _read(group / "cgroup.procs").split() if int(pid)]
 
     def _booted(self) -> bool:
-        pid = self.init()
-        return pid is not None and os.path.exists(f"/proc/{pid}/root/run/lab/booted")
+        return os.path.exists(self.path("/run/lab/booted"))
 
     def _await(self, what: str, done: Callable[[], bool]) -> None:
         deadline = time.monotonic() + BOOT_SECONDS
