@@ -287,7 +287,7 @@ class Node:
     def _units(self) -> list[str]:
         if not self.kubernetes:
             return []
-        units = ["etcd", "kube-apiserver", "kube-scheduler"] if self.control_plane else []
+        units = ["etcd", "kube-apiserver", "kube-api-proxy", "kube-scheduler"] if self.control_plane else []
         return [*units, "kubelet"] if self.kubelet and not self.distribution else units
 
 

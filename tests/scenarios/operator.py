@@ -1,8 +1,10 @@
 """What an operator does on a node, and what they look at."""
 
+import fcntl
 import json
 import re
 import shlex
+import struct
 import time
 
 from tests.lab import Node
@@ -20,6 +22,13 @@ PLUGIN_UNIT, DRA_UNIT = "nvidia-device-plugin", "dra-driver-nvidia-gpu"
 NC_H100 = "Standard_NC80adis_H100_v5"  # Two GPUs, and no fabric.
 GB200 = "Standard_ND128isr_NDR_GB200_v6"
 STATIC_POD = "/usr/lib/lab/static-pod"
+API = "/usr/lib/lab/api"
+
+
+def is_locked(path):
+    query = struct.pack("hhqqi4x", fcntl.F_RDLCK, 0, 0, 0, 0)
+    with open(path) as file:
+        return struct.unpack_from("h", fcntl.fcntl(file, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK
 
 
 class Operated(Node):
@@ -48,9 +57,8 @@ class Operated(Node):
         """Returns the status of which it held."""
         began = time.monotonic()
         while not holds(status := self.status()):
-            waited = time.monotonic() - began
-            assert waited < timeout, self.out("nodeagent status")
-            time.sleep(min(0.25 + waited / 4, 1))
+            assert time.monotonic() - began < timeout, self.out("nodeagent status")
+            time.sleep(0.25)
         return status
 
     def refused(self, config=None, *flags, code):
@@ -61,7 +69,20 @@ class Operated(Node):
         return self.run(command, check=False).stdout.strip()
 
     def status(self):
-        return json.loads(self.out("nodeagent status -o json"))
+        return self._live_status() or json.loads(self.out("nodeagent status -o json"))
+
+    def _live_status(self):
+        """The status file, read from outside the guest, if `nodeagent status` would print it unchanged.
+
+        That spares a start of Python for each poll. The command judges a dead daemon and an expired file.
+        """
+        try:
+            status = json.loads(self.guest.path("/run/nodeagent/status.json").read_text())
+            daemon_runs = is_locked(self.guest.path("/run/nodeagent/daemon.lock"))
+        except OSError:
+            return None
+        is_valid = time.monotonic() <= (status.get("validUntil") or 0)
+        return status if daemon_runs and is_valid else None
 
     def becomes(self, state, timeout=90):
         """`state` may go on with a colon and the start of the message."""
@@ -100,8 +121,8 @@ class Operated(Node):
         edits = 's/@NAME@/long/; s/command: .*/command: [sleep, "600"]/'
         manifest = f"sed '{edits}' /usr/share/lab/{kind}.yaml"
         if self.control_plane:
-            self.run(f"{manifest} | kubectl apply -f -")
-            self.until("kubectl get pod long | grep Running || { kubectl describe pod long; false; }")
+            self.run(f"{manifest} | kubectl apply --validate=false -f -")
+            self.until_object("namespaces/default/pods/long", lambda pod: pod["status"]["phase"] == "Running")
         else:
             self.run(f"{manifest} | {STATIC_POD} long Running")
 
@@ -124,20 +145,34 @@ class Operated(Node):
         return json.loads(self.out("nodeagent preflight --config /root/foreseen.json -o json"))["error"]
 
     def object(self):
-        return json.loads(self.out(f"kubectl get node {self.hostname} -o json"))
+        return self.until_node(lambda node: True)
+
+    def until_object(self, path, holds, timeout=60):
+        """Returns the object under /api/v1 of which it held."""
+        began = time.monotonic()
+        while True:
+            found = json.loads(self.until(f"{API} /api/v1/{path}", timeout).stdout)
+            if holds(found):
+                return found
+            assert time.monotonic() - began < timeout, json.dumps(found, indent=1)
+            time.sleep(0.5)
+
+    def until_node(self, holds):
+        return self.until_object("nodes", lambda nodes: any(map(holds, nodes["items"])))["items"][0]
 
     def has_label(self, key, value):
-        self.until(f"kubectl get nodes -o name -l '{key}={value}' | grep .")
-        return self.object()["metadata"]["labels"]
+        node = self.until_node(lambda node: node["metadata"]["labels"].get(key) == str(value))
+        return node["metadata"]["labels"]
 
     def has_condition(self, reason):
-        query = '{.items[0].status.conditions[?(@.type=="GPUReady")].reason}'
-        self.until(f"kubectl get nodes -o 'jsonpath={query}' | grep -x {reason}")
-        return next(each for each in self.object()["status"]["conditions"] if each["type"] == "GPUReady")
+        def condition(node):
+            return next((each for each in node["status"]["conditions"] if each["type"] == "GPUReady"), {})
+
+        return condition(self.until_node(lambda node: condition(node).get("reason") == reason))
 
     def step(self, name):
         return next(step for step in self.status()["steps"] if step["id"] == name)
 
     def has_allocatable(self, count, resource="gpu"):
-        query = "{.items[0].status.allocatable." + f"nvidia.com/{resource}".replace(".", r"\.") + "}"
-        return self.until(f"""[ "$(kubectl get nodes -o 'jsonpath={query}')" = {count} ]""")
+        name = f"nvidia.com/{resource}"
+        return self.until_node(lambda node: node["status"]["allocatable"].get(name) == str(count))

@@ -91,7 +91,7 @@ def node_object(node):
     condition = node.has_condition("GpusAdvertised")
     labels = node.has_label("nvidia.com/mig.strategy", "mixed")
     ours = {key: value for key, value in labels.items() if "kubernetes.io/" not in key}
-    return {"labels": ours, "condition": condition}
+    return {"labels": ours, "condition": dict(sorted(condition.items()))}
 
 
 def test_a_node_with_every_feature_shows_and_stores_what_is_pinned(boot):
