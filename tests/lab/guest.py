@@ -18,6 +18,8 @@ ENVIRONMENT = [
     "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     "HOME=/root",
     "LANG=C.UTF-8",
+    "GOMAXPROCS=1",  # For kubectl and ctr, as cluster/etc/go.conf does for the services.
+    "GOGC=400",
 ]
 
 

@@ -2,6 +2,7 @@
 cd /tmp/lab/cluster
 install -m 644 -t /usr/lib/systemd/system units/*.service
 install -D -m 644 units/containerd.conf /usr/lib/systemd/system/containerd.service.d/lab.conf
+install -D -m 644 -t /etc/systemd/system.conf.d etc/go.conf
 install -D -t /usr/lib/lab bin/*
 mv /usr/sbin/runc /usr/sbin/runc.real
 mv /usr/lib/lab/runc /usr/sbin/runc

@@ -17,6 +17,18 @@ cp -r units/* /usr/lib/systemd/system
 systemctl enable lab-hardware.service lab-booted.service lab-imds.socket lab-archive.socket lab-registry.socket
 systemctl mask console-getty.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer \
     ldconfig.service systemd-update-done.service systemd-logind.service
+# Each unit that systemd has loaded adds to the cost of every reload, and a guest has no use for these.
+(
+    cd /usr/lib/systemd/system
+    rm multi-user.target.wants/getty.target multi-user.target.wants/systemd-ask-password-wall.path \
+        multi-user.target.wants/systemd-user-sessions.service timers.target.wants/*
+    find sockets.target.wants -name 'systemd-*' ! -name 'systemd-journald*' -delete
+    find sysinit.target.wants -type l ! -name 'systemd-journal*' ! -name systemd-modules-load.service \
+        ! -name systemd-sysusers.service ! -name systemd-tmpfiles-setup.service -delete
+    cd /etc/systemd/system
+    rm timers.target.wants/* sysinit.target.wants/systemd-pstore.service multi-user.target.wants/remote-fs.target
+    ln -s /usr/lib/systemd/system/multi-user.target default.target
+)
 # A guest has nothing for them to find, and they would run at every reload.
 rm /usr/lib/systemd/system-generators/*
 # Empty, not missing: a first boot would apply presets and enable every unit.

@@ -86,7 +86,7 @@ def render(document: dict, suffix: str) -> str:
         return json.dumps(document)
     import yaml  # Slow to import, and the runtime never needs it.
 
-    return yaml.safe_dump(document, explicit_start=True, sort_keys=False)
+    return yaml.dump(document, Dumper=yaml.CSafeDumper, explicit_start=True, sort_keys=False)
 
 
 def save(path: Path, document: dict) -> None:

@@ -15,7 +15,9 @@ from tests.lab.layers import LabError
 from . import pci
 
 BOOT_SECONDS = 600
-KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 loglevel=4 panic=-1 mitigations=off"
+# Hardening is slow under emulation. With fixed addresses, qemu translates a program once for all its runs.
+UNHARDENED = "mitigations=off norandmaps init_on_alloc=0 cryptomgr.notests"
+KERNEL_OPTIONS = f"root=/dev/vda rw console=ttyS0 loglevel=4 panic=-1 {UNHARDENED}"
 MACHINE = """
     -machine q35,memory-backend=ram -object memory-backend-memfd,id=ram,size=2G -m 2G -accel tcg -cpu Nehalem
     -nodefaults -nic none -display none -no-reboot -serial stdio
