@@ -5,6 +5,10 @@ RELEASE ?= 1
 export MAINTAINER ?= The nodeagent maintainers <maintainers@nodeagent.example>
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
+# Scenarios spend much of their time waiting, so there are more workers than cores. Each takes one test at a time.
+WORKERS ?= 6
+PARALLEL := -n $(WORKERS) --dist load --maxschedchunk 1
+
 .PHONY: bench campaign coverage demo fuzz golden test quick base layers lint venv dist deb generate lock
 
 demo: venv
@@ -12,7 +16,7 @@ demo: venv
 
 test:
 	$(MAKE) --no-print-directory -j3 lint layers deb
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest $(PARALLEL)
 
 # The whole suite again, with branch coverage from this machine and from every guest that runs the deb.
 coverage: export COVERAGE_FILE = $(CURDIR)/build/coverage/data
@@ -20,7 +24,7 @@ coverage: export NODEAGENT_LAB_COVERAGE = $(CURDIR)/build/coverage
 coverage: layers deb
 	$(BIN)/pip install -q --require-hashes -r requirements/coverage.txt
 	rm -rf build/coverage && mkdir build/coverage
-	-$(BIN)/coverage run -m pytest -n 4 --dist worksteal
+	-$(BIN)/coverage run -m pytest $(PARALLEL)
 	$(BIN)/coverage combine -q
 	$(BIN)/coverage report --skip-covered --precision 2
 

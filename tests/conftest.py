@@ -11,6 +11,20 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: takes over a minute, and so must start early")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Starts the longest tests first, so that the short ones keep every core busy to the end."""
+
+    def rank(item):
+        return [item.get_closest_marker(name) is None for name in ("long", "dist", "lab")]
+
+    items.sort(key=rank)
+
+
 def pytest_runtest_setup(item):
     # The packages' checks install lintian and rpmlint, so they need the lab's root too.
     if {"lab", "dist"} & {marker.name for marker in item.iter_markers()} and (reason := why_not()):

@@ -14,7 +14,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.lab)
-    items.sort(key=lambda item: item.path.name != "test_vm.py")  # The longest must not be the last.
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ def one_kill_or_cut(blows, chance):
     return [chance.choice(kills), blows[-1]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("story", ["packages", "mig"])
 def test_a_killed_agent_and_a_power_cut_end_as_an_undisturbed_run_does(story):
     outcomes = list(trials.run(story, seed=1, cuts=1, choose=one_kill_or_cut))

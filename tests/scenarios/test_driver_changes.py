@@ -40,6 +40,7 @@ def unloads(node):
     return sum(line.endswith(" -r nvidia") for line in node.calls("modprobe"))
 
 
+@pytest.mark.long
 def test_a_new_version_on_nvswitches_is_downloaded_under_pods_and_goes_in_after_the_drain(boot):
     node = boot(H100, baked=True)
     node.start()
@@ -77,6 +78,7 @@ def test_a_new_version_on_nvswitches_is_downloaded_under_pods_and_goes_in_after_
     assert "repairing" not in node.journal()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("sku", "system", "old", "new"),
     [

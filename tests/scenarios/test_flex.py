@@ -1,5 +1,7 @@
 """AKS Flex Node, with kubelet in a real nested machine."""
 
+import pytest
+
 from tests.scenarios.operator import DRA, NC_H100, PLUGIN_UNIT, T4
 
 FLEX = "/opt/unbounded/agent/bin/aks-flex-node"
@@ -15,6 +17,7 @@ def plugin_pid(node, machine):
     return node.out(f"systemctl -M {machine} show --value -p MainPID {PLUGIN_UNIT}")
 
 
+@pytest.mark.long
 def test_the_node_is_ready_in_the_machine_in_its_twin_and_after_a_reboot(boot):
     node = boot(NC_H100, flex=True, control_plane=True)
     containerd = node.read("/etc/containerd/config.toml"), node.pids("containerd")

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.scenarios.operator import PLUGIN_UNIT
 
 WATCHER = "pgrep -f 'nvml_watch_chil[d]'"
@@ -121,6 +123,7 @@ CASES = (
 )
 
 
+@pytest.mark.long
 def test_faults_of_the_driver_show_soon_and_end_with_their_cause(boot, subtests):
     node = boot(baked=True)
     node.start()

@@ -1,5 +1,7 @@
 """Plugins that are frozen or short of a GPU, kubelet's restarts, and changes that wait."""
 
+import pytest
+
 from tests.scenarios.operator import CDI, DRA, DRA_UNIT, ENVVAR, NC_H100, PLUGIN_UNIT, T4
 
 SECOND = "0002:00:00.0"
@@ -71,6 +73,7 @@ def a_strangers_frozen_plugin_is_reported_and_left_alone(node):
     node.becomes("ready")
 
 
+@pytest.mark.long
 def test_a_device_plugin_is_judged_by_its_answers(boot):
     node = boot(NC_H100, baked=True)
     node.start()
@@ -81,6 +84,7 @@ def test_a_device_plugin_is_judged_by_its_answers(boot):
     a_strangers_frozen_plugin_is_reported_and_left_alone(node)
 
 
+@pytest.mark.long
 def test_a_plugin_frozen_with_no_socket_is_killed_long_before_systemd_would(boot):
     node = boot(T4, baked=True)
     node.start()
@@ -144,6 +148,7 @@ def the_dra_driver_is_kept_up_while_a_switch_waits(node):
     assert node.becomes("ready")["warnings"] == [f"E18 {node.status()['pendingChange']['message']}"]
 
 
+@pytest.mark.long
 def test_whichever_allocator_serves_is_watched_and_repaired(boot):
     node = boot(T4, control_plane=True, baked=True)
     node.start()

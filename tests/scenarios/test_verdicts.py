@@ -1,7 +1,9 @@
-"""One ready node is broken in many ways. Each time, the verdict must agree with what a new pod gets."""
+"""A ready node is broken in many ways. Each time, the verdict must agree with what a new pod gets."""
 
 import time
 from dataclasses import dataclass
+
+import pytest
 
 from tests.scenarios import workload
 from tests.scenarios.operator import H100, PLUGIN_UNIT
@@ -135,7 +137,7 @@ def moved(path):
     return f"f=$(echo {path}); echo $f > /root/from; mv $f /root/moved", "mv /root/moved $(cat /root/from)"
 
 
-BREAKS = [
+SURVIVED = [
     Harmless("an application's Xid", "lab xid 13"),
     Harmless("an Xid that needs no action", "lab xid 63 2"),
     Harmless(
@@ -177,6 +179,8 @@ BREAKS = [
         proof="systemctl is-active nvidia-persistenced",
     ),
     Repaired("a restart of kubelet", "systemctl restart kubelet", proof=f"test -S {SOCKET}"),
+]
+BROKEN_SOFTWARE = [
     Reported(
         "a deleted libcuda",
         *moved(f"{LIBRARIES}/libcuda.so.*.*"),
@@ -212,6 +216,8 @@ BREAKS = [
         signal("containerd", "CONT"),
         error="runtime-hung",
     ),
+]
+BROKEN_GPUS = [
     BadGpu("an Xid that needs a reset", "lab xid 109 3", CLEAR, error="gpu-needs-reset", index=3),
     BadGpu(
         "an Xid that no table lists",
@@ -242,6 +248,8 @@ BREAKS = [
         f"lab lift fabricmanager; systemctl start {FABRIC}; {CLEAR}",
         error="fabric-manager-failed",
     ),
+]
+BROKEN_AGENT = [
     Blinding(
         "no D-Bus",
         "systemctl stop dbus.socket dbus.service; lab xid 13",
@@ -288,8 +296,15 @@ def suffer(node, each):
         node.start()  # It resets the count. Five repairs in ten minutes would be a fault of their own.
 
 
-def test_the_verdict_agrees_with_what_a_pod_gets_however_the_node_is_broken(boot):
+# Most breaks wait for one of the agent's timers, so four nodes share them.
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "breaks",
+    [SURVIVED, BROKEN_SOFTWARE, BROKEN_GPUS, BROKEN_AGENT],
+    ids=["survived", "software", "gpus", "agent"],
+)
+def test_the_verdict_agrees_with_what_a_pod_gets_however_the_node_is_broken(boot, breaks):
     node = ready_node(boot)
 
-    for each in BREAKS:
+    for each in breaks:
         suffer(node, each)

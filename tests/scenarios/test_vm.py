@@ -55,6 +55,7 @@ def assert_the_driver_serves(vm):
     assert vm.out(f"realpath {links}").split() == [f"/dev/{name}" for name in nodes]
 
 
+@pytest.mark.long
 def test_a_driver_sysext_displaces_nouveau_is_kept_loaded_and_also_comes_from_the_cache(vm):
     vm.run("test -d /sys/module/nouveau")
 

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.scenarios.operator import DRA, H100, PLUGIN_UNIT, T4
 
 DROP_IN = "/etc/nodeagent/config.d/50-site.json"
@@ -115,6 +117,7 @@ def with_no_good_configuration_the_node_is_told_and_faults_are_still_handled(nod
     node.until(f"test -e {KURED} && ! systemctl is-active {PLUGIN_UNIT}")
 
 
+@pytest.mark.long
 def test_watching_never_stops_and_a_verdict_expires(boot):
     node = boot(T4, control_plane=True, baked=True)
     node.start({"devicePlugin": {"timeSlicing": {"replicas": 2}}})
@@ -185,6 +188,7 @@ def a_dead_fabric_takes_no_pods_and_nor_does_a_restarted_one(node):
     assert (node.show(PLUGIN_UNIT, "ActiveState"), is_cordoned(node)) == ("inactive", True)
 
 
+@pytest.mark.long
 def test_withholding_the_cordon_and_the_reboot_signal_follow_one_rule(boot):
     node = boot(H100, control_plane=True, baked=True)
     node.start({"health": {"cordon": True}, "timeouts": {"nvmlSeconds": 8}})
