@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import runpy
 import shlex
 import subprocess
 import sys
@@ -121,6 +122,19 @@ def built(kind: str) -> Path:
             if result.returncode:
                 raise LabError(f"building the agent's {kind} failed:\n{result.stdout[-4000:]}")
     [path] = CHECKOUT.glob(f"dist/nodeagent*.{ {'sysext': 'raw', 'wheel': 'whl'}.get(kind, kind) }")
+    return path
+
+
+def next_release(kind: str) -> Path:
+    """The deb or the rpm that `built` gives, as release 2. It is cached, since compressing is slow."""
+    first, packaging = built(kind), CHECKOUT / "packaging"
+    version = runpy.run_path(str(CHECKOUT / "nodeagent/__init__.py"))["__version__"]
+
+    def build(out: Path) -> None:
+        settings = ["MAINTAINER=lab <lab@localhost>", "SOURCE_DATE_EPOCH=1800000000"]
+        isolated("env", *settings, packaging / kind / "build.sh", CHECKOUT / "build/tree", out, version, "2")
+
+    [path] = layer(f"next-{kind}", [first], build).iterdir()
     return path
 
 

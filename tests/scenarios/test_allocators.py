@@ -7,7 +7,7 @@ from tests.scenarios.operator import DRA, DRA_UNIT, PLUGIN_UNIT, T4
 
 
 def test_the_plugin_follows_a_kubelet_that_starts_long_after_the_agent(boot):
-    node = boot(kubelet=False)
+    node = boot(kubelet=False, baked=True)
 
     assert "the plugin will follow kubelet" in node.run("nodeagent start").stdout
     node.becomes("waiting: waiting for kubelet")
@@ -17,6 +17,17 @@ def test_the_plugin_follows_a_kubelet_that_starts_long_after_the_agent(boot):
 
     node.run("nodeagent wait --for ready --timeout 60")
     assert "H100" in node.run_gpu_pod()
+
+
+def ready_ends_with_kubelet_and_returns_with_it_without_restarting_the_plugin(node):
+    plugin = node.pids(PLUGIN_UNIT)
+
+    node.run("systemctl stop kubelet")
+    node.until_status(lambda status: (status["state"], status["gpus"]["advertised"]) == ("waiting", 0))
+    node.run("systemctl start kubelet")
+
+    assert node.becomes("ready")["gpus"]["advertised"] == 1
+    assert node.pids(PLUGIN_UNIT) == plugin
 
 
 def test_a_kubelet_that_is_active_before_its_socket_exists_does_not_lose_the_plugin(boot):
@@ -35,23 +46,10 @@ def test_a_kubelet_that_is_active_before_its_socket_exists_does_not_lose_the_plu
     assert node.becomes("ready")
     assert len(node.calls(PLUGIN_UNIT)) == 1
 
-
-def test_ready_ends_with_kubelet_and_returns_with_it_without_restarting_the_plugin(boot):
-    node = boot(T4, baked=True)
-    node.start()
-    plugin = node.pids(PLUGIN_UNIT)
-
-    node.run("systemctl stop kubelet")
-    node.until_status(lambda status: (status["state"], status["gpus"]["advertised"]) == ("waiting", 0))
-    node.run("systemctl start kubelet")
-
-    assert node.becomes("ready")["gpus"]["advertised"] == 1
-    assert node.pids(PLUGIN_UNIT) == plugin
+    ready_ends_with_kubelet_and_returns_with_it_without_restarting_the_plugin(node)
 
 
-def test_the_resource_slice_is_brought_back_after_a_kubelet_restart(boot):
-    node = boot(T4, control_plane=True, baked=True)
-    node.start(DRA)
+def the_resource_slice_is_brought_back_after_a_kubelet_restart(node):
     before = node.pids(DRA_UNIT)
 
     node.run("systemctl restart kubelet")
@@ -61,19 +59,7 @@ def test_the_resource_slice_is_brought_back_after_a_kubelet_restart(boot):
     assert "T4" in node.run_claim_pod()
 
 
-def test_a_slice_whose_plugin_is_dead_is_not_ready(boot):
-    node = boot(T4, control_plane=True, baked=True)
-    node.start(DRA)
-    node.fault("dra")
-
-    node.run(f"systemctl stop {DRA_UNIT}")
-
-    assert node.becomes("failed")["error"]["code"] == 129
-
-
-def test_an_api_server_that_is_down_restarts_nothing(boot):
-    node = boot(T4, control_plane=True, baked=True)
-    node.start(DRA)
+def an_api_server_that_is_down_restarts_nothing(node):
     plugin = node.pids(DRA_UNIT)
     node.run(
         "systemctl kill -s KILL kube-apiserver; systemctl stop kube-apiserver; systemctl reload nodeagent"
@@ -84,6 +70,23 @@ def test_an_api_server_that_is_down_restarts_nothing(boot):
 
     assert node.becomes("ready")
     assert node.pids(DRA_UNIT) == plugin
+
+
+def a_slice_whose_plugin_is_dead_is_not_ready(node):
+    node.fault("dra")
+
+    node.run(f"systemctl stop {DRA_UNIT}")
+
+    assert node.becomes("failed")["error"]["code"] == 129
+
+
+def test_the_dra_driver_follows_kubelet_and_the_api_server_and_is_not_ready_when_dead(boot):
+    node = boot(T4, control_plane=True, baked=True)
+    node.start(DRA)
+
+    the_resource_slice_is_brought_back_after_a_kubelet_restart(node)
+    an_api_server_that_is_down_restarts_nothing(node)
+    a_slice_whose_plugin_is_dead_is_not_ready(node)
 
 
 def test_both_allocators_are_refused_before_anything_changes(boot):
@@ -127,23 +130,7 @@ def test_the_other_allocator_is_stopped_if_it_is_started_on_a_busy_node_and_site
     assert "--mig-strategy single" in node.calls(PLUGIN_UNIT)[-1]
 
 
-def test_somebody_elses_plugin_is_never_doubled_and_can_be_left_to_serve(boot):
-    node = boot(T4, control_plane=True, baked=True)
-    node.start()
-    assert node.start({"devicePlugin": {"enabled": False}})
-    node.until(f"! systemctl is-active {PLUGIN_UNIT}")
-    node.run("systemd-run -q -u daemonset nvidia-device-plugin")
-    assert node.becomes("ready")["allocator"] == "none"
-
-    assert "daemonset.service" in node.refused(DRA, code=104)
-
-    assert node.show(DRA_UNIT, "ActiveState") == "inactive"
-    assert json.loads(node.out("kubectl get resourceslices -o json"))["items"] == []
-
-
-def test_the_old_allocator_comes_back_when_the_new_one_cannot_work_and_is_not_disturbed_again(boot):
-    node = boot(T4, control_plane=True, baked=True)
-    node.start()
+def the_old_allocator_comes_back_when_the_new_one_cannot_work_and_is_not_disturbed_again(node):
     node.fault("dra")
 
     assert "the device plugin is back" in node.refused(DRA, code=129)
@@ -159,9 +146,38 @@ def test_the_old_allocator_comes_back_when_the_new_one_cannot_work_and_is_not_di
     assert json.loads(node.out("kubectl get resourceslices -o json"))["items"] == []
 
 
-def test_the_agents_plugin_makes_way_for_a_stranger_of_the_other_kind_that_comes_later(boot):
+def somebody_elses_plugin_is_never_doubled_and_can_be_left_to_serve(node):
+    assert node.start({"devicePlugin": {"enabled": False}})
+    node.until(f"! systemctl is-active {PLUGIN_UNIT}")
+    node.run("systemd-run -q -u daemonset nvidia-device-plugin")
+    assert node.becomes("ready")["allocator"] == "none"
+
+    assert "daemonset.service" in node.refused(DRA, code=104)
+
+    assert node.show(DRA_UNIT, "ActiveState") == "inactive"
+    assert json.loads(node.out("kubectl get resourceslices -o json"))["items"] == []
+
+
+def test_the_device_plugin_comes_back_after_a_failed_switch_and_can_be_left_to_somebody_else(boot):
     node = boot(T4, control_plane=True, baked=True)
     node.start()
+
+    the_old_allocator_comes_back_when_the_new_one_cannot_work_and_is_not_disturbed_again(node)
+    somebody_elses_plugin_is_never_doubled_and_can_be_left_to_serve(node)
+
+
+def after_an_undrained_reboot_the_gap_before_the_plugin_is_measured_and_a_drain_advised(node):
+    node.hold()
+    node.delay("plugin", 2)
+
+    node.cut()
+
+    node.becomes("ready")
+    [gap] = re.findall(r"registered ([0-9.]+) s after kubelet.*only a drain", node.journal())
+    assert float(gap) >= 2
+
+
+def the_agents_plugin_makes_way_for_a_stranger_of_the_other_kind_that_comes_later(node):
     node.start(DRA)
 
     node.run("systemd-run -q -u daemonset nvidia-device-plugin")
@@ -172,14 +188,10 @@ def test_the_agents_plugin_makes_way_for_a_stranger_of_the_other_kind_that_comes
     assert node.becomes("ready")
 
 
-def test_after_an_undrained_reboot_the_gap_before_the_plugin_is_measured_and_a_drain_advised(boot):
+def test_an_undrained_reboot_is_reported_and_a_later_stranger_is_given_way_to(boot):
     node = boot(T4, control_plane=True, baked=True)
     node.start()
-    node.hold()
-    node.delay("plugin", 2)
 
-    node.cut()
-
-    node.becomes("ready")
-    [gap] = re.findall(r"registered ([0-9.]+) s after kubelet.*only a drain", node.journal())
-    assert float(gap) >= 2
+    after_an_undrained_reboot_the_gap_before_the_plugin_is_measured_and_a_drain_advised(node)
+    node.release()
+    the_agents_plugin_makes_way_for_a_stranger_of_the_other_kind_that_comes_later(node)

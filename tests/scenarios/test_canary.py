@@ -3,7 +3,7 @@
 import json
 import time
 
-from tests.scenarios.operator import CDI, DRA, ENVVAR, GB200, PLUGIN_UNIT, T4
+from tests.scenarios.operator import CDI, ENVVAR, GB200, PLUGIN_UNIT, T4
 
 CONFIG = "/etc/containerd/config.toml"
 TOOLKIT = "/etc/nvidia-container-runtime/config.toml"
@@ -26,9 +26,7 @@ def everyone_says(node, config, words):
     assert (finding["code"], words in finding["message"]) == (94, True)
 
 
-def test_a_node_is_ready_only_while_a_container_gets_its_gpu_and_the_library(boot):
-    node = boot(T4, baked=True)
-    node.start()
+def a_node_is_ready_only_while_a_container_gets_its_gpu_and_the_library(node):
     assert "saw /dev/nvidia0" in node.step("canary")["message"]
     assert node.out("ctr -n k8s.io containers ls -q; ls /run/nodeagent/canary") == ""
     good = node.read(PLUGIN_SPEC)
@@ -54,10 +52,7 @@ def test_a_node_is_ready_only_while_a_container_gets_its_gpu_and_the_library(boo
     assert node.gpus_in_pod() == ["/dev/nvidia0"]
 
 
-def test_a_node_on_which_no_container_starts_is_not_ready(boot):
-    node = boot(T4, baked=True)
-    node.start()
-
+def a_node_on_which_no_container_starts_is_not_ready(node):
     node.run("mv /usr/bin/containerd-shim-runc-v2 /root")
     assert "even with no GPU" in node.becomes("failed")["error"]["message"]
     node.run("mv /root/containerd-shim-runc-v2 /usr/bin")
@@ -69,6 +64,14 @@ def test_a_node_on_which_no_container_starts_is_not_ready(boot):
     node.run(f"sed -i '/runtime_type/a base_runtime_spec = \"/etc/spec.json\"' {CONFIG}")
     node.run("systemctl restart containerd")
     assert "even with no GPU" in node.refused(code=94)
+
+
+def test_a_node_is_ready_only_while_its_test_container_works(boot):
+    node = boot(T4, baked=True)
+    node.start()
+
+    a_node_is_ready_only_while_a_container_gets_its_gpu_and_the_library(node)
+    a_node_on_which_no_container_starts_is_not_ready(node)
 
 
 def test_an_edit_of_somebody_elses_is_never_put_in_force_under_pods(boot):
@@ -183,15 +186,6 @@ def test_a_change_after_which_no_container_starts_is_undone_and_not_repeated(boo
     node.run("systemctl restart kubelet")
     time.sleep(2)
     assert (node.pids("containerd"), node.status()["state"]) == (pids, "failed")
-
-
-def test_a_claim_is_served_where_kubelets_directory_is_noexec(boot):
-    node = boot(T4, baked=True, control_plane=True)
-    node.run("mkdir -p /var/lib/kubelet/plugins && mount -t tmpfs -o noexec tmpfs /var/lib/kubelet/plugins")
-
-    node.start(DRA)
-
-    assert node.gpus_in_pod("claim") == ["/dev/nvidia0"]
 
 
 def test_pods_get_the_imex_channel_and_gds_nodes_of_features_that_come_later(boot):

@@ -41,16 +41,22 @@ def drivers(node):
     return sorted(each["spec"]["driver"] for each in slices)
 
 
-def test_the_manifests_are_accepted_and_two_containers_share_one_claim(boot):
-    node = boot(T4, control_plane=True, baked=True)
-    node.start(DRA)
-
+def the_manifests_are_accepted_and_two_containers_share_one_claim(node):
     applied = node.run("nodeagent manifests | kubectl apply -f -").stdout
 
     assert applied.count("deviceclass") == 4
     assert "unchanged" in node.run("nodeagent manifests -o json | kubectl apply -f -").stdout
     [first, second] = [line for line in node.pod("shared-claim").splitlines() if "UUID" in line]
     assert first == second
+
+
+def test_claims_are_served_also_where_kubelets_directory_is_noexec(boot):
+    node = boot(T4, control_plane=True, baked=True)
+    node.run("mkdir -p /var/lib/kubelet/plugins && mount -t tmpfs -o noexec tmpfs /var/lib/kubelet/plugins")
+    node.start(DRA)
+
+    the_manifests_are_accepted_and_two_containers_share_one_claim(node)
+    assert node.gpus_in_pod("claim") == ["/dev/nvidia0"]
 
 
 def test_a_checkpoint_from_before_the_boot_is_set_aside_so_that_its_pod_starts(boot):
@@ -68,25 +74,7 @@ def test_a_checkpoint_from_before_the_boot_is_set_aside_so_that_its_pod_starts(b
     assert "prepared claims from before this boot" in node.journal()
 
 
-def test_a_corrupt_checkpoint_is_quoted_and_ends_the_crash_loop(boot):
-    node = boot(T4, control_plane=True, baked=True)
-    node.start(DRA)
-    node.write(CHECKPOINT, '{"checksum": 1, "v1": {}}')
-
-    node.run(f"systemctl stop {DRA_UNIT}")
-
-    error = node.becomes("failed")["error"]
-    assert (error["name"], "checkpoint is corrupted" in error["message"]) == ("dra-checkpoint-corrupt", True)
-    starts = node.calls("gpu-kubelet-plugin")
-    node.run("sleep 7")
-    assert node.calls("gpu-kubelet-plugin") == starts
-    node.run(f"mv {CHECKPOINT} /root")
-    assert node.becomes("ready")
-
-
-def test_a_plugin_that_answers_and_can_prepare_no_claim_is_not_ready(boot):
-    node = boot(T4, control_plane=True, baked=True)
-    node.start(DRA)
+def a_plugin_that_answers_and_can_prepare_no_claim_is_not_ready(node):
     plugin = node.pids(DRA_UNIT)
 
     node.run("mount --bind /run/cdi /run/cdi && mount -o remount,bind,ro /run/cdi")
@@ -101,6 +89,28 @@ def test_a_plugin_that_answers_and_can_prepare_no_claim_is_not_ready(boot):
     node.until(f"test -s {CHECKPOINT}")
     node.becomes("ready")
     assert "T4" in node.pod("claim")
+
+
+def a_corrupt_checkpoint_is_quoted_and_ends_the_crash_loop(node):
+    node.write(CHECKPOINT, '{"checksum": 1, "v1": {}}')
+
+    node.run(f"systemctl stop {DRA_UNIT}")
+
+    error = node.becomes("failed")["error"]
+    assert (error["name"], "checkpoint is corrupted" in error["message"]) == ("dra-checkpoint-corrupt", True)
+    starts = node.calls("gpu-kubelet-plugin")
+    node.run("sleep 7")
+    assert node.calls("gpu-kubelet-plugin") == starts
+    node.run(f"mv {CHECKPOINT} /root")
+    assert node.becomes("ready")
+
+
+def test_a_plugin_that_cannot_use_its_files_is_not_ready_until_it_can(boot):
+    node = boot(T4, control_plane=True, baked=True)
+    node.start(DRA)
+
+    a_plugin_that_answers_and_can_prepare_no_claim_is_not_ready(node)
+    a_corrupt_checkpoint_is_quoted_and_ends_the_crash_loop(node)
 
 
 def test_compute_domains_publish_beside_the_device_plugin_and_take_imex_from_the_host(boot):

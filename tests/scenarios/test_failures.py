@@ -67,7 +67,11 @@ DRA_IS_SILENT = [
 )
 def test_each_permanent_fault_is_reported_without_a_retry_and_passes_unaided(boot, faults, config):
     # containerd 2 needs no edit, so it could not fail for one.
-    node = boot(control_plane="draDriver" in config, containerd=1 if faults is SERVING else 2)
+    node = boot(
+        baked=faults not in (INSTALLING, LOADING),
+        control_plane="draDriver" in config,
+        containerd=1 if faults is SERVING else 2,
+    )
     pids, standing = node.pids("kubelet"), None
 
     for fault, value, step, cause, evidence in faults:
@@ -123,8 +127,7 @@ def test_dra_on_a_cluster_that_does_not_serve_it_leaves_the_old_allocator_runnin
     assert (status["gpus"]["advertised"], node.pids(*plugin)) == (1, plugin)
 
 
-def test_a_broken_fabric_on_a100_is_caught_by_cuinit_alone(boot):
-    node = boot(ND_A100, kubernetes=False)
+def a_broken_fabric_on_a100_is_caught_by_cuinit_alone(node):
     node.fault("fabric-stuck")
 
     assert "802" in node.refused(SHORT, code=82)
@@ -135,9 +138,7 @@ def test_a_broken_fabric_on_a100_is_caught_by_cuinit_alone(boot):
     assert node.becomes("waiting: waiting for kubelet")
 
 
-def test_cuinit_is_tried_again_when_fabric_manager_has_been_restarted(boot):
-    node = boot(ND_A100, kubernetes=False)
-    node.start()
+def cuinit_is_tried_again_when_fabric_manager_has_been_restarted(node):
     node.fault("cuinit", 999)
 
     node.run("systemctl restart nvidia-fabricmanager")
@@ -145,8 +146,15 @@ def test_cuinit_is_tried_again_when_fabric_manager_has_been_restarted(boot):
     assert node.becomes("failed")["error"]["code"] == 82
 
 
-def test_a_fabric_that_trains_slowly_on_a100_is_no_failure(boot):
+def test_on_a100_cuinit_is_the_proof_of_the_fabric(boot):
     node = boot(ND_A100, kubernetes=False)
+
+    a_broken_fabric_on_a100_is_caught_by_cuinit_alone(node)
+    cuinit_is_tried_again_when_fabric_manager_has_been_restarted(node)
+
+
+def test_a_fabric_that_trains_slowly_on_a100_is_no_failure(boot):
+    node = boot(ND_A100, kubernetes=False, baked=True)
     node.fault("fabric-stuck")
     node.start(None, "--wait=none")
     node.until("[ $(grep -c ^cuInit /var/log/lab/calls) -gt 1 ]")

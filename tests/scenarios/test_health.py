@@ -69,9 +69,7 @@ def test_a_fault_that_returns_after_reboots_says_to_replace_the_node_and_a_stran
     node.until(f"! test -e {KURED}")
 
 
-def test_an_applications_fault_costs_no_gpu_even_where_the_plugin_gives_one_up(boot):
-    node = boot(NC_H100, baked=True)
-    node.start()
+def an_applications_fault_costs_no_gpu_even_where_the_plugin_gives_one_up(node):
     plugin = node.pids(PLUGIN_UNIT)
 
     node.run("lab xid 94; lab xid 13; lab xid 63; sleep 2")
@@ -87,10 +85,7 @@ def test_an_applications_fault_costs_no_gpu_even_where_the_plugin_gives_one_up(b
     assert node.journal("-u nodeagent -p err -o cat") == ""
 
 
-def test_a_pause_hides_no_fault_and_clearing_one_gives_the_gpu_back(boot):
-    node = boot(NC_H100, baked=True)
-    node.start()
-
+def a_pause_hides_no_fault_and_clearing_one_gives_the_gpu_back(node):
     node.run("nodeagent pause && lab xid 119")
 
     has_error(node, "gpu-needs-reset")
@@ -103,8 +98,16 @@ def test_a_pause_hides_no_fault_and_clearing_one_gives_the_gpu_back(boot):
     assert node.run("nodeagent resume --clear-faults", check=False).returncode == 105
 
 
+def test_a_harmless_fault_costs_no_gpu_and_a_cleared_one_gives_it_back(boot):
+    node = boot(NC_H100, baked=True)
+    node.start()
+
+    an_applications_fault_costs_no_gpu_even_where_the_plugin_gives_one_up(node)
+    a_pause_hides_no_fault_and_clearing_one_gives_the_gpu_back(node)
+
+
 def test_one_lost_gpu_withholds_the_plugin_and_is_named_without_nvmls_help(boot):
-    node = boot(NC_H100, control_plane=True)
+    node = boot(NC_H100, control_plane=True, baked=True)
     node.start()
     node.fault("gpu-lost")
 
@@ -114,7 +117,7 @@ def test_one_lost_gpu_withholds_the_plugin_and_is_named_without_nvmls_help(boot)
     node.until(f"! systemctl is-active {PLUGIN_UNIT}")
     assert node.has_condition("GpuLost")
     assert "fallen off the bus" in node.read("/var/lib/nodeagent/faults.json")
-    assert node.calls("postinst nvidia-dkms") == ["postinst nvidia-dkms-580-open"]
+    assert node.calls("postinst nvidia-dkms") == []
 
 
 def test_what_nvml_reports_gives_each_its_error_and_can_be_cleared_after_a_reset(boot):
@@ -154,7 +157,7 @@ def test_what_nvml_reports_gives_each_its_error_and_can_be_cleared_after_a_reset
     ],
 )
 def test_a_node_that_was_ready_tells_everyone_when_it_no_longer_is(boot, sku, harm, code, reason):
-    node = boot(sku, control_plane=True)
+    node = boot(sku, control_plane=True, baked=True)
     node.start()
     node.run(f"{harm}; sleep 0.5")
 

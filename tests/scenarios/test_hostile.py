@@ -56,7 +56,7 @@ def test_a_var_that_takes_no_writes_is_named_and_costs_a_working_node_nothing(bo
 
 
 def test_damaged_records_are_set_aside_and_newer_ones_are_refused_and_kept(boot):
-    node = boot(T4)
+    node = boot(T4, baked=True)
     node.start()
     pids = node.pids(PLUGIN_UNIT, "containerd", "nvidia-persistenced")
 

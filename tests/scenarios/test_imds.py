@@ -29,7 +29,7 @@ def test_a_lookup_that_keeps_failing_is_error_234_and_says_why(boot, fault, why)
 
 
 def test_an_outage_is_a_warning_where_the_hardware_settles_the_choice(boot):
-    node = boot(kubernetes=False)
+    node = boot(kubernetes=False, baked=True)
     node.fault("imds", "hang")
 
     status = node.start()

@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from nodeagent import __version__
 from tests.lab import image
 from tests.lab.layers import CHECKOUT
 from tests.scenarios.operator import PLUGIN_UNIT, T4
@@ -52,9 +51,7 @@ def assert_comes_up_and_comes_back(node):
     assert "Replace the node." in node.journal("-xu nodeagent")
 
 
-@pytest.mark.parametrize("kind", ["deb", "rpm"])
-def test_a_package_does_nothing_until_start_and_then_brings_a_node_with_no_python_up(boot, kind):
-    node = boot(agent="none")
+def a_package_does_nothing_until_start_and_then_brings_a_node_with_no_python_up(node, kind):
     assert node.out("ls -d /usr/bin/python* /usr/lib/python*; command -v gcc gpg") == ""
 
     install(node, kind)
@@ -67,6 +64,40 @@ def test_a_package_does_nothing_until_start_and_then_brings_a_node_with_no_pytho
     assert verify.stdout + verify.stderr == ""
     assert_comes_up_and_comes_back(node)
     assert node.out("ls /etc/systemd/system/nodeagent*") == ""
+
+
+def an_upgrade_restarts_only_the_agent_and_a_removal_leaves_a_node_that_boots_cleanly(node, kind):
+    node.start({"expectedGpus": 8})
+    kept = "cat /etc/nodeagent/config.json /var/lib/nodeagent/state.json"
+    pids, agent, files = node.pids(*OTHERS), node.pids("nodeagent"), node.out(kept)
+
+    node.run(f"{INSTALL[kind]} {node.put(image.next_release(kind))}")
+
+    node.run("nodeagent wait --for ready --timeout 60")
+    assert node.pids("nodeagent") != agent
+    assert (node.pids(*OTHERS), node.out(kept)) == (pids, files)
+
+    node.run(REMOVE[kind])
+
+    assert (node.pids(*OTHERS), node.out(kept)) == (pids, files)
+    assert "H100" in node.run_gpu_pod()
+    assert (
+        node.out("ls -d /usr/lib/nodeagent; find /etc/systemd -name 'nodeagent*'; pgrep -x nodeagent") == ""
+    )
+    node.reboot()
+    assert_boots_cleanly(node)
+    assert node.pids("kubelet", "nvidia-fabricmanager")
+
+
+@pytest.mark.parametrize("kind", ["deb", "rpm"])
+def test_a_package_is_installed_upgraded_and_removed(boot, kind):
+    node = boot(agent="none")
+
+    a_package_does_nothing_until_start_and_then_brings_a_node_with_no_python_up(node, kind)
+    node.lift("nvml-error")
+    node.run("nodeagent resume --clear-faults")
+    node.becomes("ready")
+    an_upgrade_restarts_only_the_agent_and_a_removal_leaves_a_node_that_boots_cleanly(node, kind)
 
 
 def test_the_sysext_brings_up_a_node_whose_usr_is_read_only(boot, tmp_path):
@@ -132,38 +163,6 @@ def test_a_package_takes_over_from_an_earlier_installation(boot):
     node.run("nodeagent wait --for driver --timeout 60")
 
 
-@pytest.mark.parametrize("kind", ["deb", "rpm"])
-def test_an_upgrade_restarts_only_the_agent_and_a_removal_leaves_a_node_that_boots_cleanly(
-    boot, kind, tmp_path
-):
-    node = boot(agent="none")
-    install(node, kind)
-    node.start({"expectedGpus": 8})
-    kept = "cat /etc/nodeagent/config.json /var/lib/nodeagent/state.json"
-    pids, agent, files = node.pids(*OTHERS), node.pids("nodeagent"), node.out(kept)
-    build = [CHECKOUT / "packaging" / kind / "build.sh", CHECKOUT / "build/tree", tmp_path, __version__, "2"]
-    subprocess.run(
-        ["env", "MAINTAINER=lab <lab@localhost>", "SOURCE_DATE_EPOCH=1800000000", *build], check=True
-    )
-
-    node.run(f"{INSTALL[kind]} {node.put(next(tmp_path.iterdir()))}")
-
-    node.run("nodeagent wait --for ready --timeout 60")
-    assert node.pids("nodeagent") != agent
-    assert (node.pids(*OTHERS), node.out(kept)) == (pids, files)
-
-    node.run(REMOVE[kind])
-
-    assert (node.pids(*OTHERS), node.out(kept)) == (pids, files)
-    assert "H100" in node.run_gpu_pod()
-    assert (
-        node.out("ls -d /usr/lib/nodeagent; find /etc/systemd -name 'nodeagent*'; pgrep -x nodeagent") == ""
-    )
-    node.reboot()
-    assert_boots_cleanly(node)
-    assert node.pids("kubelet", "nvidia-fabricmanager")
-
-
 def test_a_reinstall_restores_what_was_enabled_and_an_upgrade_spares_an_agent_with_a_bad_file(boot):
     node = boot(T4, kubernetes=False)
     node.start()
@@ -182,7 +181,7 @@ def test_a_reinstall_restores_what_was_enabled_and_an_upgrade_spares_an_agent_wi
 
 
 def test_a_purge_removes_state_and_configuration_and_leaves_the_driver(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     node.start({})
 
     node.run("apt-get purge -y nodeagent")

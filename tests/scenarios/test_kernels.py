@@ -40,7 +40,7 @@ def test_secure_boot_with_no_signed_module_stops_before_building(boot):
 
 
 def test_the_module_is_built_for_a_pending_kernel_before_the_reboot(boot):
-    node = boot(T4, kubernetes=False)
+    node = boot(T4, kubernetes=False, baked=True)
     node.start()
     add_kernel(node)
     assert node.run("nodeagent preflight --next-boot", check=False).returncode == 10
@@ -51,7 +51,7 @@ def test_the_module_is_built_for_a_pending_kernel_before_the_reboot(boot):
 
 
 def test_a_pending_kernel_that_can_get_no_module_is_a_warning_on_a_ready_node(boot):
-    node = boot(T4)
+    node = boot(T4, baked=True)
     add_kernel(node, "99.1.0-lab")
 
     assert node.start()["state"] == "ready"

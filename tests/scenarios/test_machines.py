@@ -1,5 +1,7 @@
 """Each kind of machine ends with the right driver."""
 
+import json
+
 import pytest
 
 from tests.scenarios.operator import DRA, DRA_UNIT, NC_A100, ND_A100, PLUGIN_UNIT, T4, V100
@@ -9,6 +11,25 @@ FABRIC_MANAGER = "nvidia-fabricmanager"
 
 def module_of(node):
     return "open" if "Open Kernel Module" in node.read("/proc/driver/nvidia/version") else "proprietary"
+
+
+def monotonic(node, unit, event):
+    return int(node.show(unit, f"{event}TimestampMonotonic"))
+
+
+def a_reboot_comes_back_by_itself_with_the_driver_before_kubelet(node):
+    node.delay("fabric", 3)
+
+    node.reboot()
+
+    node.run("nodeagent wait --for ready --timeout 90")
+    ready = json.loads(node.journal("-b -u nodeagent -g 'the driver is ready' -o json").splitlines()[-1])
+    assert int(ready["__MONOTONIC_TIMESTAMP"]) < monotonic(node, "kubelet", "InactiveExit")
+    assert "H100" in node.run_gpu_pod()
+    assert node.show("kubelet", "NRestarts") == "0"
+    assert node.out("systemctl is-system-running --wait") == "running"
+    assert len(node.calls("cuInit")) == 2
+    assert node.journal("-t nodeagent -p warning -o cat | grep -v ^vm-size") == ""
 
 
 def test_an_h100_node_goes_from_bare_to_a_pod_with_its_gpu(boot):
@@ -27,6 +48,8 @@ def test_an_h100_node_goes_from_bare_to_a_pod_with_its_gpu(boot):
     assert node.out("systemctl --failed --no-legend") == ""
     assert node.out(f"systemctl is-enabled {PLUGIN_UNIT}") == "disabled"
     assert len(node.calls("cuInit")) == 1
+
+    a_reboot_comes_back_by_itself_with_the_driver_before_kubelet(node)
 
 
 def test_an_h100_node_with_dra_runs_a_pod_with_a_claim(boot):
@@ -123,7 +146,7 @@ def test_the_open_module_is_refused_for_a_v100_before_anything_changes(boot):
 
 
 def test_a_missing_gpu_degrades_the_node_and_stops_nothing(boot):
-    node = boot(NC_A100, gpus=3)
+    node = boot(NC_A100, gpus=3, baked=True)
 
     message = node.refused({"timeouts": {"gpuSeconds": 1}}, code=40)
 
@@ -135,7 +158,7 @@ def test_a_missing_gpu_degrades_the_node_and_stops_nothing(boot):
 
 
 def test_bare_metal_compares_its_gpus_with_an_earlier_boot(boot):
-    node = boot(NC_A100, azure=False, kubernetes=False)
+    node = boot(NC_A100, azure=False, kubernetes=False, baked=True)
     node.start({"timeouts": {"gpuSeconds": 1}})
 
     node.run("lab gpus 3")
@@ -177,7 +200,7 @@ def test_a_busy_nouveau_asks_for_a_reboot_and_the_work_resumes_after_it(boot):
 
 
 def test_a_gpu_bound_to_vfio_is_named_and_left_alone(boot):
-    node = boot(NC_A100)
+    node = boot(NC_A100, baked=True)
     node.run("lab bind 0002:00:00.0 vfio-pci")
 
     status = node.start()

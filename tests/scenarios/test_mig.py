@@ -9,9 +9,7 @@ SINGLE = {"mig": {"profile": "MIG3g"}}
 MIXED = {"mig": {"gpus": [{"indices": [0], "layout": ["1g.12gb", "2g.24gb", "3g.47gb"]}]}}
 
 
-def test_slices_are_served_left_alone_when_right_and_restored_after_a_reboot(boot):
-    node = boot(NC_H100, control_plane=True, baked=True)
-
+def slices_are_served_left_alone_when_right_and_restored_after_a_reboot(node):
     assert node.start(SINGLE)["gpus"]["advertised"] == 2
     node.has_allocatable(4)
     assert node.run_gpu_pod().count("MIG 3g.47gb") == 1
@@ -28,9 +26,7 @@ def test_slices_are_served_left_alone_when_right_and_restored_after_a_reboot(boo
     assert "MIG 3g.47gb" in node.run_gpu_pod()
 
 
-def test_a_layout_changes_only_on_idle_gpus_and_an_impossible_one_destroys_nothing(boot):
-    node = boot(NC_H100, control_plane=True, baked=True)
-    node.start(SINGLE)
+def a_layout_changes_only_on_idle_gpus_and_an_impossible_one_destroys_nothing(node):
     node.hold()
 
     assert "pod default/long" in node.refused({"mig": {"profile": "MIG1g"}}, code=18)
@@ -53,6 +49,13 @@ def test_a_layout_changes_only_on_idle_gpus_and_an_impossible_one_destroys_nothi
     node.has_allocatable(2)
     assert "MIG" not in node.out("nvidia-smi -L") + node.read("/var/run/cdi/nvidia.yaml")
     node.until("! kubectl get nodes --show-labels | grep mig-1g")
+
+
+def test_slices_are_served_and_their_layout_changes_only_when_that_is_safe(boot):
+    node = boot(NC_H100, control_plane=True, baked=True)
+
+    slices_are_served_left_alone_when_right_and_restored_after_a_reboot(node)
+    a_layout_changes_only_on_idle_gpus_and_an_impossible_one_destroys_nothing(node)
 
 
 def test_a_layout_does_not_change_on_a_gpu_with_a_fault(boot):

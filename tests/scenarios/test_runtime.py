@@ -161,7 +161,7 @@ def test_the_dev_char_links_exist_before_the_first_reload_on_a_loaded_driver(boo
 
 
 def test_persistence_starts_before_the_first_probe(boot):
-    node = boot(ND_A100, kubernetes=False)
+    node = boot(ND_A100, kubernetes=False, baked=True)
     node.delay("nvml", 300)
 
     assert node.start()["error"] is None

@@ -10,8 +10,15 @@ FILES = (
 )
 
 
-def monotonic(node, unit, event):
-    return int(node.show(unit, f"{event}TimestampMonotonic"))
+def a_killed_daemon_is_never_shown_as_ready_and_stopping_it_stops_nothing(node):
+    pids = node.pids(*(unit for unit in UNITS if unit != "nodeagent"))
+    node.write("/run/systemd/system/nodeagent.service.d/x.conf", "[Service]\nRestart=no\n")
+
+    node.run("systemctl daemon-reload; systemctl kill -s KILL nodeagent")
+
+    assert node.becomes("stopped")["conditions"][0]["status"] == "Unknown"
+    assert node.run("nodeagent wait --for ready", check=False).returncode == 105
+    assert node.pids(*pids) == pids
 
 
 def test_a_second_start_and_a_restarted_agent_write_reload_and_restart_nothing(boot):
@@ -34,32 +41,7 @@ def test_a_second_start_and_a_restarted_agent_write_reload_and_restart_nothing(b
     del pids["nodeagent"]
     assert (snapshot(), node.pids(*pids)) == (before, pids)
 
-
-def test_a_second_start_looks_again_instead_of_trusting_the_last_verdict(boot):
-    node = boot(T4, kubernetes=False, baked=True)
-    node.start()
-    node.fault("nvml-error", 15)
-
-    node.run("sleep 0.5")
-
-    assert "returned 15" in node.refused(code=63)
-
-
-def test_a_reboot_comes_back_by_itself_with_the_driver_before_kubelet(boot):
-    node = boot(control_plane=True)
-    node.start()
-    node.delay("fabric", 3)
-
-    node.reboot()
-
-    node.run("nodeagent wait --for ready --timeout 90")
-    ready = json.loads(node.journal("-b -u nodeagent -g 'the driver is ready' -o json").splitlines()[-1])
-    assert int(ready["__MONOTONIC_TIMESTAMP"]) < monotonic(node, "kubelet", "InactiveExit")
-    assert "H100" in node.run_gpu_pod()
-    assert node.show("kubelet", "NRestarts") == "0"
-    assert node.out("systemctl is-system-running --wait") == "running"
-    assert len(node.calls("cuInit")) == 2
-    assert node.journal("-t nodeagent -p warning -o cat | grep -v ^vm-size") == ""
+    a_killed_daemon_is_never_shown_as_ready_and_stopping_it_stops_nothing(node)
 
 
 def test_the_gate_opens_on_a_failure_so_that_the_node_still_joins(boot):
@@ -89,19 +71,6 @@ def test_the_gate_opens_for_a_stopped_daemon_and_can_be_switched_off(boot):
     assert "nodeagent-gate" not in node.show("kubelet", "Wants")
 
 
-def test_a_killed_daemon_is_never_shown_as_ready_and_stopping_it_stops_nothing(boot):
-    node = boot()
-    node.start()
-    pids = node.pids(*(unit for unit in UNITS if unit != "nodeagent"))
-    node.write("/run/systemd/system/nodeagent.service.d/x.conf", "[Service]\nRestart=no\n")
-
-    node.run("systemctl daemon-reload; systemctl kill -s KILL nodeagent")
-
-    assert node.becomes("stopped")["conditions"][0]["status"] == "Unknown"
-    assert node.run("nodeagent wait --for ready", check=False).returncode == 105
-    assert node.pids(*pids) == pids
-
-
 def test_the_watchdog_is_fed_while_nvml_hangs_and_restarts_a_frozen_daemon(boot):
     node = boot(T4, kubernetes=False, baked=True)
     node.write(
@@ -117,8 +86,18 @@ def test_the_watchdog_is_fed_while_nvml_hangs_and_restarts_a_frozen_daemon(boot)
     assert node.until("journalctl -u nodeagent | grep 'Watchdog timeout'")
 
 
-def test_a_bad_configuration_leaves_the_last_good_one_in_force(boot):
-    node = boot(T4, kubernetes=False, baked=True)
+def events_still_arrive_after_dbus_restarts_and_systemd_reexecutes(node):
+    daemon = node.pids("nodeagent")
+
+    for disturbance in ("restart dbus", "daemon-reexec"):
+        node.run(f"systemctl {disturbance}")
+        node.until("systemctl stop nvidia-persistenced")
+        node.until("systemctl is-active nvidia-persistenced", 30)
+
+    assert node.pids("nodeagent") == daemon
+
+
+def a_bad_configuration_leaves_the_last_good_one_in_force(node):
     node.start({"expectedGpus": 1})
     installed = node.read("/etc/nodeagent/config.json")
 
@@ -136,17 +115,21 @@ def test_a_bad_configuration_leaves_the_last_good_one_in_force(boot):
     assert node.start({})["error"] is None
 
 
-def test_events_still_arrive_after_dbus_restarts_and_systemd_reexecutes(boot):
+def a_second_start_looks_again_instead_of_trusting_the_last_verdict(node):
+    node.fault("nvml-error", 15)
+
+    node.run("sleep 0.5")
+
+    assert "returned 15" in node.refused(code=63)
+
+
+def test_a_running_daemon_keeps_hearing_keeps_its_configuration_and_looks_again(boot):
     node = boot(T4, kubernetes=False, baked=True)
     node.start()
-    daemon = node.pids("nodeagent")
 
-    for disturbance in ("restart dbus", "daemon-reexec"):
-        node.run(f"systemctl {disturbance}")
-        node.until("systemctl stop nvidia-persistenced")
-        node.until("systemctl is-active nvidia-persistenced", 30)
-
-    assert node.pids("nodeagent") == daemon
+    events_still_arrive_after_dbus_restarts_and_systemd_reexecutes(node)
+    a_bad_configuration_leaves_the_last_good_one_in_force(node)
+    a_second_start_looks_again_instead_of_trusting_the_last_verdict(node)
 
 
 def test_read_only_commands_need_no_root_and_change_nothing(boot):

@@ -32,27 +32,6 @@ def test_one_refresh_brings_the_node_up_and_a_warm_boot_needs_no_registry(boot):
     assert node.journal("-b -u nodeagent-sysext") == ""
 
 
-def test_the_extensions_are_resolved_again_after_an_os_update(boot):
-    node = boot(T4, os="acl", kubernetes=False)
-    node.start()
-    node.run("rm /etc/os-release; sed s/20260809/20260920/ /usr/lib/os-release > /etc/os-release")
-
-    node.reboot()
-
-    node.run("nodeagent wait --for driver --timeout 60")
-    assert node.status()["versions"]["driver"] == "580.178.04"
-
-
-def test_the_other_flavour_is_dropped(boot):
-    node = boot(T4, os="acl", kubernetes=False)
-    node.start()
-
-    node.start({"driver": {"flavor": "open"}})
-
-    assert merged(node) == {OPEN, TOOLKIT}
-    assert "Open" in node.read("/proc/driver/nvidia/version")
-
-
 def test_a_set_that_does_not_fit_together_is_taken_back_also_by_an_agent_that_was_killed_meanwhile(boot):
     node = boot(NC_A100, os="acl", kubernetes=False)
     node.start({"toolkit": {"enabled": False}})
@@ -104,8 +83,7 @@ def test_extensions_that_somebody_else_put_in_place_are_adopted_and_never_moved(
     assert "A100" in node.out("nvidia-smi -L")
 
 
-def test_each_fault_of_the_registry_has_its_number_and_leaves_the_host_as_it_was(boot):
-    node = boot(T4, os="acl", kubernetes=False)
+def each_fault_of_the_registry_has_its_number_and_leaves_the_host_as_it_was(node):
     for value, code in (("401", 212), ("404", 231), ("429", 211), ("down", 211), ("corrupt", 231)):
         node.fault("registry", value)
 
@@ -116,12 +94,42 @@ def test_each_fault_of_the_registry_has_its_number_and_leaves_the_host_as_it_was
     assert node.start()["error"] is None
 
 
-def test_a_pull_that_dies_halfway_goes_on_from_there(boot):
+def the_extensions_are_resolved_again_after_an_os_update(node):
+    node.run("rm /etc/os-release; sed s/20260809/20260920/ /usr/lib/os-release > /etc/os-release")
+
+    node.reboot()
+
+    node.run("nodeagent wait --for driver --timeout 60")
+    assert node.status()["versions"]["driver"] == "580.178.04"
+
+
+def test_a_node_comes_up_in_spite_of_the_registry_and_follows_an_os_update(boot):
     node = boot(T4, os="acl", kubernetes=False)
+
+    each_fault_of_the_registry_has_its_number_and_leaves_the_host_as_it_was(node)
+    the_extensions_are_resolved_again_after_an_os_update(node)
+
+
+def a_pull_that_dies_halfway_goes_on_from_there(node):
     node.fault("registry", "truncate")
 
     assert node.start()["error"] is None
     assert any("bytes=" in line for line in node.calls("registry"))
+
+
+def the_other_flavour_is_dropped(node):
+    node.start({"driver": {"flavor": "open"}})
+
+    assert merged(node) == {OPEN, TOOLKIT}
+    assert "Open" in node.read("/proc/driver/nvidia/version")
+
+
+def test_a_broken_pull_goes_on_and_a_new_flavour_replaces_the_old(boot):
+    node = boot(T4, os="acl", kubernetes=False)
+
+    a_pull_that_dies_halfway_goes_on_from_there(node)
+    node.lift("registry")
+    the_other_flavour_is_dropped(node)
 
 
 def test_flatcar_needs_a_registry_to_be_named(boot):

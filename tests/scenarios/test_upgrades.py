@@ -92,7 +92,7 @@ def test_a_build_that_fails_is_rolled_back_and_a_version_that_is_not_there_chang
 
 
 def test_a_plugin_that_was_failing_undoes_no_upgrade_and_a_new_setting_ends_one_for_good(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, baked=True)
     node.fault("plugin")
     node.refused({}, code=86)
 
@@ -105,7 +105,7 @@ def test_a_plugin_that_was_failing_undoes_no_upgrade_and_a_new_setting_ends_one_
 
 @pytest.mark.parametrize("azure", [True, False])
 def test_nvswitches_need_a_reboot_only_where_the_host_cannot_reset_the_gpus(boot, azure):
-    node = boot(H100, azure=azure, kubernetes=False)
+    node = boot(H100, azure=azure, kubernetes=False, baked=True)
     node.start()
 
     command(node, f"upgrade --to {NEW}", 17 if azure else 0)
