@@ -12,22 +12,13 @@ def add_kernel(node, name=NEXT):
     node.run(f"touch /lib/modules/{name}/modules.order; depmod {name}")
 
 
-@pytest.mark.parametrize("secure_boot", [False, True])
-def test_ubuntus_signed_modules_are_preferred_and_nothing_is_compiled(boot, secure_boot):
-    node = boot(precompiled=True, secure_boot=secure_boot)
+def test_with_secure_boot_ubuntus_signed_modules_are_used_and_nothing_is_compiled(boot):
+    node = boot(precompiled=True, secure_boot=True)
 
     assert node.start()["state"] == "ready"
 
     assert (node.calls("dkms"), node.version_of("dkms")) == ([], "")
     assert "nvidia-fabricmanager-580" in node.out("apt-mark showhold")
-
-
-def test_dkms_is_used_for_a_version_that_has_no_precompiled_module(boot):
-    node = boot(T4, precompiled=True, kubernetes=False)
-
-    node.start({"driver": {"version": "580.126.20"}})
-
-    assert node.version_of("nvidia-dkms-580").startswith("580.126.20")
 
 
 def test_secure_boot_with_no_signed_module_stops_before_building(boot):

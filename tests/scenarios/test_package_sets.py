@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenarios.operator import T4
+from tests.scenarios.operator import PLUGIN_UNIT, T4
 
 DCGM = {"dcgm": {"enabled": True}}
 CORE = "datacenter-gpu-manager-4-core"
@@ -26,6 +26,7 @@ def test_debians_libraries_stay_with_the_driver_from_install_to_reset(boot, os, 
     node.start()
 
     assert {node.version_of(name) for name in libraries} == {f"{first}-1"}
+    assert "/opt/nodeagent/bin/nvidia-device-plugin" in node.show(PLUGIN_UNIT, "ExecStart")
     assert "T4" in node.run_gpu_pod()
 
     node.run(f"nodeagent upgrade --to {then}", timeout=240)
