@@ -60,7 +60,7 @@ class Node:
     dra_api: bool = True
     nouveau: bool = False
     preinstalled: str | None = None
-    baked: bool = False
+    baked: bool | str = False  # A string is the version of the driver.
     precompiled: bool = False
     secure_boot: bool = False
     agent: str = "deb"  # Or "checkout", which needs no build, or "none".
@@ -82,8 +82,8 @@ class Node:
             raise LabError("a distribution needs Kubernetes, on an ordinary host")
         if self.containerd not in (1, 2):
             raise LabError(f"containerd is 1 or 2, not {self.containerd!r}")
-        if self.baked and (self.agent != "deb" or not self.os.startswith("ubuntu")):
-            raise LabError("a baked node has Ubuntu and the agent's deb")
+        if self.baked and (self.agent != "deb" or self.os in IMMUTABLE):
+            raise LabError("a baked node has the agent's deb, and a driver from packages or a runfile")
         if self.flex:
             self.kubelet = False
         self.guest = Guest(self.name)
@@ -105,7 +105,7 @@ class Node:
         if self.agent == "deb":
             layers = [image.installed(image.built("deb"), layers), *layers]
         if self.baked:
-            layers = [image.baked(self.sku, files["/usr/lib/os-release"], layers), *layers]
+            layers = [self._baked(layers), *layers]
         if self.containerd == 1:
             layers = [image.containerd_1(), *layers]
         if branch_coverage.wanted():
@@ -117,7 +117,7 @@ class Node:
             for program in programs:
                 self.guest.add_program(program, REAL_PROGRAMS[program.name])
             self.guest.start()
-            if self.os in DNF:
+            if self.os in DNF and not self.baked:
                 self.run(f"/usr/lib/lab/use-dnf {DNF[self.os]}")
             if self.precompiled:
                 self.run(
@@ -227,6 +227,11 @@ class Node:
 
     def _lab(self, *arguments: object) -> str:
         return self.run(shlex.join(["lab", *map(str, arguments)])).stdout
+
+    def _baked(self, below: list[Path]) -> Path:
+        version = self.baked if isinstance(self.baked, str) else None
+        os_release = (LAB / "os-release" / self.os).read_text()
+        return image.baked(self.sku, version, os_release, DNF.get(self.os), below)
 
     def _files(self) -> dict[str, str]:
         """What sets this node apart from the image."""

@@ -1,6 +1,7 @@
 """The guest's root file system, as a stack of cached layers."""
 
 import fcntl
+import json
 import os
 import runpy
 import shlex
@@ -99,10 +100,18 @@ def installed(deb: Path, below: list[Path]) -> Path:
     return in_guest("installed", below, "cat > /run/a.deb; apt-get install --yes /run/a.deb", {}, deb)
 
 
-def baked(sku: str, os_release: str, below: list[Path]) -> Path:
-    """The agent is left disabled, so that it first runs with the configuration that it is given."""
-    script = f"nodeagent bake --sku {shlex.quote(sku)}; systemctl disable nodeagent nodeagent-gate"
-    return in_guest("baked", below, script, {"/usr/lib/os-release": os_release}, Path(os.devnull))
+def baked(sku: str, version: str | None, os_release: str, dnf_system: str | None, below: list[Path]) -> Path:
+    """The agent is left disabled and unconfigured, so that a test chooses its first settings."""
+    bake = f"nodeagent bake --sku {shlex.quote(sku)}"
+    commands = [f"/usr/lib/lab/use-dnf {dnf_system}"] if dnf_system else []
+    if version:
+        commands.append(f"echo {shlex.quote(json.dumps({'driver': {'version': version}}))} > /run/bake.json")
+        commands += [f"{bake} --config /run/bake.json", "rm /etc/nodeagent/config.json"]
+    else:
+        commands.append(bake)
+    commands.append("systemctl disable nodeagent nodeagent-gate")
+    files = {"/usr/lib/os-release": os_release}
+    return in_guest("baked", below, "; ".join(commands), files, Path(os.devnull))
 
 
 @cache

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.scenarios.operator import A10, H100, NC_H100, PLUGIN_UNIT
-from tests.scenarios.test_upgrades import NEW, OLD, command, driver
+from tests.scenarios.test_upgrades import NEW, OLD, boot_with, command, driver
 
 RECORD = "/var/lib/nodeagent/upgrade.json"
 
@@ -89,7 +89,7 @@ def test_a_new_version_on_nvswitches_is_downloaded_under_pods_and_goes_in_after_
     ],
 )
 def test_a_bad_version_is_rolled_back_once_and_stays_visible_until_start(boot, sku, system, old, new):
-    node = boot(sku, os=system)
+    node = boot_with(boot, old, system, sku)
     node.start(version(old))
     node.fault("bad-driver", new)
     write_version(node, new)

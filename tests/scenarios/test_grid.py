@@ -36,7 +36,7 @@ def test_each_source_brings_a_licensed_vgpu_that_comes_back_after_a_reboot_even_
 
 
 def test_a_vgpu_without_a_licence_is_not_ready_and_the_licence_keeps_being_checked(boot):
-    node = boot(A10, kubernetes=False)
+    node = boot(A10, kubernetes=False, baked=True)
     node.fault("unlicensed")
     assert "has no licence" in node.refused({"timeouts": {"licenceSeconds": 1}}, code=81)
 

@@ -47,7 +47,7 @@ def test_an_old_card_and_an_ignored_gpus_faults_do_not_hold_the_others_back(boot
 
 
 def test_on_gb200_a_missing_option_and_passing_recovery_actions_end_with_their_cause(boot):
-    node = boot(GB200)
+    node = boot(GB200, baked=True)
     node.start()
     assert 'CoherentGPUMemoryMode: "driver"' in node.read("/proc/driver/nvidia/params")
 

@@ -138,7 +138,7 @@ def test_bare_metal_compares_its_gpus_with_an_earlier_boot(boot):
 
 
 def test_gpus_that_appear_late_are_waited_for(boot):
-    node = boot(T4, gpus=0, kubernetes=False)
+    node = boot(T4, gpus=0, kubernetes=False, baked=True)
     node.start(None, "--wait=none")
     node.becomes("waiting: waiting for GPUs")
 

@@ -89,10 +89,10 @@ def test_a_pending_mode_asks_for_a_reboot_and_the_work_resumes_after_it(boot):
 
 
 def test_a_node_whose_other_gpus_are_at_work_keeps_its_plugin_and_is_not_rebooted(boot):
-    node = boot("Standard_NC48ads_A100_v4", control_plane=True)
+    node = boot("Standard_NC48ads_A100_v4", baked=True)
     node.start()
     node.hold()
-    idle = 1 - int(node.out("kubectl exec long -- sh -c 'ls /dev/nvidia[01]'")[-1])
+    idle = 1 - int(node.out("ls /proc/$(pgrep -xf 'sleep 600')/root/dev/nvidia[01]")[-1])
     settings = {"mig": {"gpus": [{"indices": [idle], "profile": "MIG1g"}]}, "reboot": {"automatic": True}}
 
     assert "no automatic reboot" in node.refused(settings, code=17)

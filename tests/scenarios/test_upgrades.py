@@ -11,6 +11,11 @@ PINNED = {"driver": {"version": OLD}}
 SOURCES = [pytest.param("ubuntu-24.04", id="packages"), pytest.param("acl", id="sysexts")]
 
 
+def boot_with(boot, version, system, sku=NC_H100):
+    """A node whose image has that driver. Sysexts are as quick to pull as to bake."""
+    return boot(sku, os=system, baked=False if system == "acl" else version)
+
+
 def command(node, words, code=0):
     result = node.run(f"nodeagent {words} -o json", check=False, timeout=200)
     assert result.returncode == code, result.stderr
@@ -29,7 +34,7 @@ def cut_off(node):
 
 @pytest.mark.parametrize("system", SOURCES)
 def test_an_upgrade_waits_for_the_holders_lasts_and_is_rolled_back_offline(boot, system):
-    node = boot(NC_H100, os=system)
+    node = boot_with(boot, OLD, system)
     node.start(PINNED)
     kubelet = node.pids("kubelet", "containerd")
     command(node, "rollback", 252)
@@ -57,7 +62,7 @@ def test_an_upgrade_waits_for_the_holders_lasts_and_is_rolled_back_offline(boot,
 
 @pytest.mark.parametrize("system", SOURCES)
 def test_a_driver_that_fails_is_rolled_back_by_itself_also_across_a_power_cut(boot, system):
-    node = boot(NC_H100, os=system)
+    node = boot_with(boot, OLD, system)
     node.start(PINNED)
     node.fault("bad-driver", NEW)
 
@@ -80,7 +85,7 @@ def test_a_driver_that_fails_is_rolled_back_by_itself_also_across_a_power_cut(bo
 
 
 def test_a_build_that_fails_is_rolled_back_and_a_version_that_is_not_there_changes_nothing(boot):
-    node = boot(NC_H100)
+    node = boot(NC_H100, baked=OLD)
     node.start(PINNED)
     node.fault("dkms", "580.178.04")
 
@@ -119,7 +124,7 @@ def test_nvswitches_need_a_reboot_only_where_the_host_cannot_reset_the_gpus(boot
 
 
 def test_dnf_upgrades_and_rolls_back_offline_too(boot):
-    node = boot(NC_H100, os="rhel-9", kubernetes=False)
+    node = boot(NC_H100, os="rhel-9", kubernetes=False, baked="580.126.20")
     node.start({"driver": {"version": "580.126.20"}})
 
     assert command(node, f"upgrade --to {OLD}")["driver"] == OLD
