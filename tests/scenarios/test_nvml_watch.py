@@ -6,7 +6,7 @@ import pytest
 
 from tests.scenarios.operator import PLUGIN_UNIT
 
-WATCHER = "pgrep -f 'nvml_watch_chil[d]'"
+WATCHER = "pgrep -f 'nvml.watch_chil[d]'"
 SIGNAL_FABRIC_MANAGER = "systemctl kill --kill-whom=main nvidia-fabricmanager -s"
 SOON = 45  # The promise is 30 s. The rest is for a busy machine, and still far from the 5-minute survey.
 

@@ -173,7 +173,7 @@ def test_a_slow_driver_is_waited_for_with_one_probe_at_a_time(boot):
     node.delay("nvml", 4)
     node.start(None, "--wait=none")
 
-    count = "pgrep -cf '(nvml|cuda)_chil[d]'"
+    count = "pgrep -cf 'nvml.(cuda_)?chil[d]'"
     node.run(f"while sleep 0.1; do {count}; [ ! -e /run/end ] || break; done > /run/counts 2>&1 &")
     node.run("nodeagent wait --for driver --timeout 90 && touch /run/end")
 
