@@ -5,11 +5,14 @@ import atexit
 import os
 import sys
 import time
+from contextlib import suppress
 
 SAVE_SECONDS = 1
 
 
 def record() -> None:
+    import sqlite3
+
     import coverage
 
     recorder = coverage.Coverage(
@@ -23,20 +26,28 @@ def record() -> None:
     saving = _thread.allocate_lock()
 
     def save() -> None:
-        with saving:
+        # Some scenarios make /var read-only.
+        with suppress(OSError, sqlite3.Error, coverage.CoverageException):
             recorder.save()
 
     def keep_saving() -> None:
         while True:
             time.sleep(SAVE_SECONDS)
-            save()
+            with saving:
+                save()
+
+    def save_for_the_last_time() -> None:
+        # The lock is never released: a thread that saves while Python shuts down can crash the process.
+        saving.acquire()
+        save()
 
     def save_and_exit(status: int, leave=os._exit) -> None:
-        save()
+        with saving:
+            save()
         leave(status)
 
     os._exit = save_and_exit
-    atexit.register(save)
+    atexit.register(save_for_the_last_time)
     recorder.start()
     _thread.start_new_thread(keep_saving, ())
 
