@@ -47,16 +47,15 @@ class _Outages:
 
 def _add_checked_outages(host: Host, settings: Health, outages: _Outages) -> None:
     """Take the first outage of each cause that the checks find. One that they no longer find has ended."""
-    memory = host.memory(HealthMemory)
-    looked_at = host.nvml.surveyed_at
-    by_cause: dict[str, Finding] = {}
-    for finding in checks.run(take_snapshot(host, settings)).outages:
-        by_cause.setdefault(finding.cause.label, finding)
-    for cause in memory.checked_causes - by_cause.keys():
-        outages.add(cause, None, looked_at)
+    snapshot = take_snapshot(host, settings)
+    by_cause: dict[Cause, Finding] = {}
+    for finding in checks.run(snapshot).outages:
+        by_cause.setdefault(finding.cause, finding)
+    for cause in set(Cause) - by_cause.keys():
+        outages.add(cause.label, None, snapshot.surveyed_at)
     for cause, finding in by_cause.items():
-        outages.add(cause, Failure(finding.cause, finding.message), looked_at, finding.grace_seconds)
-    memory.checked_causes = set(by_cause)
+        failure = Failure(cause, finding.message)
+        outages.add(cause.label, failure, snapshot.surveyed_at, finding.grace_seconds)
 
 
 def _gone(addresses: list[str]) -> Failure | None:

@@ -14,6 +14,7 @@ class Snapshot:
     xids: Mapping[Event, Sighting] = field(default_factory=dict)  # The Xids of this boot.
     cleared_at: int = -1  # The operator has dealt with the kernel's log up to this position.
     survey: Survey | None = None  # None where NVML has not answered.
+    surveyed_at: float = 0.0  # By the daemon's clock. An outage needs two surveys some time apart.
     on_bus: tuple[str, ...] = ()  # The GPUs that NVML should have. Only a survey with a lost GPU needs them.
     ignored: frozenset[str] = frozenset()  # The addresses of the cards that the agent leaves alone.
     has_worked: bool = False  # Whether the GPUs are known to have worked on this load of the driver.

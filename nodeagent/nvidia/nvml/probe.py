@@ -144,6 +144,7 @@ class Nvml:
         self.cuda_is_due = True  # Whether cuInit must pass again before the record of it is believed.
         self.last: Survey | None = None  # Of any age, for what changes only when the agent changes it.
         self.surveyed_at = 0.0
+        self._last_lock = threading.Lock()  # Keeps `last` and `surveyed_at` together.
         self.ignored: frozenset[str] = frozenset()  # The addresses of the cards that are left alone.
 
     def ignore(self, addresses: frozenset[str]) -> None:
@@ -152,6 +153,11 @@ class Nvml:
             self.ignored = addresses
             self.last = None
             self._watch.close()
+
+    def last_with_time(self) -> tuple[Survey | None, float]:
+        """The last survey and when it was made, also while another thread is making the next."""
+        with self._last_lock:
+            return self.last, self.surveyed_at
 
     def wanted(self) -> list[PciDevice]:
         """The cards on the bus that a survey should have."""
@@ -322,10 +328,10 @@ class Nvml:
         finally:
             self._tell_of_silence()
         is_news = self.trouble is not None or _vitals(before) != _vitals(survey)
-        now = self._clock()
-        self.last = survey
+        with self._last_lock:
+            self.last = survey
+            self.surveyed_at = self._clock()
         self.trouble = None
-        self.surveyed_at = now
         self._fresh_until = self.surveyed_at + _FRESH_SECONDS
         if is_news:
             self._tell()
