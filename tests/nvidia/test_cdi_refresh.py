@@ -1,6 +1,7 @@
 """The toolkit's refresh unit, which writes the CDI specification too, at any moment."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,8 @@ from nodeagent.engine.step import Drifted, Fine
 from nodeagent.model.gpus import Gpu, Slice, Survey
 from nodeagent.nvidia.container import cdi
 from nodeagent.nvidia.host import Host
+from nodeagent.nvidia.kernel import devices
+from nodeagent.system import device_nodes, programs
 from nodeagent.system.units import systemd
 
 
@@ -38,3 +41,18 @@ def test_a_specification_from_before_a_slice_had_its_nodes_is_stale(nodes, why):
     }
 
     assert cdi.staleness(json.dumps(spec), Survey("580.65.06", (gpu,)), lambda path: (0, 0)) == why
+
+
+def test_a_slices_missing_nodes_are_made_before_the_specification(monkeypatch, tmp_path):
+    done = []
+    monkeypatch.setattr(cdi, "SPEC", tmp_path / "nvidia.yaml")
+    monkeypatch.setattr(systemd, "reset_failed", lambda _: None)
+    monkeypatch.setattr(devices, "missing_nodes", lambda: ["/dev/nvidia-caps/nvidia-cap12"])
+    monkeypatch.setattr(devices, "missing_links", dict)
+    monkeypatch.setattr(devices, "make_nodes", lambda: done.append("nodes"))
+    monkeypatch.setattr(device_nodes, "make_links", lambda: done.append("links"))
+    monkeypatch.setattr(programs, "run", lambda name, *_, **__: done.append(name) or SimpleNamespace(ok=True))
+
+    cdi.CdiSpec(nvml_seconds=1).apply(Host())
+
+    assert done == ["nodes", "links", "nvidia-ctk"]

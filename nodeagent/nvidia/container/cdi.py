@@ -14,6 +14,7 @@ from nodeagent.model.events import HARDWARE
 from nodeagent.model.gpus import Survey
 from nodeagent.nvidia.container import podfiles
 from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.nvidia.kernel import devices
 from nodeagent.system import device_nodes, files, programs
 from nodeagent.system.stored import state
 from nodeagent.system.units import systemd
@@ -100,6 +101,9 @@ class CdiSpec(HostStep):
             old = podfiles.read_spec(str(SPEC))
             if old and podfiles.missing(old.mounts) and systemd.unit(DRA_DRIVER.unit).active:
                 state.mark_unfinished(DRA_DRIVER.unit)  # It keeps a list of its own of the files to mount.
+            if devices.missing_nodes() and devices.only_capabilities_are_missing():
+                devices.make_nodes()  # nvidia-ctk would leave them out.
+                device_nodes.make_links()
             SPEC.parent.mkdir(parents=True, exist_ok=True)
             result = programs.run(
                 "nvidia-ctk", "cdi", "generate", f"--output={SPEC}", seconds=2 * self.nvml_seconds
