@@ -13,6 +13,7 @@ from nodeagent.model.status import Milestone
 from nodeagent.nvidia.decisions import Decisions
 from nodeagent.nvidia.driver.users import GpuUnit
 from nodeagent.nvidia.host import Host, HostStep
+from nodeagent.system import files
 from nodeagent.system.stored import state
 from nodeagent.system.units import systemd
 
@@ -60,7 +61,9 @@ class Withdrawn(HostStep):
             if self.unit.may_be_masked and name == self.unit.name:
                 systemd.set_masked(name, False)
             state.mark_finished(name)
-            systemd.drop_in(name).unlink()
+            drop_in = systemd.drop_in(name)
+            drop_in.unlink()
+            files.remove_if_empty(drop_in.parent)
 
 
 def withdrawals(decisions: Decisions, feature: Feature, part: Part) -> list[HostStep]:

@@ -177,12 +177,14 @@ def _remove(manager: Manager | None, settings: KubeletSettings, keep_driver: boo
         if not systemd.is_masked(unit):
             systemd.set_enabled(unit, False)
             _remove_marked(paths.UNITS / unit)
+    for feature in FEATURES:
+        for path in feature.files:
+            files.remove(path)
     for machine in kubelet.places():
         files.remove(machine.file(paths.PROGRAMS.parent))
         (machine.view / WITHHELD[1:]).unlink(missing_ok=True)
         systemd.reload(machine)
-    features_files = [path for feature in FEATURES for path in feature.files]
-    for path in (*features_files, paths.PRESET, paths.CSE_CONFIG, paths.STATUS, paths.TAGS, paths.PAUSE):
+    for path in (paths.PRESET, paths.CSE_CONFIG, paths.STATUS, paths.TAGS, paths.PAUSE):
         files.remove(path)
     if not keep_driver:  # Otherwise a later reset needs the records.
         _remove_records()
