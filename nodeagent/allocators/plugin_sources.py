@@ -35,7 +35,7 @@ class PluginImage(HostStep):
     cause = Cause.DOWNLOAD_FAILED
 
     def _is_extracted(self, unit_text: str | None) -> bool:
-        has_files = all(path.exists() for path in self.plugin.taken.values())
+        has_files = all(path.exists() for path in self.plugin.files_from_image.values())
         if not (has_files and unit_text):
             return False
         return not self.named or unit_text == self.plugin.unit_text(self.image)
@@ -57,7 +57,7 @@ class PluginImage(HostStep):
 
     def apply(self, host: Host) -> None:
         disk.require({str(paths.DOWNLOADS): _DOWNLOAD_MIB, str(paths.PROGRAMS): _PROGRAMS_MIB})
-        images.extract(self.image, self.plugin.taken, self.access)
+        images.extract(self.image, self.plugin.files_from_image, self.access)
         state.mark_unfinished(self.plugin.unit)
         files.write(paths.UNITS / self.plugin.unit, self.plugin.unit_text(self.image))
 

@@ -39,20 +39,20 @@ def flag_in(machine: Machine) -> Path:
     return machine.view / WITHHELD.removeprefix("/")
 
 
-def _withheld(bar: Failure) -> Failure:
-    return Failure(bar.cause, f"{bar.message}; the plugin is withheld")
+def _withheld(blocking: Failure) -> Failure:
+    return Failure(blocking.cause, f"{blocking.message}; the plugin is withheld")
 
 
 def withholding(host: Host, settings: Health) -> Failure | None:
     """Why no allocator may be started, or restarted. It looks anew, since an Xid may be a moment old."""
     if settings.on_fault != "withhold":
         return None
-    bar = rule(knowledge.gather(host, settings, expected_gpus=None)).blocking_failure
-    return _withheld(bar) if bar else None
+    blocking = rule(knowledge.gather(host, settings, expected_gpus=None)).blocking_failure
+    return _withheld(blocking) if blocking else None
 
 
 def has_recovered(host: Host, settings: Health, listed: set[str], since: float) -> bool:
-    """Whether each GPU that the plugin has withdrawn since it started had only faults that pass."""
+    """Whether each GPU that the plugin has withdrawn since it started had only temporary faults."""
     survey = host.nvml.last  # Read once, because clearing the faults drops it from another thread.
     gpus = survey.gpus if survey else ()
     withdrawn = {gpu.address for gpu in gpus if gpu.devices - listed}
@@ -104,7 +104,7 @@ def _flags() -> list[Path]:
 
 
 def _exposes(host: Host, ruling: Ruling) -> bool:
-    """Whether a pod could still be given a barred GPU. Only the device plugin can leave one out."""
+    """Whether a pod could still be given a blocked GPU. Only the device plugin can leave one out."""
     try:
         if not (serving := plugins.serving()):
             return False
@@ -149,7 +149,7 @@ class Healthy(HostStep):
     backoff = 0.05  # A plugin that could not be stopped is tried again within seconds.
     urgent = True
 
-    def _withholds(self, ruling: Ruling) -> bool | None:
+    def _should_withhold(self, ruling: Ruling) -> bool | None:
         """Whether the plugin is to be withheld, or None where too little is known to change anything."""
         if self.settings.on_fault != "withhold" or ruling.is_clear:
             return False
@@ -159,19 +159,18 @@ class Healthy(HostStep):
         known = knowledge.gather(host, self.settings, self.expected_gpus)
         ruling = rule(known)
         host.memory(HealthMemory).ruling = ruling
-        withholds = self._withholds(ruling)
-        if withholds is not None and not _is_paused():
-            if any(flag.exists() != withholds for flag in _flags()):
-                return Drifted(
-                    ruling.blocking_failure.message if ruling.blocking_failure else "no fault stands"
-                )
-            if withholds and ruling.blocking_failure and _exposes(host, ruling):
-                return Drifted(f"{ruling.blocking_failure.message}; withholding the plugin")
-        if bar := ruling.blocking_failure:
-            is_withheld = withholds and not _is_paused() and not plugins.serving()
-            failure = _withheld(bar) if is_withheld else bar
+        should_withhold = self._should_withhold(ruling)
+        blocking = ruling.blocking_failure
+        if should_withhold is not None and not _is_paused():
+            if any(flag.exists() != should_withhold for flag in _flags()):
+                return Drifted(blocking.message if blocking else "no fault stands")
+            if should_withhold and blocking and _exposes(host, ruling):
+                return Drifted(f"{blocking.message}; withholding the plugin")
+        if blocking:
+            is_withheld = should_withhold and not _is_paused() and not plugins.serving()
+            failure = _withheld(blocking) if is_withheld else blocking
             # For an outage, the step that has met it says more, and its error is the one to show.
-            is_fault = bar not in known.outages
+            is_fault = blocking not in known.outages
             severity: Severity = failure.severity if is_fault else "degraded"
             return held(Failure(failure.cause, failure.message, severity=severity), poll=2)
         return self._lesser_trouble(host, known) or Fine("no fault stands")
@@ -201,7 +200,7 @@ class Healthy(HostStep):
 
     def apply(self, host: Host) -> None:
         ruling = host.memory(HealthMemory).ruling
-        if not (self._withholds(ruling) and ruling.blocking_failure):
+        if not (self._should_withhold(ruling) and ruling.blocking_failure):
             for flag in _flags():
                 flag.unlink(missing_ok=True)
             return

@@ -1,4 +1,4 @@
-"""Decides which configuration is in force, and which steps run under it. Some always do."""
+"""Decides which configuration is in force, and which steps run. The health steps run even with no plan."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,7 +28,7 @@ class Work:
     steps: tuple[HostStep, ...]
     plan: Plan | None = None  # None while the size is unknown, and where the planner refuses.
     facts: Facts | None = None
-    is_refused: bool = False  # Whether something is in the way that a new look may find gone.
+    is_refused: bool = False  # Whether planning met an obstacle, and so should be tried again later.
 
     @property
     def upgrade(self) -> Upgrade | None:
@@ -66,7 +66,7 @@ class Planning:
         return self._last
 
     def _choose(self, facts: Facts) -> Work:
-        """The work under the files, or else under the last good configuration, or else only the watching."""
+        """Plans from the files, or else from the last good configuration, or else only watches health."""
         files = self._files
         if isinstance(files, Failure):
             return self._fall_back(files, facts, refused=None)

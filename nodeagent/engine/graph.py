@@ -63,7 +63,7 @@ class Engine:
         self._news: SimpleQueue[tuple[_Visit, str | Verdict | Failure]] = SimpleQueue()
 
     def follow(self, steps: Sequence[Step[Any]]) -> None:
-        """Takes up a plan, in which each step comes after those that it names."""
+        """Takes up a new plan. Each step must be listed after the steps in its `after`."""
         kept = {entry.step.id: entry for entry in self.progress.values() if entry.step in steps}
         with self._permission:
             before = self.progress
@@ -105,7 +105,7 @@ class Engine:
                 entry.failure = None
 
     def checked_since(self, moment: float) -> bool:
-        """Whether every good verdict is as new as `moment`, and no change can still come to light."""
+        """Whether each step that a milestone or a planned change needs was checked since `moment`."""
         for entry in self.progress.values():
             step = entry.step
             if entry.state == "pending" and step.prepares_change:
@@ -331,7 +331,7 @@ class Engine:
     def _wait(self, entry: Progress, verdict: Waiting, waited: float) -> float:
         """Lets the step wait, or fails it once its patience is over. Returns the pause until its check."""
         if failure := verdict.then:
-            # Patience is for things that are yet to arrive. One that was there and is gone is a loss now.
+            # A step that passed before and is now degraded has lost something, so it fails without waiting.
             is_loss = entry.was_done and failure.severity == "degraded"
             if waited >= verdict.patience or is_loss:
                 self._fail(entry, failure)

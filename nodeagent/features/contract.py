@@ -22,9 +22,7 @@ class Slot(Enum):
     """Which of the node's own steps wait for a feature's steps."""
 
     FIRST = auto()  # All of them.
-    BEFORE_CUDA = (
-        auto()
-    )  # CUDA's first try. The planner sets `after`, so that these follow the fabric in turn.
+    BEFORE_CUDA = auto()  # CUDA's first try. The planner chains these after the fabric, and sets `after`.
     BEFORE_KUBELET = auto()  # All from kubelet on, so that no pod gets a GPU without them.
     BESIDE_KUBELET = auto()  # None, but they count for the milestone `driver`.
     BESIDE_ALLOCATOR = auto()  # None, but they count for `ready`. Give them that milestone.
@@ -65,11 +63,11 @@ class Feature:
     review: Callable[[Config, Hardware], Sequence[Failure]] | None = None
     companion: Companion | None = None
     warnings: tuple[Check, ...] = ()  # Checks of the GPUs for the daemon and `doctor`. They may only warn.
-    manifests: Callable[[Config, str], Sequence[KubernetesObject]] | None = (
-        None  # By resource.k8s.io version.
-    )
+    # What `nodeagent manifests` adds, given the cluster's version of resource.k8s.io.
+    manifests: Callable[[Config, str], Sequence[KubernetesObject]] | None = None
 
     # These hold the driver open, so they are stopped or unloaded, in this order, before the driver is.
+    # `reset`, and turning the feature off, stop a unit only if it has the agent's drop-in.
     gpu_units: tuple[GpuUnit, ...] = ()
     plugins: tuple[Plugin, ...] = ()
     modules: tuple[str, ...] = ()

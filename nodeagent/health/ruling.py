@@ -22,11 +22,11 @@ class Known:
 class Ruling:
     """Whether pods may have the GPUs.
 
-    With no bar and no clearance, too little is known, and whatever was done stays as it is.
+    If neither `blocking_failure` nor `is_clear` is set, too little is known, and nothing changes.
     """
 
     blocking_failure: Failure | None = None  # Why new pods may not have the GPUs.
-    gpus: frozenset[str] | None = None  # The addresses that the bar is for. None is every GPU.
+    gpus: frozenset[str] | None = None  # The addresses of the GPUs that are blocked. None is every GPU.
     reboot: bool = False
     is_clear: bool = False
 

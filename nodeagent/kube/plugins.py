@@ -39,7 +39,7 @@ class Plugin:
         return f"{self.package}.service"
 
     @property
-    def taken(self) -> dict[str, Path]:
+    def files_from_image(self) -> dict[str, Path]:
         """Where the agent keeps each of the plugin's files, by the file's path in the image."""
         found = {f"/usr/bin/{self.program}": paths.PROGRAMS / self.program}
         return found | {f"/templates/{name}": TEMPLATES / name for name in self.templates}

@@ -118,7 +118,7 @@ class PersistenceOn(HostStep):
     def apply(self, host: Host) -> None:
         if self._needs_drop_in():
             files.write(systemd.drop_in(PERSISTENCED), self._drop_in())
-            # Asked of the files, because systemd may not have seen a merge yet.
+            # Look for the file, because systemd may not yet have seen a newly merged sysext.
             if not any(os.path.exists(f"{place}/{PERSISTENCED}") for place in _UNIT_PLACES):
                 files.write(paths.UNITS / PERSISTENCED, _UNIT)
         if self._needs_start():

@@ -24,7 +24,9 @@ def reboot_wanted(ruling: Ruling, progress: Sequence[Progress]) -> bool | None:
     states = [entry.state for entry in progress if entry.step.milestone == "driver"]
     steps_have_answered = "failed" in states or all(state in PASSED for state in states)
     health_has_answered = ruling.blocking_failure or ruling.is_clear
-    return False if steps_have_answered and health_has_answered else None
+    if steps_have_answered and health_has_answered:
+        return False
+    return None
 
 
 def signal(config: Config, needed: bool) -> None:

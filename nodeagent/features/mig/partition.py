@@ -153,11 +153,11 @@ class MigLayout(HostStep):
             if self._serves_until_reboot(host, busy):
                 why = _mode_is_pending([gpu.address for gpu, _ in wrong]) + self._no_reboot_while(busy)
                 return Failure(Cause.REBOOT_REQUIRED, why, severity="pending")
-        bar = host.memory(HealthMemory).ruling.blocking_failure
-        if bar and _can_serve(self._survey(host)):
+        blocking = host.memory(HealthMemory).ruling.blocking_failure
+        if blocking and _can_serve(self._survey(host)):
             # A GPU with a fault may destroy its instances, and then make no new ones.
-            why = f"the MIG layout stays until this fault ends: {bar.message}"
-            return Failure(bar.cause, why, severity="pending")
+            why = f"the MIG layout stays until this fault ends: {blocking.message}"
+            return Failure(blocking.cause, why, severity="pending")
         if users := _users([gpu for gpu, _ in wrong]):
             why = f"the MIG layout stays, because the GPUs are used by {', '.join(users[:8])}"
             return Failure(Cause.GPUS_BUSY, why, severity=self._severity_of_waiting(host))

@@ -30,9 +30,7 @@ class Package:
     version: str
     held: bool = False
     whole: bool = True  # False after an interrupted or failed install.
-    half_unpacked: bool = (
-        False  # Cut off while it was unpacked. apt takes it for installed, and never repairs it.
-    )
+    half_unpacked: bool = False  # apt takes such a package for installed, and never repairs it.
     source: str = ""  # The source package that it was built from, where the package manager tells.
 
 
