@@ -1,8 +1,10 @@
 """The command line. Each command is a module that is imported only when it is the one to run."""
 
+import gc
 import os
 import sys
 from importlib import import_module
+from types import ModuleType
 
 from nodeagent.cli import arguments, render
 from nodeagent.model.errors import Cause, Failure
@@ -12,6 +14,16 @@ _EXIT_SIGINT = 130
 _EXIT_SIGPIPE = 141
 
 
+def _import_quickly(name: str) -> ModuleType:
+    """Import with the garbage collector off. Imports leave no garbage, and it is a tenth of their time."""
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main() -> int:
     words = sys.argv[1:]
     as_json = arguments.asks_for_json(words)
@@ -19,7 +31,7 @@ def main() -> int:
     render.tolerate_any_terminal()
     try:
         options = arguments.parser().parse_args(words)
-        code: int = import_module(f"nodeagent.cli.{options.command}").run(options)
+        code: int = _import_quickly(f"nodeagent.cli.{options.command}").run(options)
         sys.stdout.flush()
         return code
     except KeyboardInterrupt:
