@@ -278,21 +278,24 @@ class _Pod:
 def _look(runtime: Runtime, grant: Grant, nodes: Sequence[str]) -> Sight:
     """Run the canary, again if kubelet stops its sandbox.
 
-    A failure counts only the second time, because kubelet may have been about to stop the sandbox.
+    The runtime learns late that a sandbox has been stopped, so that can look like a failure. A real fault
+    repeats word for word, and is believed the second time. Failures that differ use up all the tries.
     """
-    failed_before = False
+    failures: list[NoContainer | NotStarted] = []
     for _ in range(_TRIES):
         try:
             return _Pod(runtime, grant.handler).look(grant, nodes)
         except _Interrupted as error:
             last = str(error)
         except (NoContainer, NotStarted) as error:
-            if failed_before:
-                raise
-            failed_before = True
             last = str(error)
+            if last in map(str, failures):
+                raise
+            failures.append(error)
         except (CallFailed, OSError) as error:
             raise CannotRun(error) from None
+    if len(failures) > 1:
+        raise failures[-1]
     raise CannotRun(f"its sandbox was stopped in each of {_TRIES} tries: {last}")
 
 
