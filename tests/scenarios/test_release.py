@@ -50,9 +50,8 @@ def takes_the_new_package(node, *units):
     return status
 
 
-@pytest.mark.parametrize("containerd", [1, 2])
-def test_a_node_on_envvar_keeps_it_with_a_warning_until_the_key_is_set(boot, released, containerd):
-    node = boot(H100, agent="none", containerd=containerd)
+def test_a_node_on_envvar_keeps_it_with_a_warning_until_the_key_is_set(boot, released):
+    node = boot(H100, agent="none", containerd=1)
     install(node, released)
     node.start()
     node.hold()

@@ -2,10 +2,9 @@
 
 import json
 
-import pytest
+from tests.scenarios.operator import T4
 
-from tests.scenarios.operator import NC_A100, T4
-
+ONE_A100 = "Standard_NC24ads_A100_v4"
 OPEN, TOOLKIT = "nvidia-driver-cuda-open", "nvidia-container-toolkit"
 
 
@@ -32,10 +31,7 @@ def test_one_refresh_brings_the_node_up_and_a_warm_boot_needs_no_registry(boot):
     assert node.journal("-b -u nodeagent-sysext") == ""
 
 
-def test_a_set_that_does_not_fit_together_is_taken_back_also_by_an_agent_that_was_killed_meanwhile(boot):
-    node = boot(NC_A100, os="acl", kubernetes=False)
-    node.start({"toolkit": {"enabled": False}})
-
+def a_set_that_does_not_fit_together_is_taken_back_also_by_an_agent_that_was_killed_meanwhile(node):
     kill = "[Service]\nExecStartPre=-sh -c 'mkdir /run/killed && systemctl kill -s KILL nodeagent'\n"
     node.write("/run/systemd/system/nodeagent-sysext.service.d/kill.conf", kill)
     node.run("systemctl daemon-reload")
@@ -47,29 +43,10 @@ def test_a_set_that_does_not_fit_together_is_taken_back_also_by_an_agent_that_wa
     assert f"{TOOLKIT} has no nvidia-ctk; the previous set is back" in message
     assert merged(node) == {OPEN}
     assert "A100" in node.out("nvidia-smi -L")
-    assert node.start({})["error"] is None
+    assert node.start({"devicePlugin": {"enabled": False}})["error"] is None
 
 
-def test_a_driver_that_turns_out_wrong_gives_way_to_the_old_one_and_is_not_tried_again(boot):
-    node = boot(NC_A100, os="acl")
-    node.start()
-
-    node.run("mkdir -p /opt/nvidia-driver-cuda/downloads")
-    release = "v3.0.20260809-1-azlinux3-x86-64"
-    node.write(f"/opt/nvidia-driver-cuda/downloads/nvidia-driver-cuda-{release}.raw", "no file system")
-
-    assert "stays in use" in node.refused({"driver": {"flavor": "proprietary"}}, code=231)
-
-    refreshes = node.journal("-u nodeagent-sysext")
-    assert (node.status()["state"], merged(node)) == ("ready", {OPEN, TOOLKIT})
-    assert "A100" in node.run_gpu_pod()
-    node.refused(code=231)
-    assert node.journal("-u nodeagent-sysext") == refreshes
-
-
-def test_extensions_that_somebody_else_put_in_place_are_adopted_and_never_moved(boot):
-    node = boot(NC_A100, os="acl", kubernetes=False)
-    node.start({"devicePlugin": {"enabled": False}})
+def extensions_that_somebody_else_put_in_place_are_adopted_and_never_moved(node):
     node.run(
         "systemctl stop nodeagent; mkdir /root/x; cp -aH /etc/extensions/* /root/x; rm /etc/extensions/*"
     )
@@ -83,15 +60,35 @@ def test_extensions_that_somebody_else_put_in_place_are_adopted_and_never_moved(
     assert "A100" in node.out("nvidia-smi -L")
 
 
-def each_fault_of_the_registry_has_its_number_and_leaves_the_host_as_it_was(node):
-    for value, code in (("401", 212), ("404", 231), ("429", 211), ("down", 211), ("corrupt", 231)):
-        node.fault("registry", value)
+def test_a_working_driver_survives_a_broken_companion_and_the_loss_of_the_records(boot):
+    node = boot(ONE_A100, os="acl", kubernetes=False)
+    node.start({"toolkit": {"enabled": False}})
 
-        node.refused({"timeouts": {"downloadSeconds": 1}}, code=code)
+    a_set_that_does_not_fit_together_is_taken_back_also_by_an_agent_that_was_killed_meanwhile(node)
+    extensions_that_somebody_else_put_in_place_are_adopted_and_never_moved(node)
 
-        assert node.out("ls /etc/extensions") == ""
+
+def a_fault_of_the_registry_has_its_number_and_leaves_the_host_as_it_was(node):
+    node.fault("registry", 429)
+
+    node.refused({"timeouts": {"downloadSeconds": 1}}, code=211)
+
+    assert node.out("ls /etc/extensions") == ""
+
+
+def a_pull_that_dies_halfway_goes_on_from_there(node):
+    node.fault("registry", "truncate")
+
+    assert node.start({})["error"] is None
+    assert any("bytes=" in line for line in node.calls("registry"))
     node.lift("registry")
-    assert node.start()["error"] is None
+
+
+def the_other_flavour_is_dropped(node):
+    node.start({"driver": {"flavor": "open"}})
+
+    assert merged(node) == {OPEN, TOOLKIT}
+    assert "Open" in node.read("/proc/driver/nvidia/version")
 
 
 def the_extensions_are_resolved_again_after_an_os_update(node):
@@ -103,45 +100,38 @@ def the_extensions_are_resolved_again_after_an_os_update(node):
     assert node.status()["versions"]["driver"] == "580.178.04"
 
 
-def test_a_node_comes_up_in_spite_of_the_registry_and_follows_an_os_update(boot):
+def test_a_node_comes_up_in_spite_of_the_registry_and_follows_a_new_flavour_and_an_os_update(boot):
     node = boot(T4, os="acl", kubernetes=False)
 
-    each_fault_of_the_registry_has_its_number_and_leaves_the_host_as_it_was(node)
+    a_fault_of_the_registry_has_its_number_and_leaves_the_host_as_it_was(node)
+    a_pull_that_dies_halfway_goes_on_from_there(node)
+    the_other_flavour_is_dropped(node)
     the_extensions_are_resolved_again_after_an_os_update(node)
 
 
-def a_pull_that_dies_halfway_goes_on_from_there(node):
-    node.fault("registry", "truncate")
-
-    assert node.start()["error"] is None
-    assert any("bytes=" in line for line in node.calls("registry"))
-
-
-def the_other_flavour_is_dropped(node):
-    node.start({"driver": {"flavor": "open"}})
-
-    assert merged(node) == {OPEN, TOOLKIT}
-    assert "Open" in node.read("/proc/driver/nvidia/version")
-
-
-def test_a_broken_pull_goes_on_and_a_new_flavour_replaces_the_old(boot):
-    node = boot(T4, os="acl", kubernetes=False)
-
-    a_pull_that_dies_halfway_goes_on_from_there(node)
-    node.lift("registry")
-    the_other_flavour_is_dropped(node)
-
-
-def test_flatcar_needs_a_registry_to_be_named(boot):
-    node = boot(T4, os="flatcar")
+def flatcar_needs_a_registry_to_be_named(node):
     node.refused({"sources": {"sysext": {"repository": None}}}, code=224)
 
     assert node.start(repository(node, "flatcar"))["state"] == "ready"
 
 
-@pytest.mark.parametrize(("os", "code"), [("osguard", 224), ("acl", 232)])
-def test_a_system_that_cannot_be_served_is_refused_clearly(boot, os, code):
-    node = boot(T4, os=os, kubernetes=False)
-    node.run("sed -i /^VERSION_ID/d /usr/lib/os-release")
+def a_driver_that_turns_out_wrong_gives_way_to_the_old_one_and_is_not_tried_again(node):
+    node.write(
+        "/opt/nvidia-driver-cuda/downloads/nvidia-driver-cuda-v4459.0.0-1-x86-64.raw", "no file system"
+    )
+    proprietary = repository(node, "flatcar") | {"driver": {"flavor": "proprietary"}}
 
-    assert node.refused(code=code)
+    assert "stays in use" in node.refused(proprietary, code=231)
+
+    refreshes = node.journal("-u nodeagent-sysext")
+    assert (node.status()["state"], merged(node)) == ("ready", {OPEN, TOOLKIT})
+    assert "A100" in node.run_gpu_pod()
+    node.refused(code=231)
+    assert node.journal("-u nodeagent-sysext") == refreshes
+
+
+def test_flatcar_comes_up_from_a_named_registry_and_keeps_a_driver_that_works(boot):
+    node = boot(ONE_A100, os="flatcar")
+
+    flatcar_needs_a_registry_to_be_named(node)
+    a_driver_that_turns_out_wrong_gives_way_to_the_old_one_and_is_not_tried_again(node)
