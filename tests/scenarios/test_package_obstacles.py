@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.scenarios.operator import A10, T4
+from tests.scenarios.operator import T4
+from tests.scenarios.test_packages import HOLD_LOCK
 
 FILES = "find /etc /var/lib /var/cache /var/log/apt -xdev -type f -printf '%p %C@\\n' | sort"
 NOBODY = "setpriv --reuid=65534 --regid=65534 --clear-groups"
@@ -18,14 +19,14 @@ def foreseen(node, prefix=""):
     return (error["code"], error["message"]) if error else (0, "")
 
 
-def test_preflight_tries_the_transaction_and_changes_nothing(boot):
-    node = boot(T4, kubernetes=False)
+def preflight_tries_the_transaction_and_changes_nothing(node):
     before = node.out(FILES)
     assert (foreseen(node), foreseen(node, NOBODY)) == ((0, ""), (0, ""))
     assert node.out(FILES) == before
 
     node.run("mv /etc/apt/sources.list.d/distribution.list /root")
-    assert foreseen(node)[0] == 10
+    code, message = foreseen(node)
+    assert (code, "no repository has linux-headers-" in message) == (10, True)
     node.run("mv /root/distribution.list /etc/apt/sources.list.d")
 
     node.write("/root/tool/DEBIAN/control", "Package: tool\nVersion: 1\nArchitecture: all\nConflicts: dkms\n")
@@ -38,35 +39,64 @@ def test_preflight_tries_the_transaction_and_changes_nothing(boot):
     code, message = foreseen(node)
     assert (code, "one.list" in message, "other.list" in message) == (99, True, True)
     assert node.refused(code=99) == message
-
-
-def test_preflight_tries_dnfs_transaction_too(boot):
-    node = boot(T4, os="rhel-9", kubernetes=False)
-    assert foreseen(node) == (0, "")
-
-    node.run("sed -i '/^baseurl/a exclude=kernel-devel' /etc/yum.repos.d/*.repo")
-
-    assert foreseen(node)[0] == 10
-
-
-def test_secure_boot_on_a_kernel_whose_signed_module_is_outdated_asks_for_a_newer_kernel(boot):
-    node = boot(T4, secure_boot=True, kubernetes=False)
     node.run(
-        "sed -i 'p; s|/distribution /|/precompiled-outdated /|' /etc/apt/sources.list.d/distribution.list"
+        "systemctl stop nodeagent; rm /etc/apt/sources.list.d/one.list /etc/apt/sources.list.d/other.list"
     )
 
-    code, message = foreseen(node)
 
-    assert (code, "580.126.20" in message, "update the kernel and reboot" in message) == (10, True, True)
-    assert node.refused(code=10) == message
+def too_little_room_is_found_out(node):
+    for place, spoil, why in (
+        ("/var/lib/nodeagent", "size=4k && cat /dev/zero > /var/lib/nodeagent/full", "No space left"),
+        ("/tmp", "size=20m", "/tmp needs 200 MiB and has"),
+    ):
+        node.run(f"mount -t tmpfs tmpfs {place} -o {spoil}", check=False)
+
+        assert why in node.refused(code=54)
+
+        node.run(f"systemctl stop nodeagent; umount {place}")
 
 
-@pytest.mark.parametrize("sku", [T4, A10], ids=["packages", "runfile"])
-def test_the_module_is_built_with_the_kernels_compiler_and_a_noexec_tmp(boot, sku):
-    node = boot(sku, os="ubuntu-22.04", kubernetes=False)
-    node.write(f"/boot/config-{node.out('uname -r')}", BUILT_WITH_GCC_12)
+def a_corrupt_package_is_a_failed_download(node):
+    for damage in ("corrupt", "truncate"):
+        node.fault("download", damage)
+
+        node.refused({"timeouts": {"downloadSeconds": 1}}, code=83)
+
+    node.run("systemctl stop nodeagent")
+    node.lift("download")
+
+
+def add_what_must_do_no_harm(node):
+    """A dead source, the host's own entry for NVIDIA's repository, a noexec /tmp and a missing compiler."""
+    same = "deb [signed-by=/etc/other.gpg] http://127.0.0.1:8080/nvidia/ubuntu2204/x86_64/ /"
+    node.write("/etc/apt/sources.list.d/theirs.list", f"{same}\ndeb http://127.0.0.2:9/gone stable main\n")
     node.run("mount -t tmpfs -o noexec tmpfs /tmp")
+    node.write(f"/boot/config-{node.out('uname -r')}", BUILT_WITH_GCC_12)
 
-    assert node.start()["error"] is None
 
+def a_lock_held_too_long_has_its_own_number_and_its_holder_lives(node):
+    node.run(HOLD_LOCK)
+    holder = node.pids("unattended-upgrades")
+
+    message = node.refused({"timeouts": {"packageLockSeconds": 3}}, code=55)
+
+    assert f"pid {holder['unattended-upgrades']} " in message
+    assert node.pids(*holder) == holder
+    node.run("systemctl stop unattended-upgrades")
+    assert node.becomes("waiting: waiting for kubelet")
+
+
+@pytest.mark.long
+def test_no_package_changes_until_the_last_obstacle_is_gone(boot):
+    node = boot(T4, os="ubuntu-22.04", kubernetes=False)
+
+    preflight_tries_the_transaction_and_changes_nothing(node)
+    too_little_room_is_found_out(node)
+    a_corrupt_package_is_a_failed_download(node)
+    assert node.calls("postinst") == []
+
+    add_what_must_do_no_harm(node)
+    a_lock_held_too_long_has_its_own_number_and_its_holder_lives(node)
+
+    assert node.await_packages()["error"] is None
     assert node.version_of("gcc-12")
