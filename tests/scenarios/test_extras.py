@@ -1,45 +1,30 @@
-"""The extra drivers, and DCGM."""
+"""The extra drivers, DCGM, and time-slicing under an init container."""
 
-from tests.scenarios.operator import NC_H100, PLUGIN_UNIT, T4
+import pytest
+
+from tests.scenarios.operator import NC_H100, PLUGIN_UNIT, STATIC_POD
 
 ON = {"enabled": True}
+DRIVERS = {"gds": ON, "gdrcopy": ON, "driver": {"rdma": ON}}
 FLAGS = "/run/nvidia/driver/.additional-drivers-flags"
 EXPORTER = "nvidia-dcgm-exporter"
 SCRAPE = "busybox wget -qO- http://127.0.0.1:19400/metrics"
 
 
-def test_the_plugin_is_held_until_every_extra_driver_is_loaded(boot):
-    node = boot(NC_H100, baked=True)
+def the_plugin_is_held_until_every_extra_driver_is_loaded(node):
     node.fault("modprobe", "nvidia_peermem")
 
-    why = node.refused({"gds": ON, "gdrcopy": ON, "driver": {"rdma": ON}}, code=84)
+    why = node.refused(DRIVERS, code=84)
 
     assert "GPUDirect RDMA lacks nvidia_peermem: modprobe: ERROR" in why
     assert ("gdrdrv" in why, node.calls(PLUGIN_UNIT)) == (False, [])
     node.lift("modprobe")
-    node.start()
-    assert {"NVIDIA_GDS=enabled", "NVIDIA_GDRCOPY=enabled"} <= set(node.run_gpu_pod().split())
-
-    node.start({"gdrcopy": ON}, "--wait=driver")
-    node.reboot()
-    node.becomes("ready")
-    assert node.read(FLAGS) == "GDRCOPY_ENABLED: true\nGDS_ENABLED: false\nGPU_DIRECT_RDMA_ENABLED: false\n"
-    assert {"gdrdrv", "nvidia_fs"} & set(node.out("ls /sys/module").split()) == {"gdrdrv"}
 
 
-def test_gpudirect_storage_and_imex_come_from_dnf_too(boot):
-    node = boot(NC_H100, os="rhel-9", kubernetes=False)
-
-    node.start({"gds": ON, "imex": ON | {"nodes": ["192.0.2.10"]}})
-
-    node.run("test -d /sys/module/nvidia_fs && systemctl is-active nvidia-imex")
-
-
-def test_dcgm_only_warns_when_it_fails_and_goes_when_it_is_turned_off(boot):
-    node = boot(T4, baked=True)
+def dcgm_only_warns_when_it_fails(node):
     node.fault("dcgm-exporter")
 
-    assert node.start({"dcgm": ON})["state"] == "ready"
+    assert node.start(DRIVERS | {"dcgm": ON})["state"] == "ready"
     node.until("nodeagent status | grep 'warning: E229'")
     assert node.status()["state"] == "ready"
     node.lift("dcgm-exporter")
@@ -48,6 +33,50 @@ def test_dcgm_only_warns_when_it_fails_and_goes_when_it_is_turned_off(boot):
     assert "DCGM_FI_DEV_GPU_UTIL" in node.until(SCRAPE).stdout
     node.until("! nodeagent status | grep warning")
 
-    node.start({})
+
+def a_pod_gets_the_extra_drivers(node):
+    assert {"NVIDIA_GDS=enabled", "NVIDIA_GDRCOPY=enabled"} <= set(node.run_gpu_pod().split())
+
+
+def dcgm_goes_when_it_is_turned_off_and_an_extra_driver_at_the_next_boot(node):
+    node.start({"gdrcopy": ON}, "--wait=driver")
+
     node.until(f"! systemctl is-active {EXPORTER} nvidia-dcgm")
     assert node.out(f"systemctl is-enabled {EXPORTER} nvidia-dcgm").split() == ["disabled", "disabled"]
+    node.reboot()
+    node.becomes("ready")
+    assert node.read(FLAGS) == "GDRCOPY_ENABLED: true\nGDS_ENABLED: false\nGPU_DIRECT_RDMA_ENABLED: false\n"
+    assert {"gdrdrv", "nvidia_fs"} & set(node.out("ls /sys/module").split()) == {"gdrdrv"}
+
+
+def time_slicing_waits_for_a_gpu_that_an_init_container_has(node):
+    main = "  containers: [{name: main, image: localhost/busybox:lab}]"
+    edits = 's/@NAME@/long/; s/command: .*/command: [sleep, "600"]/'
+    edits += f"; s|^  containers:|{main}\\n  initContainers:|"
+    node.run(f"sed '{edits}' /usr/share/lab/gpu.yaml | {STATIC_POD} long Pending")
+    node.until("pgrep -fx 'sleep 600'")
+    slicing = {"gdrcopy": ON, "devicePlugin": {"timeSlicing": {"replicas": 4}}}
+
+    assert "default/long" in node.refused(slicing, code=18)
+
+    node.release()
+    assert node.has_changed()
+
+
+@pytest.mark.long
+def test_optional_parts_come_and_go_with_their_settings(boot):
+    node = boot(NC_H100, baked=True)
+
+    the_plugin_is_held_until_every_extra_driver_is_loaded(node)
+    dcgm_only_warns_when_it_fails(node)
+    a_pod_gets_the_extra_drivers(node)
+    dcgm_goes_when_it_is_turned_off_and_an_extra_driver_at_the_next_boot(node)
+    time_slicing_waits_for_a_gpu_that_an_init_container_has(node)
+
+
+def test_gpudirect_storage_and_imex_come_from_dnf_too(boot):
+    node = boot(NC_H100, os="rhel-9", kubernetes=False)
+
+    node.start({"gds": ON, "imex": ON | {"nodes": ["192.0.2.10"]}})
+
+    node.run("test -d /sys/module/nvidia_fs && systemctl is-active nvidia-imex")

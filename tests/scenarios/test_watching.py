@@ -13,7 +13,8 @@ TYPO = '{"mig": {"profle": "1g.10gb"}}'
 
 
 def has_event(node, reason):
-    node.until(f"kubectl get events --field-selector source=nodeagent,reason={reason} -o name | grep .")
+    path = f"events?fieldSelector=source=nodeagent,reason={reason}"
+    node.until_object(path, lambda events: events["items"])
 
 
 def is_cordoned(node):
@@ -44,33 +45,48 @@ def a_typo_is_reported_and_the_next_boot_has_the_last_good_configuration(node):
     assert node.becomes("ready")["pendingChange"]["error"]["code"] == 78
     node.await_cluster(registered=True)
     node.has_allocatable(2)  # Time-slicing is a part of the last good configuration.
-    assert "T4" in node.run_gpu_pod()
     node.run(f"rm {DROP_IN}")
     node.until_status(lambda status: status["pendingChange"] is None)
-    node.until("! kubectl get nodes -o json | grep GPUWarning")
+    node.until_node(lambda now: "GPUWarning" not in json.dumps(now))
 
 
 def a_warning_reaches_the_node_and_the_metrics(node):
     node.fault("ecc", 500)
 
     node.until(f"""grep 'nodeagent_warning{{code="253"' {METRICS}""")
-    node.until("kubectl get nodes -o json | grep '500 uncorrectable'")
+    node.until_node(lambda now: "500 uncorrectable" in json.dumps(now))
+    node.until_status(lambda status: "500 uncorrectable" in str(status["warnings"]))
     assert node.has_condition("GpusAdvertised")["status"] == "True"
     node.lift("ecc")
 
 
-def a_change_that_waits_is_no_outage_and_no_repair(node):
+def time_slices_are_shared_and_never_change_under_a_pod(node):
     node.hold()
+    assert "T4" in node.run_gpu_pod()
 
-    node.refused({"devicePlugin": {"timeSlicing": {"replicas": 4}}}, code=18)
-
+    assert "keeps sharing" in node.refused({"devicePlugin": {"timeSlicing": {"replicas": 4}}}, code=18)
     assert node.status()["state"] == "ready"
+    plugin = node.pids(PLUGIN_UNIT)
+
+    node.run(f"systemctl stop {PLUGIN_UNIT}")
+
+    node.until(f"systemctl is-active {PLUGIN_UNIT} && nodeagent status | grep 'E18.*keeps sharing'")
+    assert node.pids(PLUGIN_UNIT) != plugin
+    assert node.has_label("nvidia.com/gpu.replicas", 2)
+    node.has_allocatable(2)
+
+
+def a_change_that_waits_is_no_outage_and_no_repair(node):
     node.has_label("nodeagent/maintenance", "pending")
     assert node.has_condition("GpusAdvertised")["status"] == "True"
     repairs = node.journal().count("repairing: ")
+
     node.release()
+
+    assert node.has_changed()["gpus"]["advertised"] == 1
     node.has_allocatable(4)
-    node.until("! kubectl get nodes --show-labels | grep nodeagent/maintenance")
+    assert node.has_label("nvidia.com/gpu.replicas", 4)["nvidia.com/gpu.product"] == "Tesla-T4-SHARED"
+    node.until_node(lambda now: "nodeagent/maintenance" not in now["metadata"]["labels"])
     assert node.journal().count("repairing: ") == repairs
 
 
@@ -125,6 +141,7 @@ def test_watching_never_stops_and_a_verdict_expires(boot):
     a_refused_reload_ends_no_repair(node)
     a_typo_is_reported_and_the_next_boot_has_the_last_good_configuration(node)
     a_warning_reaches_the_node_and_the_metrics(node)
+    time_slices_are_shared_and_never_change_under_a_pod(node)
     a_change_that_waits_is_no_outage_and_no_repair(node)
     a_switch_that_cannot_be_made_leaves_the_old_allocator_serving_and_repaired(node)
     a_status_that_cannot_be_written_is_not_ready(node)
@@ -134,7 +151,7 @@ def test_watching_never_stops_and_a_verdict_expires(boot):
 
 def is_barred(node, error, reboot=True):
     node.until(f"! systemctl is-active {PLUGIN_UNIT}")
-    node.until("kubectl get nodes | grep SchedulingDisabled")
+    node.until_node(lambda now: now["spec"].get("unschedulable"))
     assert (node.status()["error"]["name"], node.out(f"ls {KURED}") == KURED) == (error, reboot)
 
 
@@ -142,7 +159,8 @@ def serves_again(node):
     assert node.becomes("ready")["gpus"]["advertised"] == 8
     # A new daemon does not wait out the limit on the updates of a Node that flaps.
     node.run("systemctl restart nodeagent && nodeagent wait --for ready")
-    node.until(f"! test -e {KURED} && ! kubectl get nodes | grep SchedulingDisabled")
+    node.until(f"! test -e {KURED}")
+    node.until_node(lambda now: not now["spec"].get("unschedulable"))
 
 
 def the_agents_own_trouble_takes_no_gpu_away(node):
@@ -159,6 +177,9 @@ def the_agents_own_trouble_takes_no_gpu_away(node):
 def a_gpu_that_has_left_the_bus_is_not_offered(node):
     node.run("lab gpus 7")
     is_barred(node, "gpus-missing")
+    assert node.has_condition("GpusMissing")["status"] == "False"
+    assert node.journal("NODEAGENT_CODE=40 -o cat")
+    assert node.run("nodeagent doctor --timeout 20", check=False).returncode == 40
     node.run("lab gpus 8")
     serves_again(node)
 
@@ -188,6 +209,24 @@ def a_dead_fabric_takes_no_pods_and_nor_does_a_restarted_one(node):
     assert (node.show(PLUGIN_UNIT, "ActiveState"), is_cordoned(node)) == ("inactive", True)
 
 
+def a_restarted_fabric_manager_and_a_fatal_sxid_ask_for_a_reset(node):
+    def has_error(name):
+        return node.until_status(lambda status: (status["error"] or {}).get("name") == name)["error"]
+
+    node.run("nodeagent resume --clear-faults")
+    node.becomes("ready")
+    starts = len(node.calls("nv-fabricmanager -c"))
+
+    node.run("systemctl restart nvidia-fabricmanager")
+
+    assert has_error("fabric-restarted")["code"] == 93
+    node.until(f"! systemctl is-active {PLUGIN_UNIT}")
+    assert len(node.calls("nv-fabricmanager -c")) <= starts + 1
+    node.run("lab kmsg 'nvidia-nvswitch0: SXid (PCI:0061:00:00.0): 20034, Fatal, Link 30 LTSSM Fault Up'")
+    assert "SXid 20034" in has_error("gpu-needs-reset")["message"]
+    node.until(f"! systemctl is-active {PLUGIN_UNIT}")
+
+
 @pytest.mark.long
 def test_withholding_the_cordon_and_the_reboot_signal_follow_one_rule(boot):
     node = boot(H100, control_plane=True, baked=True)
@@ -198,3 +237,4 @@ def test_withholding_the_cordon_and_the_reboot_signal_follow_one_rule(boot):
     a_hung_nvml_bars_pods_until_it_answers(node)
     a_fault_that_the_driver_clears_ends_by_itself(node)
     a_dead_fabric_takes_no_pods_and_nor_does_a_restarted_one(node)
+    a_restarted_fabric_manager_and_a_fatal_sxid_ask_for_a_reset(node)
