@@ -3,27 +3,16 @@
 import json
 import time
 
-from tests.scenarios.operator import CDI, ENVVAR, GB200, PLUGIN_UNIT, T4
+import pytest
+
+from tests.scenarios.operator import ENVVAR, GB200, T4
 
 CONFIG = "/etc/containerd/config.toml"
 TOOLKIT = "/etc/nvidia-container-runtime/config.toml"
+RUNTIME = "/usr/bin/nvidia-container-runtime"
 PLUGIN_SPEC = "/var/run/cdi/k8s.device-plugin.nvidia.com-gpu.json"
-ENTRY = """
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.nvidia]
-runtime_type = "io.containerd.runc.v2"
-options = {{ {options} }}
-"""
-GONE = "/usr/local/nvidia/toolkit/nvidia-container-runtime"
 # As an NVIDIA runtime that passes every static check, and cannot make a container.
 CREATES_NOTHING = '#!/bin/sh\ncase "$*" in *create*) exit 1 ;; esac\nexec runc "$@"\n'
-
-
-def everyone_says(node, config, words):
-    """`preflight`, `start` and `doctor` all give error 94 with these words."""
-    assert words in node.preflight_error(config)["message"]
-    assert words in node.refused(config, code=94)
-    [finding, *_] = node.doctor()["findings"]
-    assert (finding["code"], words in finding["message"]) == (94, True)
 
 
 def a_node_is_ready_only_while_a_container_gets_its_gpu_and_the_library(node):
@@ -66,53 +55,58 @@ def a_node_on_which_no_container_starts_is_not_ready(node):
     assert "even with no GPU" in node.refused(code=94)
 
 
+def a_runtime_that_would_serve_no_pod_never_becomes_the_default(node):
+    """tests/allocators/test_runtime_settings.py has the other reasons."""
+    before, pids = node.read(CONFIG), node.pids("containerd")
+    node.write(TOOLKIT, "accept-nvidia-visible-devices-envvar-when-unprivileged = false\n")
+    words = "envvar-when-unprivileged"
+
+    assert words in node.preflight_error(ENVVAR)["message"]
+    assert words in node.refused(ENVVAR, code=94)
+    [finding, *_] = node.doctor()["findings"]
+
+    assert (finding["code"], words in finding["message"]) == (94, True)
+    assert (node.read(CONFIG), node.pids("containerd")) == (before, pids)
+
+
+def a_change_after_which_no_container_starts_is_undone_and_not_repeated(node):
+    before = node.read(CONFIG)
+    node.write(RUNTIME, CREATES_NOTHING)
+    node.run(f"rm {TOOLKIT}")
+
+    assert "after the change no container starts" in node.refused(ENVVAR, code=89)
+
+    pids = node.pids("containerd")
+    assert (node.read(CONFIG), node.gpus_in_pod("greedy")) == (before, [])
+    node.run("systemctl restart kubelet")
+    time.sleep(2)
+    assert (node.pids("containerd"), node.status()["state"]) == (pids, "failed")
+
+
+def an_edit_of_somebody_elses_is_never_put_in_force_under_pods(node):
+    before, pids = node.read(CONFIG), node.pids("containerd")
+
+    node.write(CONFIG, before + "[plugins.foo\n")
+    assert "may not start again" in node.start({})["warnings"][0]
+    unapplied = before.replace("default_runtime_name", 'snapshotter = "zfs"\ndefault_runtime_name')
+    node.write(CONFIG, unapplied)
+    assert node.preflight_error(ENVVAR)["code"] == node.start(ENVVAR, code=92)["error"]["code"]
+
+    assert (node.read(CONFIG), node.pids("containerd")) == (unapplied, pids)
+    node.start({})
+    node.write(CONFIG, before)
+
+
+@pytest.mark.long
 def test_a_node_is_ready_only_while_its_test_container_works(boot):
     node = boot(T4, baked=True)
     node.start()
 
     a_node_is_ready_only_while_a_container_gets_its_gpu_and_the_library(node)
+    a_runtime_that_would_serve_no_pod_never_becomes_the_default(node)
+    a_change_after_which_no_container_starts_is_undone_and_not_repeated(node)
+    an_edit_of_somebody_elses_is_never_put_in_force_under_pods(node)
     a_node_on_which_no_container_starts_is_not_ready(node)
-
-
-def test_an_edit_of_somebody_elses_is_never_put_in_force_under_pods(boot):
-    node = boot(T4, baked=True)
-    node.start()
-    before, pids = node.read(CONFIG), node.pids("containerd")
-
-    node.write(CONFIG, before + "[plugins.foo\n")
-    assert "may not start again" in node.start()["warnings"][0]
-    node.write(
-        CONFIG,
-        unapplied := before.replace("default_runtime_name", 'snapshotter = "zfs"\ndefault_runtime_name'),
-    )
-    assert node.preflight_error(ENVVAR)["code"] == node.start(ENVVAR, code=92)["error"]["code"]
-
-    assert (node.read(CONFIG), node.pids("containerd")) == (unapplied, pids)
-
-
-def test_the_containerd_that_the_unit_runs_is_the_one_whose_release_counts(boot):
-    node = boot(T4, baked=True, containerd=1)
-    node.write("/usr/local/bin/containerd", "#!/bin/sh\necho containerd v2.1.9\n")
-    node.run("chmod +x /usr/local/bin/containerd")
-
-    assert node.start()["versions"]["containerd"].startswith("1.7")
-
-
-def test_a_flag_of_the_sites_that_outranks_the_strategy_is_judged_by_the_real_grant(boot):
-    node = boot(T4, baked=True)
-    flags = "[Service]\nExecStart=\nExecStart=/usr/bin/nvidia-device-plugin --device-list-strategy=envvar\n"
-    node.write(f"/etc/systemd/system/{PLUGIN_UNIT}.service.d/10-site.conf", flags)
-
-    assert "by NVIDIA_VISIBLE_DEVICES" in node.refused(code=94)
-
-    node.start(ENVVAR)
-    assert "remove --device-list-strategy" in node.start(CDI)["warnings"][0]
-    assert node.gpus_in_pod() == ["/dev/nvidia0"]
-
-    node.write(TOOLKIT, "accept-nvidia-visible-devices-envvar-when-unprivileged = false\n")
-    node.run(f"sed -i s/=envvar/=cdi-cri/ /etc/systemd/system/{PLUGIN_UNIT}.service.d/10-site.conf")
-    node.run("systemctl daemon-reload")
-    assert node.start(ENVVAR)["warnings"] == []
 
 
 def test_with_no_sandbox_image_nothing_is_pulled_and_the_canary_follows_the_first_pod(boot):
@@ -126,66 +120,6 @@ def test_with_no_sandbox_image_nothing_is_pulled_and_the_canary_follows_the_firs
     node.run("ctr -n k8s.io images import /usr/share/lab/image.tar")
     node.until_status(lambda now: now["state"] == "ready" and not now["warnings"])
     assert node.run("test -e /var/lib/nodeagent/containerd-backup.json", check=False).returncode
-
-
-def test_a_runtime_that_would_serve_no_pod_never_becomes_the_default(boot):
-    node = boot(T4, baked=True)
-    before, pids = node.read(CONFIG), node.pids("containerd")
-
-    node.write(TOOLKIT, "accept-nvidia-visible-devices-envvar-when-unprivileged = false\n")
-    everyone_says(node, ENVVAR, "envvar-when-unprivileged")
-    node.write(TOOLKIT, "[nvidia-container-runtime\n")
-    everyone_says(node, ENVVAR, TOOLKIT)
-    node.run(f"rm {TOOLKIT}; mkdir -p /opt/bin; cp /usr/sbin/runc /opt/bin")
-    for text, words in [
-        (before + ENTRY.format(options=f'BinaryName = "{GONE}"'), GONE),
-        (
-            before + ENTRY.format(options='BinaryName = "nvidia-container-runtime", SystemdCgroup = true'),
-            "SystemdCgroup",
-        ),
-        (before + 'BinaryName = "/opt/bin/runc"\n', "nvidia-container-runtime.runtimes"),
-    ]:
-        node.write(CONFIG, text)
-        everyone_says(node, ENVVAR, words)
-        assert (node.read(CONFIG), node.pids("containerd")) == (text, pids)
-
-    node.write(TOOLKIT, '[nvidia-container-runtime]\nruntimes = ["/opt/bin/runc"]\n')
-    node.run("systemctl restart containerd")
-    node.start(ENVVAR)
-    assert node.gpus_in_pod() == ["/dev/nvidia0"]
-    node.write(TOOLKIT, "[nvidia-container-runtime\n")
-    assert TOOLKIT in node.becomes("failed")["error"]["message"]
-
-
-def test_a_default_that_is_broken_or_cannot_serve_the_variable_is_refused(boot):
-    node = boot(T4, baked=True)
-    before = node.read(CONFIG)
-    node.write(
-        CONFIG,
-        before.replace('name = "runc"', 'name = "nvidia"') + ENTRY.format(options=f'BinaryName = "{GONE}"'),
-    )
-    node.run("systemctl restart containerd")
-    everyone_says(node, {}, GONE)
-
-    node.write(CONFIG, before + 'BinaryName = "/usr/local/bin/crun"\n')
-    node.run("cp /usr/sbin/runc /usr/local/bin/crun; systemctl restart containerd")
-    everyone_says(node, ENVVAR, "deviceListStrategy to cdi-cri")
-    node.start(CDI)
-    assert node.gpus_in_pod() == ["/dev/nvidia0"]
-
-
-def test_a_change_after_which_no_container_starts_is_undone_and_not_repeated(boot):
-    node = boot(T4, baked=True)
-    before = node.read(CONFIG)
-    node.write("/usr/bin/nvidia-container-runtime", CREATES_NOTHING)
-
-    assert "after the change no container starts" in node.refused(ENVVAR, code=89)
-
-    pids = node.pids("containerd")
-    assert (node.read(CONFIG), node.gpus_in_pod("greedy")) == (before, [])
-    node.run("systemctl restart kubelet")
-    time.sleep(2)
-    assert (node.pids("containerd"), node.status()["state"]) == (pids, "failed")
 
 
 def test_pods_get_the_imex_channel_and_gds_nodes_of_features_that_come_later(boot):

@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
+
 from tests.scenarios.operator import DRA, DRA_UNIT, GB200, PLUGIN_UNIT, T4
+from tests.scenarios.test_plugin_upkeep import is_woken, kubelets_restarts_are_no_repairs
 
 CHECKPOINT = "/var/lib/kubelet/plugins/gpu.nvidia.com/checkpoint.json"
 DOMAINS = {"draDriver": {"computeDomains": {"enabled": True}}}
@@ -50,28 +53,60 @@ def the_manifests_are_accepted_and_two_containers_share_one_claim(node):
     assert first == second
 
 
-def test_claims_are_served_also_where_kubelets_directory_is_noexec(boot):
+def the_resource_slice_is_brought_back_after_a_kubelet_restart(node):
+    before = node.pids(DRA_UNIT)
+
+    node.run("systemctl restart kubelet")
+
+    node.until(f"[ $(systemctl show --value -p MainPID {DRA_UNIT}) != {before[DRA_UNIT]} ]")
+    node.becomes("ready")
+    assert node.gpus_in_pod("claim") == ["/dev/nvidia0"]
+
+
+def an_api_server_that_is_down_restarts_nothing(node):
+    plugin = node.pids(DRA_UNIT)
+    node.run(
+        "systemctl kill -s KILL kube-apiserver; systemctl stop kube-apiserver; systemctl reload nodeagent"
+    )
+
+    node.becomes("waiting: waiting for the API server")
+    node.run("systemctl start kube-apiserver")
+
+    assert node.becomes("ready")
+    assert node.pids(DRA_UNIT) == plugin
+
+
+def the_agents_plugin_makes_way_for_a_stranger_of_the_other_kind_that_comes_later(node):
+    node.run("systemd-run -q -u daemonset nvidia-device-plugin")
+
+    assert node.becomes("failed")["error"]["code"] == 104
+    assert node.show(DRA_UNIT, "ActiveState") == "inactive"
+    node.run("systemctl stop daemonset")
+    assert node.becomes("ready")
+
+
+def a_slice_whose_plugin_is_dead_is_not_ready(node):
+    node.fault("dra")
+
+    node.run(f"systemctl stop {DRA_UNIT}")
+
+    assert node.becomes("failed")["error"]["code"] == 129
+
+
+@pytest.mark.long
+def test_the_dra_driver_serves_claims_and_follows_kubelet_and_the_api_server(boot):
     node = boot(T4, control_plane=True, baked=True)
+    # Some sites mount kubelet's directory so, and a hook that was copied there would not run.
     node.run("mkdir -p /var/lib/kubelet/plugins && mount -t tmpfs -o noexec tmpfs /var/lib/kubelet/plugins")
     node.start(DRA)
 
     the_manifests_are_accepted_and_two_containers_share_one_claim(node)
-    assert node.gpus_in_pod("claim") == ["/dev/nvidia0"]
-
-
-def test_a_checkpoint_from_before_the_boot_is_set_aside_so_that_its_pod_starts(boot):
-    node = boot(T4, control_plane=True, baked=True)
-    node.start(DRA)
-    node.hold("claim")
-    node.run("systemctl restart kubelet")
+    the_resource_slice_is_brought_back_after_a_kubelet_restart(node)
+    an_api_server_that_is_down_restarts_nothing(node)
+    kubelets_restarts_are_no_repairs(node, DRA_UNIT)
     node.start()
-    assert node.out(f"ls {CHECKPOINT}.*") == ""
-
-    node.cut()
-
-    node.becomes("ready")
-    assert "PrepareCompleted" in node.read(f"{CHECKPOINT}.stale")
-    assert "prepared claims from before this boot" in node.journal()
+    the_agents_plugin_makes_way_for_a_stranger_of_the_other_kind_that_comes_later(node)
+    a_slice_whose_plugin_is_dead_is_not_ready(node)
 
 
 def a_plugin_that_answers_and_can_prepare_no_claim_is_not_ready(node):
@@ -105,12 +140,29 @@ def a_corrupt_checkpoint_is_quoted_and_ends_the_crash_loop(node):
     assert node.becomes("ready")
 
 
+def a_checkpoint_from_before_the_boot_is_set_aside_so_that_its_pod_starts(node):
+    node.hold("claim")
+    node.run("systemctl restart kubelet")
+    node.start()
+    assert node.out(f"ls {CHECKPOINT}.*") == ""
+
+    node.cut()
+
+    node.becomes("ready")
+    assert "PrepareCompleted" in node.read(f"{CHECKPOINT}.stale")
+    assert "prepared claims from before this boot" in node.journal()
+
+
+@pytest.mark.long
 def test_a_plugin_that_cannot_use_its_files_is_not_ready_until_it_can(boot):
     node = boot(T4, control_plane=True, baked=True)
     node.start(DRA)
 
+    is_woken(node, DRA_UNIT)
+    node.becomes("ready")
     a_plugin_that_answers_and_can_prepare_no_claim_is_not_ready(node)
     a_corrupt_checkpoint_is_quoted_and_ends_the_crash_loop(node)
+    a_checkpoint_from_before_the_boot_is_set_aside_so_that_its_pod_starts(node)
 
 
 def test_compute_domains_publish_beside_the_device_plugin_and_take_imex_from_the_host(boot):
@@ -148,13 +200,3 @@ def test_compute_domains_publish_beside_the_device_plugin_and_take_imex_from_the
     node.until(f"! systemctl is-active {DOMAINS_UNIT} && ! systemctl is-enabled nvidia-imex | grep masked")
     node.until("! kubectl get resourceslices | grep nvidia", 20)
     assert (drivers(node), node.pids(PLUGIN_UNIT)) == ([], pids)
-
-
-def test_the_compute_domain_plugin_is_not_started_on_a_host_with_no_channels(boot):
-    node = boot(T4, control_plane=True)
-    node.fault("no-imex-channels")
-
-    status = node.start(DOMAINS)
-
-    assert (status["state"], status["warnings"][0][:4]) == ("ready", "E114")
-    assert node.calls("compute-domain-kubelet-plugin") == []

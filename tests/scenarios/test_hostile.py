@@ -8,6 +8,8 @@ from nodeagent.model.errors import Cause
 from tests.scenarios.operator import PLUGIN_UNIT, T4
 
 HOME = "/var/lib/nodeagent"
+FULL = f"mkdir -p {HOME}; mount -t tmpfs -o size=4k full {HOME}; echo > {HOME}/ballast"
+READ_ONLY = "mount --bind /var /var; mount -o remount,bind,ro /var"
 RECORDS = ("state", "faults", "upgrade", "containerd-backup", "containerd-original")
 
 
@@ -28,36 +30,26 @@ def test_a_bring_up_outlasts_systemd_and_dbus_coming_and_going_in_every_step(boo
     assert len(node.calls("postinst nvidia-dkms")) == 1
 
 
-@pytest.mark.parametrize(
-    ("spoil", "mount", "cause"),
-    [
-        (
-            f"mkdir -p {HOME}; mount -t tmpfs -o size=4k full {HOME}; echo > {HOME}/ballast",
-            HOME,
-            Cause.DISK_FULL,
-        ),
-        ("mount --bind /var /var; mount -o remount,bind,ro /var", "/var", Cause.FILE_ACCESS_FAILED),
-    ],
-    ids=["full", "read-only"],
-)
-def test_a_var_that_takes_no_writes_is_named_and_costs_a_working_node_nothing(boot, spoil, mount, cause):
-    node = boot(T4, control_plane=True)
-    node.run(spoil)
+def test_a_var_that_takes_no_writes_is_named_and_costs_a_working_node_nothing(boot):
+    node = boot(T4, control_plane=True, baked=True)
+    node.run(f"{FULL}; {READ_ONLY}")  # The second mount hides the first.
+    assert HOME in node.refused(code=Cause.FILE_ACCESS_FAILED.code)
+    node.run("umount --lazy /var")
+    status = node.until_status(lambda now: (now["error"] or {}).get("code") == Cause.DISK_FULL.code)
+    assert (status["state"], HOME in status["error"]["message"]) == ("failed", True)
 
-    assert HOME in node.refused(code=cause.code)
+    node.run(f"umount --lazy {HOME}")
 
-    node.run(f"umount --lazy {mount}")
     node.becomes("ready")
     pids = node.pids(PLUGIN_UNIT, "containerd")
-    node.run(f"{spoil}; systemctl restart nodeagent; nodeagent wait --for ready --timeout 4", check=False)
-    node.has_allocatable(1)
-    node.run(f"umount --lazy {mount}")
-    assert (node.start()["state"], node.pids(*pids)) == ("ready", pids)
+    for spoil, mount in ((FULL, HOME), (READ_ONLY, "/var")):
+        node.run(f"{spoil}; systemctl restart nodeagent; nodeagent wait --for ready --timeout 4", check=False)
+        node.has_allocatable(1)
+        node.run(f"umount --lazy {mount}")
+        assert (node.start()["state"], node.pids(*pids)) == ("ready", pids)
 
 
-def test_damaged_records_are_set_aside_and_newer_ones_are_refused_and_kept(boot):
-    node = boot(T4, baked=True)
-    node.start()
+def damaged_records_are_set_aside_and_newer_ones_are_refused_and_kept(node):
     pids = node.pids(PLUGIN_UNIT, "containerd", "nvidia-persistenced")
 
     for damage in ("\0" * 200, "[]", '{"version": 1, "size": 7, "faults": 7, "until": []}', "[" * 100_000):
@@ -78,8 +70,7 @@ def test_damaged_records_are_set_aside_and_newer_ones_are_refused_and_kept(boot)
     assert (node.read(f"{HOME}/state.json"), node.pids(*pids)) == (newer, pids)
 
 
-def test_starts_at_once_share_one_bring_up(boot):
-    node = boot(T4, kubernetes=False)
+def starts_at_once_share_one_bring_up(node):
     node.write("/root/c.json", "{}")
 
     codes = node.out("for _ in 1 2 3; do (nodeagent start --config /root/c.json >&2; echo $?) & done; wait")
@@ -98,15 +89,13 @@ signal.pause()
 """
 
 
-def test_another_user_can_neither_hold_the_agent_down_nor_aim_its_writes(boot):
-    node = boot(T4, baked=True)
+def another_user_can_neither_hold_the_agent_down_nor_aim_its_writes(node):
     nobody, collector = (
         "setpriv --reuid=nobody --regid=nogroup --clear-groups",
         "/var/lib/prometheus/node-exporter",
     )
     node.run(f"install -d -o nobody {collector}; umask 077; echo secret > /root/file")
-    node.run(f"{nobody} ln -s /root/file {collector}/nodeagent.prom")
-    node.start()
+    node.run(f"{nobody} ln -sf /root/file {collector}/nodeagent.prom")
     node.write("/tmp/locks.py", READ_LOCKS)
     node.run("systemd-run -q -u squatter --uid=nobody /usr/lib/lab/python/bin/python3 /tmp/locks.py")
     node.until("[ $(pgrep -cu nobody -f locks.py) = 3 ]")
@@ -119,3 +108,13 @@ def test_another_user_can_neither_hold_the_agent_down_nor_aim_its_writes(boot):
     assert node.out("stat -c %a /root/file; cat /root/file").split() == ["600", "secret"]
     assert "nodeagent_" in node.read(f"{collector}/nodeagent.prom")
     assert json.loads(node.out(f"{nobody} nodeagent plan -o json"))["driver"]["version"]
+
+
+@pytest.mark.long
+def test_rival_starts_another_user_and_damaged_records_do_not_stop_a_node(boot):
+    node = boot(T4)
+
+    starts_at_once_share_one_bring_up(node)
+    another_user_can_neither_hold_the_agent_down_nor_aim_its_writes(node)
+    node.run("systemctl stop squatter")
+    damaged_records_are_set_aside_and_newer_ones_are_refused_and_kept(node)

@@ -1,13 +1,13 @@
-"""Plugins that are frozen or short of a GPU, kubelet's restarts, and changes that wait."""
+"""A device plugin that is frozen or short of a GPU, and one that waits for containerd."""
 
 import pytest
 
-from tests.scenarios.operator import CDI, DRA, DRA_UNIT, ENVVAR, NC_H100, PLUGIN_UNIT, T4
+from tests.scenarios.operator import CDI, ENVVAR, NC_H100, PLUGIN_UNIT, T4
 
 SECOND = "0002:00:00.0"
 KUBELET_SOCKET = "/var/lib/kubelet/device-plugins/kubelet.sock"
-SLICED = {"devicePlugin": {"timeSlicing": {"replicas": 2}}}
-PLUGIN_SPEC = "/var/run/cdi/k8s.device-plugin.nvidia.com-gpu.json"
+SOCKET = "/var/lib/kubelet/device-plugins/nvidia-gpu.sock"
+TOOLKIT = "/etc/nvidia-container-runtime/config.toml"
 
 
 def until_error(node, words, timeout=45):
@@ -21,7 +21,7 @@ def cgroup(unit):
 def is_woken(node, unit):
     """SIGSTOP is mended without a restart."""
     pid = node.pids(unit)[unit]
-    node.run(f"kill -STOP {pid}")
+    node.run(f"kill -STOP {pid}; until grep 'State:.T' /proc/{pid}/status; do sleep 0.05; done", timeout=30)
     node.until(f"grep 'State:.[SR]' /proc/{pid}/status", 30)
 
 
@@ -43,6 +43,14 @@ def a_plugin_that_no_signal_wakes_is_restarted(node):
     node.until_status(lambda now: now["state"] != "ready", 30)
     node.becomes("ready")
     assert node.pids(PLUGIN_UNIT) != before
+
+
+def a_plugin_frozen_with_no_socket_is_killed_long_before_systemd_would(node):
+    node.run(f"echo 1 > {cgroup(PLUGIN_UNIT)}/cgroup.freeze && rm {SOCKET}")
+
+    node.until_status(lambda now: now["state"] != "ready", 30)
+    node.until(f"test -S {SOCKET}", 70)  # systemd gives a unit 90 s to stop.
+    node.becomes("ready")
 
 
 def an_unlisted_xid_is_named_and_never_forgotten(node):
@@ -80,86 +88,9 @@ def test_a_device_plugin_is_judged_by_its_answers(boot):
 
     kubelets_restarts_are_no_repairs(node, PLUGIN_UNIT)
     a_plugin_that_no_signal_wakes_is_restarted(node)
+    a_plugin_frozen_with_no_socket_is_killed_long_before_systemd_would(node)
     an_unlisted_xid_is_named_and_never_forgotten(node)
     a_strangers_frozen_plugin_is_reported_and_left_alone(node)
-
-
-@pytest.mark.long
-def test_a_plugin_frozen_with_no_socket_is_killed_long_before_systemd_would(boot):
-    node = boot(T4, baked=True)
-    node.start()
-    socket = "/var/lib/kubelet/device-plugins/nvidia-gpu.sock"
-
-    node.run(f"echo 1 > {cgroup(PLUGIN_UNIT)}/cgroup.freeze && rm {socket}")
-
-    node.until(f"test -S {socket}", 70)  # systemd gives a unit 90 s to stop.
-    node.becomes("ready")
-
-
-def serves_meanwhile(node, unit, other):
-    """The allocator that a pending change has left in place is counted, and comes back when it is stopped."""
-
-    def is_served(status):
-        return (status["state"], status["gpus"]["advertised"], bool(status["pendingChange"])) == (
-            "ready",
-            1,
-            True,
-        )
-
-    node.until_status(is_served, 30)
-    node.run(f"systemctl stop {unit}")
-    node.until(f"systemctl is-active {unit}", 30)
-    node.until_status(is_served, 30)
-    assert node.show(other, "ActiveState") == "inactive"
-
-
-def the_device_plugin_is_kept_up_while_changes_wait(node):
-    node.hold()
-    node.refused(SLICED, code=18)
-    serves_meanwhile(node, PLUGIN_UNIT, DRA_UNIT)
-    node.refused(DRA, code=18)
-    serves_meanwhile(node, PLUGIN_UNIT, DRA_UNIT)
-    node.run(f"rm {PLUGIN_SPEC}")
-    node.until(f"test -s {PLUGIN_SPEC}", 30)
-    node.becomes("ready")
-
-    node.fault("plugin")
-    node.run(f"systemctl stop {PLUGIN_UNIT}")
-    assert node.becomes("failed")["error"]["code"] == 86
-    node.lift("plugin")
-    node.becomes("ready")
-
-
-def the_device_plugin_is_kept_up_after_dra_was_given_up(node):
-    node.fault("dra")
-    node.release()
-    node.until("nodeagent status | grep 'the device plugin is back'")
-    tries = node.calls("gpu-kubelet-plugin")
-    serves_meanwhile(node, PLUGIN_UNIT, DRA_UNIT)
-    assert node.calls("gpu-kubelet-plugin") == tries
-    node.lift("dra")
-
-
-def the_dra_driver_is_kept_up_while_a_switch_waits(node):
-    node.hold("claim")
-    node.refused({}, code=18)
-    serves_meanwhile(node, DRA_UNIT, PLUGIN_UNIT)
-    is_woken(node, DRA_UNIT)
-    assert node.becomes("ready")["warnings"] == [f"E18 {node.status()['pendingChange']['message']}"]
-
-
-@pytest.mark.long
-def test_whichever_allocator_serves_is_watched_and_repaired(boot):
-    node = boot(T4, control_plane=True, baked=True)
-    node.start()
-
-    the_device_plugin_is_kept_up_while_changes_wait(node)
-    the_device_plugin_is_kept_up_after_dra_was_given_up(node)
-    node.start(DRA)
-    is_woken(node, DRA_UNIT)
-    node.becomes("ready")
-    kubelets_restarts_are_no_repairs(node, DRA_UNIT)
-    the_dra_driver_is_kept_up_while_a_switch_waits(node)
 
 
 def an_owed_restart_of_containerd_is_no_outage(node):
@@ -185,6 +116,14 @@ def a_deleted_runtime_is_installed_again(node):
     )
 
 
+def a_file_that_nvidias_runtime_cannot_read_is_named(node):
+    good = node.read(TOOLKIT)
+    node.write(TOOLKIT, "[nvidia-container-runtime\n")
+    assert TOOLKIT in node.becomes("failed")["error"]["message"]
+    node.write(TOOLKIT, good)
+    node.becomes("ready")
+
+
 def a_deleted_library_is_named(node):
     node.hold()
     node.run("rm /usr/lib/x86_64-linux-gnu/libnvidia-ml.so.*.*")
@@ -193,6 +132,11 @@ def a_deleted_library_is_named(node):
 
 def test_a_node_serves_until_envvar_is_in_force_and_then_minds_its_files(boot):
     node = boot(T4, baked=True)
+    # The site has a runc of its own, which NVIDIA's runtime must then run too.
+    node.write(TOOLKIT, '[nvidia-container-runtime]\nruntimes = ["/opt/bin/runc"]\n')
+    node.run("mkdir -p /opt/bin; cp /usr/sbin/runc /opt/bin")
+    node.run("""echo 'BinaryName = "/opt/bin/runc"' >> /etc/containerd/config.toml""")
+    node.run("systemctl restart containerd")
     node.start(CDI)
 
     an_owed_restart_of_containerd_is_no_outage(node)
@@ -200,4 +144,5 @@ def test_a_node_serves_until_envvar_is_in_force_and_then_minds_its_files(boot):
     node.until_status(lambda now: now["state"] == "ready" and not now["pendingChange"])
     assert "=envvar" in node.show(PLUGIN_UNIT, "Environment")
     a_deleted_runtime_is_installed_again(node)
+    a_file_that_nvidias_runtime_cannot_read_is_named(node)
     a_deleted_library_is_named(node)

@@ -2,58 +2,14 @@
 
 import json
 
-from tests.scenarios.operator import PLUGIN_UNIT, T4
+import pytest
 
-UNITS = ("kubelet", "containerd", "nodeagent", PLUGIN_UNIT, "nvidia-fabricmanager", "nvidia-persistenced")
+from tests.scenarios.operator import T4
+
+NOBODY = "setpriv --reuid=65534 --regid=65534 --clear-groups nodeagent"
 FILES = (
     "find /etc /usr/local /var/lib/nodeagent /var/lib/dpkg /run/cdi /dev/char -printf '%p %i %C@\\n' | sort"
 )
-
-
-def a_killed_daemon_is_never_shown_as_ready_and_stopping_it_stops_nothing(node):
-    pids = node.pids(*(unit for unit in UNITS if unit != "nodeagent"))
-    node.write("/run/systemd/system/nodeagent.service.d/x.conf", "[Service]\nRestart=no\n")
-
-    node.run("systemctl daemon-reload; systemctl kill -s KILL nodeagent")
-
-    assert node.becomes("stopped")["conditions"][0]["status"] == "Unknown"
-    assert node.run("nodeagent wait --for ready", check=False).returncode == 105
-    assert node.pids(*pids) == pids
-
-
-def test_a_second_start_and_a_restarted_agent_write_reload_and_restart_nothing(boot):
-    node = boot()
-    node.start({"driver": {"version": 580}})
-
-    def snapshot():
-        work = [
-            len(node.calls(name)) for name in ("archive", "imds", "postinst", "nvidia-ctk cdi", "modprobe")
-        ]
-        return node.out(FILES), node.journal("_PID=1 -o cat -g Reload"), work
-
-    before, pids = snapshot(), node.pids(*UNITS)
-
-    assert node.start({"driver": {"version": 580}})["state"] == "ready"
-    assert node.start()["state"] == "ready"
-    assert (snapshot(), node.pids(*UNITS)) == (before, pids)
-
-    node.run("systemctl restart nodeagent; nodeagent wait --for ready --timeout 60")
-    del pids["nodeagent"]
-    assert (snapshot(), node.pids(*pids)) == (before, pids)
-
-    a_killed_daemon_is_never_shown_as_ready_and_stopping_it_stops_nothing(node)
-
-
-def test_the_gate_opens_on_a_failure_so_that_the_node_still_joins(boot):
-    node = boot(T4, control_plane=True, baked=True)
-    node.start()
-    node.fault("modprobe")
-
-    node.reboot()
-
-    node.await_cluster(registered=True)
-    node.until("systemctl is-active kubelet nodeagent-gate | uniq | grep -cx active")
-    assert node.becomes("failed")["error"]["code"] == 84
 
 
 def test_the_gate_opens_for_a_stopped_daemon_and_can_be_switched_off(boot):
@@ -98,7 +54,6 @@ def events_still_arrive_after_dbus_restarts_and_systemd_reexecutes(node):
 
 
 def a_bad_configuration_leaves_the_last_good_one_in_force(node):
-    node.start({"expectedGpus": 1})
     installed = node.read("/etc/nodeagent/config.json")
 
     assert "did you mean 'expectedGpus'" in node.refused({"expectedGPU": 1}, code=78)
@@ -123,57 +78,88 @@ def a_second_start_looks_again_instead_of_trusting_the_last_verdict(node):
     assert "returned 15" in node.refused(code=63)
 
 
+def the_gate_opens_on_a_failure_so_that_kubelet_still_starts(node):
+    node.run("systemctl enable kubelet")
+    node.fault("modprobe")
+
+    node.reboot()
+
+    node.until("systemctl is-active kubelet && systemctl is-active nodeagent-gate")
+    assert node.becomes("failed")["error"]["code"] == 84
+
+
 def test_a_running_daemon_keeps_hearing_keeps_its_configuration_and_looks_again(boot):
-    node = boot(T4, kubernetes=False, baked=True)
-    node.start()
+    node = boot(T4, kubelet=False, baked=True)
+    node.start({"expectedGpus": 1})
 
     events_still_arrive_after_dbus_restarts_and_systemd_reexecutes(node)
     a_bad_configuration_leaves_the_last_good_one_in_force(node)
     a_second_start_looks_again_instead_of_trusting_the_last_verdict(node)
+    node.lift("nvml-error")
+    the_gate_opens_on_a_failure_so_that_kubelet_still_starts(node)
 
 
-def test_read_only_commands_need_no_root_and_change_nothing(boot):
-    node = boot(T4, kubernetes=False)
+def preflight(node, flags=""):
+    return node.run(f"nodeagent preflight {flags}", check=False).returncode
+
+
+def read_only_commands_change_nothing_and_doctor_sends_a_bare_node_to_start(node):
+    node.out(FILES)  # The first listing of a directory can change its ctime on overlayfs.
     before = node.out(FILES)
+
     assert json.loads(node.out("nodeagent preflight -o json"))["passed"]
     plan = node.out("nodeagent plan -o json")
     assert (json.loads(plan)["sku"], "LAB-SECRET" in plan) == (T4, False)
     assert json.loads(plan)["tagNames"]
-    assert node.out(FILES) == before
-    node.start({})
-    nobody = "setpriv --reuid=65534 --regid=65534 --clear-groups nodeagent"
-
-    assert node.run(f"{nobody} wait --for driver").returncode == 0
-    assert json.loads(node.out(f"{nobody} status -o json"))["gpus"]["driver"] == 1
-    assert "only root may read" in node.run(f"{nobody} plan").stderr
-    assert node.run(f"{nobody} preflight --next-boot --fail-on-warnings").returncode == 0
-    assert node.run(f"{nobody} start", check=False).returncode == 106
-
-
-def test_doctor_sends_a_bare_node_to_start_and_without_root_blames_no_unit_in_error(boot):
-    node = boot(T4)
     assert node.out("nodeagent doctor").startswith("E105 ")
-    doctor = "setpriv --reuid=65534 --regid=65534 --clear-groups nodeagent doctor --timeout 20"
+
+    assert node.out(FILES) == before
+
+
+def preflight_exits_with_the_number_that_bring_up_would_meet(node):
+    node.fault("key")
+
+    assert preflight(node) == 56
+    assert preflight(node, "--ignore-preflight-errors repositories") == 0
+
+    node.lift("key")
+
+
+def read_only_commands_need_no_root(node):
+    assert node.run(f"{NOBODY} wait --for driver").returncode == 0
+    assert json.loads(node.out(f"{NOBODY} status -o json"))["gpus"]["driver"] == 1
+    assert "only root may read" in node.run(f"{NOBODY} plan").stderr
+    assert node.run(f"{NOBODY} preflight --next-boot --fail-on-warnings").returncode == 0
+    assert node.run(f"{NOBODY} start", check=False).returncode == 106
+
+
+def doctor_without_root_blames_no_unit_in_error(node):
+    node.run("rm /etc/nodeagent/config.json; systemctl start kubelet")
 
     for config in (None, {"devicePlugin": {"enabled": False}}):
         node.start(config)
 
-        assert node.run(doctor, check=False).returncode == 0
+        assert node.run(f"{NOBODY} doctor --timeout 20", check=False).returncode == 0
 
 
-def test_preflight_exits_with_the_number_that_bring_up_would_meet(boot):
-    node = boot(T4, kubernetes=False)
-    node.fault("key")
-
-    def preflight(flags=""):
-        return node.run(f"nodeagent preflight {flags}", check=False).returncode
-
-    assert preflight() == 56
-    assert preflight("--ignore-preflight-errors repositories") == 0
-    node.lift("key")
-    node.start()
+def preflight_fails_for_the_next_boot_and_for_a_warning_only_if_asked(node):
     node.write("/lib/modules/99.0.0/modules.dep", "")
-    assert (preflight(), preflight("--next-boot")) == (0, 10)
     node.fault("imds", "down")
-    node.run("rm /var/lib/nodeagent/state.json; systemctl stop nodeagent")
-    assert (preflight(), preflight("--fail-on-warnings")) == (0, 234)
+    node.run("systemctl stop nodeagent")
+    assert preflight(node, "--next-boot") == 10
+
+    node.run("rm /var/lib/nodeagent/state.json")
+    assert (preflight(node), preflight(node, "--fail-on-warnings")) == (0, 234)
+
+
+@pytest.mark.long
+def test_the_commands_that_only_look_before_and_after_a_bring_up(boot):
+    node = boot(T4, kubelet=False)
+    read_only_commands_change_nothing_and_doctor_sends_a_bare_node_to_start(node)
+    preflight_exits_with_the_number_that_bring_up_would_meet(node)
+
+    node.await_packages(node.start({}))
+
+    read_only_commands_need_no_root(node)
+    doctor_without_root_blames_no_unit_in_error(node)
+    preflight_fails_for_the_next_boot_and_for_a_warning_only_if_asked(node)

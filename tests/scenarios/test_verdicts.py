@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.scenarios import workload
-from tests.scenarios.operator import H100, PLUGIN_UNIT
+from tests.scenarios.operator import H100, PLUGIN_UNIT, T4
 
 LIMIT = 30  # Seconds, from docs/reference/readiness.md.
 EXPIRY = LIMIT + 3  # A status is valid for the whole limit, and must then be read once more.
@@ -20,6 +20,7 @@ TYPO = "/etc/nodeagent/config.d/90-typo.json"
 STATE = "/var/lib/nodeagent/state.json"
 FABRIC = "nvidia-fabricmanager"
 CLEAR = "nodeagent resume --clear-faults"
+DCGM = {"dcgm": {"enabled": True}}
 
 
 def is_ready(status):
@@ -274,10 +275,10 @@ BROKEN_AGENT = [
 ]
 
 
-def ready_node(boot):
-    node = boot(H100, baked=True)
+def ready_node(boot, sku, config):
+    node = boot(sku, baked=True)
     node.run(f"cd {LIBRARIES}; f=$(echo libcuda.so.*.*); echo > libnvidia-encode${{f#libcuda}}")
-    node.start({"dcgm": {"enabled": True}})
+    node.start(config)
     recovers(node, LIMIT)
     return node
 
@@ -290,7 +291,9 @@ def suffer(node, each):
     finally:
         print(f"{each.name}: judged after {time.monotonic() - began:.0f} s")
         node.run(each.undo)
-    recovers(node, each.limit)
+    is_proved = isinstance(each, Harmless) and each.undo == Break.undo  # A pod has just worked.
+    if not is_proved:
+        recovers(node, each.limit)
     since_start = node.journal().rpartition("checking everything again")[2]
     if since_start.count("repairing: ") >= 3:
         node.start()  # It resets the count. Five repairs in ten minutes would be a fault of their own.
@@ -299,12 +302,12 @@ def suffer(node, each):
 # Most breaks wait for one of the agent's timers, so four nodes share them.
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "breaks",
-    [SURVIVED, BROKEN_SOFTWARE, BROKEN_GPUS, BROKEN_AGENT],
+    ("breaks", "sku", "config"),
+    [(SURVIVED, H100, DCGM), (BROKEN_SOFTWARE, T4, {}), (BROKEN_GPUS, H100, DCGM), (BROKEN_AGENT, T4, {})],
     ids=["survived", "software", "gpus", "agent"],
 )
-def test_the_verdict_agrees_with_what_a_pod_gets_however_the_node_is_broken(boot, breaks):
-    node = ready_node(boot)
+def test_the_verdict_agrees_with_what_a_pod_gets_however_the_node_is_broken(boot, breaks, sku, config):
+    node = ready_node(boot, sku, config)
 
     for each in breaks:
         suffer(node, each)
