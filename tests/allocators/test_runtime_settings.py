@@ -1,5 +1,6 @@
 """What `preflight` foresees, and what the steps then say, however a site has set containerd up."""
 
+import os
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from nodeagent.kube.grants import Grant
 from nodeagent.kube.kubelet_startup import Startup
 from nodeagent.kube.plugins import DEVICE_PLUGIN
 from nodeagent.kube.runtimes import containerd, containerd_change, containerd_edits
-from nodeagent.model.errors import Failure
+from nodeagent.model.errors import Cause, Failure
 from nodeagent.nvidia.container import toolkit
 from nodeagent.nvidia.host import Host
 from nodeagent.system import programs
@@ -155,6 +156,44 @@ def test_a_runtime_that_would_serve_no_pod_is_refused_with_no_change(site, judge
         judge(wishes)
 
     assert (raised.value.cause.code, raised.value.severity) == (94, "error")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "answer", "cause", "words"),
+    [
+        (containerd, "why_invalid", "line 3 is no TOML", Cause.CONTAINERD_FAILED, "line 3 is no TOML"),
+        (cri, "load_error", "a bad option", Cause.CONTAINERD_FAILED, "its CRI plugin: a bad option"),
+        (containerd, "started_after", False, Cause.RESTART_OWED, "has changed since containerd started"),
+        (containerd, "why_no_restart", "it would end all pods", Cause.RESTART_OWED, "left to you: it would"),
+    ],
+)
+def test_preflight_foresees_what_would_stop_the_edit(site, monkeypatch, module, name, answer, cause, words):
+    monkeypatch.setattr(module, name, lambda *_, **__: answer)
+
+    with pytest.raises(Failure, match=words) as raised:
+        foresight.runtime_outlook(ENVVAR)
+
+    assert raised.value.cause is cause
+
+
+def test_preflight_foresees_a_containerd_that_serves_no_kubelet(site):
+    (site.root / "config.toml").write_text('version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n')
+
+    with pytest.raises(Failure, match="disabled_plugins"):
+        foresight.runtime_outlook(CDI)
+
+
+def test_preflight_tells_a_runtime_that_is_down_from_one_that_it_may_not_ask(site, monkeypatch):
+    left_alone = replace(CDI, may_edit=False)
+    monkeypatch.setattr(cri, "ask", lambda *_: None)
+
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    assert "is judged once it runs" in foresight.runtime_outlook(left_alone)
+
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    with pytest.raises(Failure) as raised:
+        foresight.runtime_outlook(left_alone)
+    assert (raised.value.cause, raised.value.severity) == (Cause.NOT_ROOT, "warning")
 
 
 def test_a_default_of_the_sites_own_serves_through_cdi(site):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nodeagent.azure import cse
 from nodeagent.model.errors import Failure
 from nodeagent.model.facts import switched_on
-from tests.machines import H100, T4, V100, configured, machine, planned
+from tests.machines import A10, H100, T4, V100, configured, machine, planned
 
 ON = {"enabled": True}
 
@@ -135,3 +135,17 @@ def test_under_flex_node_the_hosts_runtime_is_no_part_of_the_plan():
 
     assert {"flex-modules", "machine"} <= steps
     assert not {"cdi", "containerd"} & steps
+
+
+@pytest.mark.parametrize(
+    ("facts", "fabric_manager", "licence"),
+    [
+        (machine(*[H100] * 8, switches=4), True, False),
+        (machine(A10, size="Standard_NV36ads_A10_v5"), False, True),
+        (machine(T4), False, False),
+    ],
+)
+def test_a_boot_without_the_agent_starts_the_daemons_that_the_size_needs(facts, fabric_manager, licence):
+    [handover] = [step for step in planned(facts).steps if step.id == "handover"]
+
+    assert (handover.fabric_manager, handover.licence) == (fabric_manager, licence)
