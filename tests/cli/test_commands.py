@@ -87,7 +87,8 @@ def test_times_are_written_as_for_systemd(text, seconds):
 def test_status_imports_no_library():
     command = [sys.executable, "-X", "importtime", "-m", "nodeagent", "status"]
 
-    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    # With no variables, `make coverage` does not load its recorder into the command.
+    imports = subprocess.run(command, env={}, capture_output=True, text=True, check=True).stderr
 
     assert "nodeagent.model.status" in imports
     assert not [

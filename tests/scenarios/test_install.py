@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.lab import image
+from tests.lab import branch_coverage, image
 from tests.lab.layers import CHECKOUT
 from tests.scenarios.operator import H100, PLUGIN_UNIT, T4
 
@@ -93,9 +93,9 @@ def an_upgrade_restarts_only_the_agent_and_a_removal_leaves_a_node_that_boots_cl
 
     assert (node.pids(*others), node.out(kept)) == (pids, files)
     assert "GPU 0" in node.run_gpu_pod()
-    assert (
-        node.out("ls -d /usr/lib/nodeagent; find /etc/systemd -name 'nodeagent*'; pgrep -x nodeagent") == ""
-    )
+    assert node.out("find /etc/systemd -name 'nodeagent*'; pgrep -x nodeagent") == ""
+    if not branch_coverage.wanted():  # Its recorder lives in that folder.
+        assert node.out("ls -d /usr/lib/nodeagent") == ""
     node.reboot()
     assert_boots_cleanly(node)
     assert node.pids("kubelet", *DAEMONS[node.sku])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab import image
+from tests.lab import branch_coverage, image
 from tests.scenarios.operator import CDI, DRA, DRA_UNIT, H100, NC_H100, PLUGIN_UNIT
 
 CONFIG = "/etc/containerd/config.toml"
@@ -10,6 +10,8 @@ CONFIG = "/etc/containerd/config.toml"
 
 @pytest.fixture(scope="module")
 def released():
+    if branch_coverage.wanted():
+        pytest.skip("the lines of the released package would be counted as today's")
     if not (deb := image.released()):
         pytest.skip(f"this checkout's history lacks the released commit, {image.RELEASED}")
     return deb

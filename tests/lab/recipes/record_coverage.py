@@ -47,8 +47,9 @@ def record() -> None:
         leave(status)
 
     os._exit = save_and_exit
-    atexit.register(save_for_the_last_time)
     recorder.start()
+    # Registered last, so that it runs before coverage's own handler closes the database under the thread.
+    atexit.register(save_for_the_last_time)
     _thread.start_new_thread(keep_saving, ())
 
 
