@@ -12,6 +12,7 @@ from nodeagent.nvidia.container import cdi
 from nodeagent.nvidia.host import Host
 from nodeagent.nvidia.kernel import devices
 from nodeagent.system import device_nodes, programs
+from nodeagent.system.stored import records
 from nodeagent.system.units import systemd
 
 
@@ -19,10 +20,19 @@ def test_a_refresh_unit_that_fails_again_once_cleared_is_not_reported_and_is_cle
     monkeypatch.setattr(cdi.CdiSpec, "_staleness", lambda *_: None)
     monkeypatch.setattr(systemd, "unit", lambda name: systemd.Unit(name, True, "failed", "failed", False))
     monkeypatch.setattr(systemd, "reset_failed", lambda _: None)
+    monkeypatch.setattr(records, "pause", lambda: None)
     step, host = cdi.CdiSpec(nvml_seconds=1), Host()
 
     assert isinstance(converge(step, host), Fine)
     assert isinstance(step.check(host), Drifted)
+
+
+def test_a_failed_refresh_unit_is_not_held_against_a_paused_node(monkeypatch):
+    monkeypatch.setattr(cdi.CdiSpec, "_staleness", lambda *_: None)
+    monkeypatch.setattr(systemd, "unit", lambda name: systemd.Unit(name, True, "failed", "failed", False))
+    monkeypatch.setattr(records, "pause", lambda: SimpleNamespace(until=None))
+
+    assert isinstance(cdi.CdiSpec(nvml_seconds=1).check(Host()), Fine)
 
 
 @pytest.mark.parametrize(

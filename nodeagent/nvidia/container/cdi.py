@@ -16,7 +16,7 @@ from nodeagent.nvidia.container import podfiles
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.nvidia.kernel import devices
 from nodeagent.system import device_nodes, files, programs
-from nodeagent.system.stored import state
+from nodeagent.system.stored import records, state
 from nodeagent.system.units import systemd
 
 # The file that the toolkit's own refresh unit writes. It outranks a stale copy in /etc/cdi.
@@ -87,12 +87,12 @@ class CdiSpec(HostStep):
         if why := self._staleness(host):
             return Drifted(f"{SPEC} {why}")
         # A refresh unit often fails during a change of driver, and may again as soon as it is cleared. The
-        # specification is right, so that is tidied up and never reported.
+        # specification is right, so that is never reported, and is tidied up unless the agent is paused.
         failed = [name for name in _REFRESH if systemd.unit(name).state == "failed"]
         refresh = host.memory(_Refresh)
         was_just_cleared = refresh.was_just_cleared
         refresh.was_just_cleared = False
-        if failed and not was_just_cleared:
+        if failed and not was_just_cleared and not records.pause():
             return Drifted(f"{failed[0]} has failed", repair=False)
         return Fine(f"{SPEC} matches the driver")
 
