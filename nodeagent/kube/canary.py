@@ -278,8 +278,8 @@ class _Pod:
 def _look(runtime: Runtime, grant: Grant, nodes: Sequence[str]) -> Sight:
     """Run the canary, again if kubelet stops its sandbox.
 
-    The runtime learns late that a sandbox has been stopped, so that can look like a failure. A real fault
-    repeats word for word, and is believed the second time. Failures that differ use up all the tries.
+    The runtime is slow to notice a stopped sandbox, and may report a failed container instead. So a failure
+    is raised when the same message comes twice. If the messages differ, the last is raised after all tries.
     """
     failures: list[NoContainer | NotStarted] = []
     for _ in range(_TRIES):

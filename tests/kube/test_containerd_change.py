@@ -35,7 +35,8 @@ class Service:
         return Configuration(self.path, (1, 7, 24))
 
     def suffers(self, fault):
-        return self.fault == fault and self.starts[-1:] not in ([], [OLD])
+        runs_with_edit = bool(self.starts) and self.starts[-1] != OLD
+        return runs_with_edit and self.fault == fault
 
     def start(self, *_, **__):
         self.starts.append(self.path.read_text())
