@@ -237,6 +237,7 @@ class Node:
         """What sets this node apart from the image."""
         board, count = sizes.hardware(self.sku)
         device = int(self.device_id, 16) if isinstance(self.device_id, str) else self.device_id
+        ports, gbps = sizes.infiniband(self.sku)
         settings = {
             "SKU": self.sku,
             "GPUS": count if self.gpus is None else self.gpus,
@@ -247,6 +248,10 @@ class Node:
             "GPU_CAPABILITY": board.capability,
             "SWITCHES": board.switches,
             "SWITCH_DEVICE": f"0x{board.switch_device:04x}",
+            "NVLINKS": board.nvlinks,
+            "NVLINKS_CONNECTED": 0 if board.is_card else board.nvlinks,
+            "IB_PORTS": ports,
+            "IB_GBPS": gbps,
             "FABRIC": board.fabric,
             "VGPU": str(board.vgpu).lower(),
             "DRA": str(self.dra_api).lower(),

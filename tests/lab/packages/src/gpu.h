@@ -22,10 +22,18 @@ static inline int in_pod(void) { return !exists("/etc/lab"); }
 static inline int suffers(Gpu *gpu, const char *fault) { return gpu->minor == 0 && exists(fault); }
 static inline int has_process(Gpu *gpu) { return suffers(gpu, FAULTS "gpu-process"); }
 
+/* The fault's value, which is 1 if it was given none, or 0 if this GPU does not have it. */
+static inline unsigned long long reading(Gpu *gpu, const char *fault) {
+    char value[64];
+    if (!suffers(gpu, fault)) return 0;
+    return *word(fault, value) ? strtoull(value, NULL, 10) : 1;
+}
+
 #pragma GCC visibility push(hidden)
 extern Gpu gpus[MOST_GPUS];
 extern unsigned count, sessions;
 
+int link_field(Gpu *gpu, unsigned id, unsigned link, unsigned long long *out);
 void mig_attach(void);
 /* A MIG device's handle is passed wherever a GPU's is. This turns either kind into a description. */
 int describe(void *handle, Gpu *out);

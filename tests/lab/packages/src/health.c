@@ -1,17 +1,10 @@
 /* What NVML tells of a GPU's health. The lab's faults all fall on GPU 0. */
 #include "mig.h"
 
-enum { UNCORRECTED = 1, UNSIGNED_INT = 1, RECOVERY_ACTION = 230 };
+enum { UNCORRECTED = 1, UNSIGNED_INT = 1, WRONG_VERSION = 25, RECOVERY_ACTION = 230 };
 
 typedef struct { unsigned id, scope; long long timestamp, latency; unsigned type; int code;
                  unsigned long long value; } Field;
-
-/* The fault's value, which is 1 if it was given none, or 0 if this GPU does not have it. */
-static unsigned long long reading(Gpu *gpu, const char *fault) {
-    char value[64];
-    if (!suffers(gpu, fault)) return 0;
-    return *word(fault, value) ? strtoull(value, NULL, 10) : 1;
-}
 
 int nvmlDeviceGetRemappedRows(Gpu *gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending,
                               unsigned *failed) {
@@ -40,15 +33,26 @@ int nvmlDeviceGetTotalEccErrors(Gpu *gpu, unsigned kind, unsigned counter, unsig
     return OK;
 }
 
+typedef struct { unsigned version; unsigned long long counts[11]; unsigned exceeded; } Sram;
+
+int nvmlDeviceGetSramEccErrorStatus(Gpu *gpu, Sram *out) {
+    NEEDS_GPU;
+    if (out->version != (1 << 24 | sizeof *out)) return WRONG_VERSION;
+    if (gpu->major_cc < 8 || exists(DRIVER "vgpu")) return NOT_SUPPORTED;
+    if (geteuid()) return NO_PERMISSION;
+    *out = (Sram){out->version, .exceeded = suffers(gpu, FAULTS "sram")};
+    return OK;
+}
+
 int nvmlDeviceValidateInforom(Gpu *gpu) { NEEDS_GPU; return suffers(gpu, FAULTS "inforom") ? CORRUPTED_INFOROM : OK; }
 
 /* The call succeeds even if no field does: each has a code of its own. */
 int nvmlDeviceGetFieldValues(Gpu *gpu, int size, Field *fields) {
     NEEDS_GPU;
     for (Field *field = fields; field < fields + size; field++) {
-        int known = field->id == RECOVERY_ACTION;
-        *field = (Field){field->id, field->scope, time(NULL) * 1000000LL, 0, UNSIGNED_INT,
-                         known ? OK : NOT_SUPPORTED, known ? reading(gpu, FAULTS "recovery-action") : 0};
+        *field = (Field){field->id, field->scope, time(NULL) * 1000000LL, 0, UNSIGNED_INT};
+        if (field->id == RECOVERY_ACTION) field->value = reading(gpu, FAULTS "recovery-action");
+        else field->code = link_field(gpu, field->id, field->scope, &field->value);
     }
     return OK;
 }

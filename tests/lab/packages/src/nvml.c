@@ -159,7 +159,12 @@ int nvmlDeviceGetGpuFabricInfo(Gpu *gpu, Fabric *out) {
     return OK;
 }
 
-int nvmlDeviceGetGpuFabricInfoV(Gpu *gpu, FabricV *out) { return nvmlDeviceGetGpuFabricInfo(gpu, &out->fabric); }
+/* A healthy mask is not zero: most fields say "false" with a 2, and the configuration says "none" with a 1. */
+int nvmlDeviceGetGpuFabricInfoV(Gpu *gpu, FabricV *out) {
+    int code = nvmlDeviceGetGpuFabricInfo(gpu, &out->fabric);
+    if (!code) out->health = reading(gpu, FAULTS "fabric-health") ?: 0x1aa;
+    return code;
+}
 
 int nvmlDeviceGetGridLicensableFeatures_v4(Gpu *gpu, Features *out) {
     NEEDS_GPU;
