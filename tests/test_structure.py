@@ -42,6 +42,9 @@ ALSO_NAMED_IN = {
         "allocators/sharing.py",
         "allocators/offers.py",
         "allocators/injection/canary.py",
+        # A GPU in MIG mode has no NVLink, which is no fault.
+        "nvidia/nvml/readings.py",
+        "health/fitness/gpu_checks.py",
     },
 }
 

@@ -15,8 +15,9 @@ from nodeagent.health.memory import HealthMemory, take_snapshot
 from nodeagent.health.ruling import Known, Ruling, rule
 from nodeagent.kube import kubelet, plugins
 from nodeagent.kube.plugins import ALLOCATORS, DEVICE_PLUGIN
+from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure, Severity
-from nodeagent.model.events import EVIDENCE, HARDWARE
+from nodeagent.model.events import EVIDENCE, FITNESS, HARDWARE
 from nodeagent.model.status import PAUSED_PREFIX, Milestone
 from nodeagent.nvidia import cuda
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
@@ -138,6 +139,8 @@ class Healthy(HostStep):
     cause = Cause.GPU_NEEDS_RESET
     watches = (
         EVIDENCE,
+        FITNESS,
+        str(paths.SELF_TEST),
         HARDWARE,
         pci_bus.DEVICES,
         FABRIC_MANAGER,
@@ -194,7 +197,8 @@ class Healthy(HostStep):
             why = f"{why_blind}, so no Xid is seen"
             return held(Failure(Cause.HEALTH_UNKNOWN, why, severity="degraded"), poll=self.interval)
         for remark in checks.run(take_snapshot(host, self.settings), self.feature_warnings).remarks:
-            if remark.severity == "warning":
+            # The step of the milestone `fit` reports hardware that is unfit.
+            if remark.severity == "warning" and remark.cause is not Cause.UNFIT:
                 return held(Failure(remark.cause, remark.message, severity="warning"), poll=self.interval)
         return None
 

@@ -18,9 +18,12 @@ def _text(pattern: str, description: str) -> Meta:
 
 Family = Literal["ubuntu", "debian", "azurelinux", "rhel"]
 XidAction = Literal["ignore", "application", "warn", "reset", "replace"]
+FitnessAction = Literal["report", "withhold", "off"]
 Switch = Literal["auto"] | bool
 Seconds = Annotated[int, Meta(ge=1, le=86400)]
 Count = Annotated[int, Meta(ge=0, le=1024)]
+Limit = Annotated[int, Meta(ge=1, le=1_000_000_000)]
+Bandwidth = Annotated[int, Meta(ge=0, le=100_000)]
 Branch = Annotated[int, Meta(ge=100, le=9999)]
 Size = Annotated[str, _text(SIZE_NAME, "a VM size such as Standard_ND96isr_H100_v5")]
 Version = Annotated[
@@ -245,6 +248,90 @@ class Health(Section, frozen=True):
 
     replace_after_reboots: Annotated[int, Meta(ge=1, le=100)] = 2
     """A fault that returns after this many reboots is error 248 (`replace-node`)."""
+
+
+class FitnessChecks(Section, frozen=True):
+    nvlink: FitnessAction = "report"
+    """NVLinks that are down or have errors, the fabric's health, and slow copies between GPUs."""
+
+    pcie: FitnessAction = "report"
+    """A PCIe link that is narrow, slow or has replays."""
+
+    throttle: FitnessAction = "report"
+    """A power brake, or a slowdown by the hardware."""
+
+    infiniband: FitnessAction = "report"
+    """InfiniBand ports that are missing, down, slow, flapping or have errors. `withhold` takes every GPU."""
+
+    memory: FitnessAction = "withhold"
+    """Errors of the SRAM, and memory that waits for a repair or cannot be repaired."""
+
+    compute: FitnessAction = "withhold"
+    """A wrong result in the self-test."""
+
+
+class Expect(Section, frozen=True):
+    nvlinks: Count | None = None
+    """How many NVLinks of each GPU should be up."""
+
+    pcie_generation: Annotated[int, Meta(ge=0, le=9)] | None = None
+    """The generation of each GPU's PCIe link under the load of the full self-test."""
+
+    pcie_width: Annotated[int, Meta(ge=0, le=32)] | None = None
+    """How many PCIe lanes each GPU should have."""
+
+    infiniband_ports: Count | None = None
+    """How many InfiniBand ports should be active."""
+
+    infiniband_gbps: Bandwidth | None = None
+    """The rate of each InfiniBand port, in Gb/s."""
+
+    host_copy_gigabytes: Bandwidth | None = None
+    """The least GB/s of a copy from the host to a GPU, in the full self-test."""
+
+    peer_copy_gigabytes: Bandwidth | None = None
+    """The least GB/s of a copy between two GPUs, in the full self-test."""
+
+
+class Thresholds(Section, frozen=True):
+    lasting_seconds: Annotated[int, Meta(ge=1, le=600)] = 20
+    """How long a link must be down or narrow, or a GPU slowed down, before that is a fault."""
+
+    nvlink_errors: Limit = 1
+    """This many replays and recoveries on a GPU's NVLinks in 10 minutes are a fault."""
+
+    nvlink_crc_errors: Limit = 60000
+    """This many CRC errors on a GPU's NVLinks in 10 minutes are a fault."""
+
+    pcie_replays: Limit = 300
+    """This many replays on a GPU's PCIe link in 10 minutes give a warning."""
+
+    remapped_rows: Limit = 512
+    """This many rows that were remapped for uncorrectable errors give a warning."""
+
+    infiniband_flaps: Limit = 3
+    """A port that goes down this many times in 3 hours has a fault."""
+
+    infiniband_symbol_errors: Limit = 120
+    """This many symbol errors on a port in an hour are a fault."""
+
+    infiniband_errors: Limit = 10
+    """This many other link errors on a port in an hour give a warning."""
+
+
+class Fitness(Section, frozen=True):
+    checks: FitnessChecks = FitnessChecks()
+    """What follows when a check fails. `report` makes the node unfit, and leaves it `ready`. `withhold` also
+    keeps new pods off the GPU. `off` skips the check."""
+
+    self_test: Literal["quick", "off"] = "quick"
+    """Whether each GPU must compute a right result before the first pod, on each load of the driver."""
+
+    expect: Expect = Expect()
+    """What the hardware should have. A key that is unset comes from the VM size, and 0 is not judged."""
+
+    thresholds: Thresholds = Thresholds()
+    """The limits at which the passive checks fail or warn."""
 
 
 class Metrics(Section, frozen=True):
@@ -614,6 +701,9 @@ class Config(Section, frozen=True):
 
     health: Health = Health()
     """What the agent does about a GPU fault."""
+
+    fitness: Fitness = Fitness()
+    """The checks that decide whether the hardware is fit for a large job."""
 
     metrics: Metrics = Metrics()
     """The agent's own metrics."""

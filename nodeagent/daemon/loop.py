@@ -10,6 +10,8 @@ from nodeagent.allocators.sharing import Served
 from nodeagent.daemon.planning import Planning, Work
 from nodeagent.daemon.story import Story
 from nodeagent.engine.graph import Engine, Spawn, in_thread
+from nodeagent.health.fitness.recorder import Recorder
+from nodeagent.health.fitness.standard import standard_of
 from nodeagent.health.memory import HealthMemory
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
@@ -107,6 +109,8 @@ class Daemon:
         self._facts_due = self._clock() + (_QUIET_FACTS_SECONDS if is_quiet else _FACTS_SECONDS)
         if work.facts:
             self._host.nvml.ignore(frozenset(cards.ignored(work.config, work.facts)))
+        sku = work.plan.hardware.sku if work.plan else None
+        self._host.memory(Recorder).standard = standard_of(work.config, sku)
         self._engine.follow(work.steps)
         if before and before.config != work.config:
             log.info("the configuration has changed")
@@ -146,6 +150,7 @@ class Daemon:
     def _clear_faults(self) -> None:
         if paths.CLEAR_FAULTS.exists():
             withhold.clear(self._host)
+            self._host.memory(Recorder).forget()
             paths.CLEAR_FAULTS.unlink()
             log.info("this boot's faults are cleared", step="health")
             self._start_over()

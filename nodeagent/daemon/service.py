@@ -46,7 +46,9 @@ def serve() -> int:
         statusfile.publish(blank("starting"))  # The last daemon's verdicts must not pass for this one's.
     log.info(f"nodeagent {__version__} is starting")
     notify(False, ready=1)
-    host = Host(Nvml(lambda: events.tell(EVIDENCE)), Follower(lambda: events.tell(XID, EVIDENCE)))
+    host = Host(
+        Nvml(lambda: events.tell(EVIDENCE)), Follower(lambda: events.tell(XID, EVIDENCE)), tell=events.tell
+    )
     outputs = Outputs(Reporter(events.wake), events.wake, _show_in_systemd)
     daemon = Daemon(host, time.monotonic, events, Planning(inventory.gather), outputs)
     while daemon.turn():

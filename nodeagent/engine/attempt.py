@@ -12,8 +12,8 @@ from nodeagent.model.log import listener, log
 
 
 def lower_if_optional(step: Step[Any], failure: Failure) -> None:
-    """Lowers the failure's severity if no milestone needs the step, so that the node stays in service."""
-    if step.milestone == "none" and failure.severity != "warning":
+    """Lowers the failure's severity if `ready` does not need the step, so that the node stays in service."""
+    if step.milestone in ("fit", "none") and failure.severity != "warning":
         failure.severity = "pending" if step.prepares_change else "warning"
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from nodeagent.health import faults
 from nodeagent.health.faults import Fault
 from nodeagent.health.findings import Finding
+from nodeagent.health.fitness.results import unfit_hardware
 from nodeagent.health.snapshot import Snapshot
 from nodeagent.model.errors import Cause
 from nodeagent.model.gpus import Gpu
@@ -66,6 +67,7 @@ CHECKS: tuple[Check, ...] = (
     damage_that_nvml_reports,
     fabric,
     licence,
+    unfit_hardware,
     suspect_gpus,
     harmless_xids,
 )

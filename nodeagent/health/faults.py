@@ -17,7 +17,7 @@ from nodeagent.nvidia.kernel.xids import (
     recovery_in,
 )
 
-Kind = Literal["replace", "lost", "reset", "drain", "fabric", "inforom"]
+Kind = Literal["replace", "lost", "reset", "drain", "fabric", "unfit", "inforom"]
 # The worst first.
 _CAUSES: dict[Kind, Cause] = {
     "replace": Cause.REPLACE_NODE,
@@ -25,6 +25,7 @@ _CAUSES: dict[Kind, Cause] = {
     "reset": Cause.GPU_NEEDS_RESET,
     "drain": Cause.GPU_NEEDS_DRAIN,
     "fabric": Cause.FABRIC_RESTARTED,
+    "unfit": Cause.UNFIT,
     "inforom": Cause.CORRUPT_INFOROM,
 }
 _RECOVERY_XID = 154  # This Xid announces each change of a GPU's recovery action.
@@ -85,7 +86,7 @@ def lasts(fault: Fault) -> bool:
         return fault.evidence not in _PASSING_IN_FIRST_RELEASE
     if fault.name == f"Xid {_RECOVERY_XID}":
         return recovery_in(fault.evidence) not in PASSING_RECOVERY
-    return fault.kind != "drain"
+    return fault.kind not in ("drain", "unfit")
 
 
 def without_superseded(seen: Mapping[Event, Sighting]) -> dict[Event, Sighting]:
@@ -203,11 +204,11 @@ def _failure_of(fault: Fault, earlier: Sequence[Fault], settings: Health) -> Fai
     kind = fault.kind
     why = describe(fault)
     boots = {each.boot_id for each in earlier if each.pci == fault.pci and each.is_gpu_fault}
-    counts_against_gpu = fault.is_gpu_fault and kind != "drain"
+    counts_against_gpu = fault.is_gpu_fault and kind not in ("drain", "unfit")
     if counts_against_gpu and len(boots) >= settings.replace_after_reboots:
         kind = "replace"
         why += f"; it has had a fault in {len(boots) + 1} boots"
-    reboot = kind not in ("replace", "drain", "inforom")
+    reboot = kind not in ("replace", "drain", "unfit", "inforom")
     return Failure(_CAUSES[kind], why, severity="degraded", reboot=reboot)
 
 

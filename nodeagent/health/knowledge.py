@@ -6,6 +6,7 @@ from nodeagent.config.schema import Health
 from nodeagent.health import checks, ledger
 from nodeagent.health.faults import Fault
 from nodeagent.health.findings import CONFIRM_SECONDS, Finding
+from nodeagent.health.fitness.results import may_soon_withhold
 from nodeagent.health.memory import HealthMemory, take_snapshot
 from nodeagent.health.ruling import Known, SecondLook
 from nodeagent.model.errors import Cause, Failure
@@ -83,7 +84,7 @@ def _look_for_outages(host: Host, settings: Health, expected_gpus: int | None, o
     _add_checked_outages(host, settings, outages)
     outages.add("bus", _gone(ledger.gone_from_bus(host, expected_gpus, driver_has_worked=True)), now)
     outages.add("fabric manager", fabric.outage(), now)
-    return nvml.last is not None
+    return nvml.last is not None and not may_soon_withhold(take_snapshot(host, settings))
 
 
 def _look_anew_after_pause(host: Host, is_paused: bool) -> None:

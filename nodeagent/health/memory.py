@@ -1,11 +1,16 @@
 """What the daemon remembers of the GPUs' health between two looks."""
 
 import threading
+from contextlib import suppress
 
 from nodeagent.config.schema import Health
 from nodeagent.engine.memory import Memory
+from nodeagent.health.fitness import self_test_record
+from nodeagent.health.fitness.recorder import Recorder
 from nodeagent.health.ruling import Ruling, SecondLook
 from nodeagent.health.snapshot import Snapshot
+from nodeagent.model.errors import Failure
+from nodeagent.model.fitness import Result
 from nodeagent.nvidia.host import Host
 
 
@@ -14,13 +19,23 @@ class HealthMemory(Memory):
         self.ruling = Ruling()  # The latest, which the health step makes.
         self.second_look = SecondLook()
         self.was_paused = False  # At the last look.
+        self.was_fit = False  # At the last look that could tell.
+        self.self_test: tuple[Result, ...] = ()  # As last read.
         self.ledger_lock = threading.Lock()
+
+
+def _self_test(memory: HealthMemory) -> tuple[Result, ...]:
+    """The self-test's results. A record that cannot be read must neither hide a fault nor end one."""
+    with suppress(Failure, OSError):
+        memory.self_test = self_test_record.load()
+    return memory.self_test
 
 
 def take_snapshot(host: Host, settings: Health, cleared_at: int = -1) -> Snapshot:
     """The daemon's snapshot. It has NVML's last answer, because a new question could hang."""
     xids = host.kernel_log.seen()
     survey, surveyed_at = host.nvml.last_with_time()
+    recorder = host.memory(Recorder)
     return Snapshot(
         settings=settings,
         xids=xids,
@@ -30,4 +45,7 @@ def take_snapshot(host: Host, settings: Health, cleared_at: int = -1) -> Snapsho
         on_bus=tuple(gpu.address for gpu in host.nvml.wanted()) if survey and survey.lost else (),
         ignored=host.nvml.ignored,
         has_worked=True,
+        standard=recorder.standard,
+        history=recorder.history(host.nvml),
+        self_test=_self_test(host.memory(HealthMemory)),
     )

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from nodeagent.config.schema import Health
 from nodeagent.engine.step import Fine, Verdict, Waiting
 from nodeagent.health import paused
+from nodeagent.health.fitness import step as fitness
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.status import Milestone
 from nodeagent.nvidia import cuda
@@ -27,6 +29,7 @@ class NvmlWatched(HostStep):
     summary: str = "NVML watch"
     milestone: Milestone = "none"
     nvml_seconds: float
+    settings: Health
     cause = Cause.NVML_FAILED
     interval = 10
     check_seconds = 900  # Each question to the driver has a time limit, and one may wait for a GPU reset.
@@ -36,6 +39,7 @@ class NvmlWatched(HostStep):
             host.nvml.stop_watching()
             return self._without_session(host)
         host.nvml.keep_current(self.nvml_seconds, _may_watch)
+        fitness.poll(host, self.settings)
         if trouble := host.nvml.trouble or host.nvml.cuda_trouble:
             poll = LOOKS_APART_SECONDS if trouble.looks == 1 else self.interval
             return Waiting(_IN_TROUBLE, poll=poll)
@@ -50,4 +54,5 @@ class NvmlWatched(HostStep):
             raise
         except Failure:
             return Waiting(_IN_TROUBLE, poll=self.interval)
+        fitness.poll(host, self.settings)
         return Fine(f"the GPUs are asked every {self.interval} s, with no session kept open")

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nodeagent.config.schema import Health
+from nodeagent.health.fitness.history import History
+from nodeagent.health.fitness.standard import Standard
+from nodeagent.model.fitness import Result
 from nodeagent.model.gpus import Survey
 from nodeagent.nvidia.kernel.xids import Event, Sighting
 
@@ -18,3 +21,6 @@ class Snapshot:
     on_bus: tuple[str, ...] = ()  # The GPUs that NVML should have. Only a survey with a lost GPU needs them.
     ignored: frozenset[str] = frozenset()  # The addresses of the cards that the agent leaves alone.
     has_worked: bool = False  # Whether the GPUs are known to have worked on this load of the driver.
+    standard: Standard = field(default_factory=Standard)
+    history: History = field(default_factory=History)
+    self_test: tuple[Result, ...] = ()  # Its results on this load of the driver.

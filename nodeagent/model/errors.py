@@ -488,6 +488,18 @@ class Cause(Enum):
         "the IMDS lookup failed",
         "Check the route to IMDS and any firewall rule in its way, or set sku to skip the lookup.",
     )
+    UNFIT = (
+        254,
+        "a GPU or a link works, but fails a fitness check",
+        "Keep large jobs off the node, and report the hardware that the message names. A reboot may cure a "
+        "link, but not a power brake or damaged SRAM. If this is normal here, set fitness.expect or "
+        "fitness.checks.",
+    )
+    FITNESS_IN_DOUBT = (
+        254,
+        "a fitness check has a warning, and the node still counts as fit",
+        "Run `nodeagent validate --level full` when the GPUs are idle.",
+    )
 
     def __init__(self, code: int, meaning: str, remedy: str) -> None:
         self.code = code

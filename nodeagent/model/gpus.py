@@ -5,6 +5,7 @@ from collections.abc import Collection
 from msgspec import Struct
 
 from nodeagent.model.errors import Failure
+from nodeagent.model.figures import Reading
 
 # Two of NVML's fabric states.
 FABRIC_UNSUPPORTED = 0
@@ -91,6 +92,7 @@ class Survey(Struct, frozen=True):
     cuda: int = 0  # 13000 is 13.0.
     lost: tuple[str, ...] = ()  # What NVML said of each GPU that it could not reach.
     ignored: tuple[Gpu, ...] = ()  # Those that the driver has, and that the agent leaves alone.
+    readings: dict[str, Reading] = {}  # For the fitness checks, by the GPU's address.
 
     @property
     def uuids(self) -> set[str]:

@@ -4,7 +4,7 @@ from typing import Literal, TypedDict
 
 from nodeagent.model.errors import Cause, ErrorDocument, Failure
 
-Milestone = Literal["driver", "ready", "none"]  # A step of "none" holds nothing up.
+Milestone = Literal["driver", "ready", "fit", "none"]  # A step of "none" holds nothing up.
 State = Literal[
     "starting", "waiting", "ready", "degraded", "failed", "reboot-required", "paused", "no-gpu", "stopped"
 ]
@@ -18,6 +18,7 @@ Role = Literal[
     "allocator",  # Hands a GPU to a container.
     "foreign-allocator",  # Waits for a plugin that somebody else runs.
     "health",  # Reports the GPUs' faults.
+    "fitness",  # Reports hardware that works, and is not fit.
     "configuration",  # Reports a configuration that is refused.
 ]
 PAUSED_PREFIX = "paused: "  # Of the message of a step that a pause holds.

@@ -22,6 +22,7 @@ class Host:
     nvml: Nvml = field(default_factory=Nvml)
     kernel_log: Follower = field(default_factory=Follower)
     clock: Callable[[], float] = time.monotonic
+    tell: Callable[[str], None] = lambda event: None  # Makes the steps due that watch the event.
     _memories: dict[type[Memory], Memory] = field(default_factory=dict, init=False)
 
     def memory(self, kind: type[M]) -> M:

@@ -13,6 +13,7 @@ from nodeagent.azure import aks, size_lookup
 from nodeagent.config.schema import Config
 from nodeagent.features.contract import Anchors, Feature, Part, Slot
 from nodeagent.features.withdrawal import withdrawals
+from nodeagent.health.fitness.step import HardwareFit
 from nodeagent.health.nvml_watch import NvmlWatched
 from nodeagent.health.xid_sources import NvmlEventsHeard
 from nodeagent.nvidia import steps as nvidia_steps
@@ -44,7 +45,7 @@ def watch_steps(config: Config, gpus: int) -> tuple[HostStep, ...]:
         expected_gpus=config.expected_gpus,
         feature_warnings=features.WARNINGS,
     )
-    return health, NvmlWatched(nvml_seconds=nvml_seconds_for(config, gpus))
+    return health, NvmlWatched(nvml_seconds=nvml_seconds_for(config, gpus), settings=config.health)
 
 
 def _in_turn(steps: Sequence[HostStep], after: str) -> list[HostStep]:
@@ -170,6 +171,7 @@ def build(decisions: Decisions, target: DriverChoice) -> Graph:
         *preparation.steps,
         *_in_slot(parts, Slot.BESIDE_ALLOCATOR),
         *allocator_steps.serving(decisions, demands, after=preparation.allocator_waits_for),
+        HardwareFit(after=_ends(driver), settings=config.health),
         *_in_slot(parts, Slot.BACKGROUND),
         *_upkeep(decisions, target),
     ]

@@ -14,7 +14,8 @@ from typing import Any
 
 import pynvml
 
-from nodeagent.nvidia.nvml import slices
+from nodeagent.model.figures import Reading
+from nodeagent.nvidia.nvml import readings, slices
 
 _UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
@@ -112,6 +113,12 @@ def vitals(handle: Any) -> dict[str, Any]:
     }
 
 
+def reading_of(handle: Any, vitals: dict[str, Any]) -> Reading:
+    """The figures for the fitness checks, of a GPU whose vitals have just been read."""
+    is_training = vitals["fabric_state"] not in (0, pynvml.NVML_GPU_FABRIC_STATE_COMPLETED)
+    return readings.of_gpu(handle, is_training)
+
+
 def _gpu(handle: Any, persist: bool) -> dict[str, Any]:
     if persist and _optional(pynvml.nvmlDeviceGetPersistenceMode, handle) == 0:
         pynvml.nvmlDeviceSetPersistenceMode(handle, 1)
@@ -141,6 +148,7 @@ def survey(persist: bool, ignored: Collection[str] = ()) -> dict[str, Any]:
         pynvml.nvmlInit()
         version = pynvml.nvmlSystemGetDriverVersion()
         gpus, lost, apart = [], [], []
+        figures = {}
         for index in range(pynvml.nvmlDeviceGetCount()):
             where = f"GPU {index}"
             handle = None
@@ -150,7 +158,9 @@ def survey(persist: bool, ignored: Collection[str] = ()) -> dict[str, Any]:
                     with suppress(pynvml.NVMLError):
                         apart.append(_gpu(handle, persist=False))
                 else:
-                    gpus.append(_gpu(handle, persist))
+                    gpu = _gpu(handle, persist)
+                    gpus.append(gpu)
+                    figures[gpu["address"]] = reading_of(handle, gpu)
             except pynvml.NVMLError as error:
                 # For a GPU that has left the bus, drivers also refuse the handle with "Unknown Error".
                 is_handle_refused = not handle and error.value == pynvml.NVML_ERROR_UNKNOWN
@@ -162,6 +172,7 @@ def survey(persist: bool, ignored: Collection[str] = ()) -> dict[str, Any]:
             "gpus": gpus,
             "lost": lost,
             "ignored": apart,
+            "readings": figures,
             "cuda": _optional(pynvml.nvmlSystemGetCudaDriverVersion) or 0,
         }
     except pynvml.NVMLError as error:

@@ -21,6 +21,7 @@ import msgspec
 
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import PciDevice
+from nodeagent.model.figures import Reading
 from nodeagent.model.gpus import Survey, Trouble
 from nodeagent.model.log import log
 from nodeagent.nvidia.driver import driverchanges
@@ -144,6 +145,8 @@ class Nvml:
         self.cuda_is_due = True  # Whether cuInit must pass again before the record of it is believed.
         self.last: Survey | None = None  # Of any age, for what changes only when the agent changes it.
         self.surveyed_at = 0.0
+        # The latest figures of each GPU, from a survey or from the watch, and when they were read.
+        self.readings: tuple[dict[str, Reading], float] = ({}, 0.0)
         self._last_lock = threading.Lock()  # Keeps `last` and `surveyed_at` together.
         self.ignored: frozenset[str] = frozenset()  # The addresses of the cards that are left alone.
 
@@ -278,7 +281,7 @@ class Nvml:
             self._note_cuda_trouble(Failure(Cause.CUDA_INIT_FAILED, text))
 
     def _survey_if_changed(self, seconds: float, may_open: Callable[[], bool]) -> None:
-        answer = self._ask_watch(seconds, may_open)
+        answer = self._take_readings(self._ask_watch(seconds, may_open))
         is_unchanged = answer is not None and (answer, _vitals(self.last)) == self._watched
         if is_unchanged and not _needs_more_looks(self.last):
             return
@@ -291,6 +294,15 @@ class Nvml:
             self._watched = (answer, _vitals(survey))
         if self._watch_is_late(seconds):  # The driver answers others, so this child is stuck alone.
             self._watch.close()
+
+    def _take_readings(self, answer: str | None) -> str | None:
+        """Keeps the readings of the watch's answer, and returns its vitals."""
+        if answer is None:
+            return None
+        vitals, _, readings = answer.partition("\t")
+        with suppress(msgspec.DecodeError):  # A child that is killed may leave half a line.
+            self.readings = (msgspec.json.decode(readings, type=dict[str, Reading]), self._clock())
+        return vitals
 
     def _ask_watch(self, seconds: float, may_open: Callable[[], bool]) -> str | None:
         """The answer of the child that stays up. None if it gives none in time, or cannot be had."""
@@ -331,6 +343,7 @@ class Nvml:
         with self._last_lock:
             self.last = survey
             self.surveyed_at = self._clock()
+            self.readings = (survey.readings, self.surveyed_at)
         self.trouble = None
         self._fresh_until = self.surveyed_at + _FRESH_SECONDS
         if is_news:

@@ -15,19 +15,26 @@ import pynvml
 from nodeagent.nvidia.nvml import child
 
 
-def _vitals(index: int, ignored: Collection[str]) -> object:
-    try:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        return None if child.address_of(handle) in ignored else child.vitals(handle)
-    except pynvml.NVMLError as error:
-        return error.value
+def _answer(ignored: Collection[str]) -> str:
+    """The GPUs' vitals, a tab, and their readings. The agent only compares the vitals with the last ones."""
+    all_vitals: list[object] = []
+    readings = {}
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            if child.address_of(handle) not in ignored:
+                vitals = child.vitals(handle)
+                all_vitals.append(vitals)
+                readings[vitals["address"]] = child.reading_of(handle, vitals)
+        except pynvml.NVMLError as error:
+            all_vitals.append(error.value)
+    return f"{json.dumps(all_vitals)}\t{json.dumps(readings)}"
 
 
 def answer_with_vitals(ignored: Collection[str]) -> None:
-    """Prints one line for each line that it reads. The agent only compares it with the line before."""
+    """Prints one line for each line that it reads."""
     for _ in sys.stdin:
-        gpus = [_vitals(index, ignored) for index in range(pynvml.nvmlDeviceGetCount())]
-        print(json.dumps(gpus), flush=True)
+        print(_answer(ignored), flush=True)
 
 
 def print_xids() -> NoReturn:

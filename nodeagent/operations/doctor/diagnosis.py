@@ -202,7 +202,9 @@ def _step_errors(seen: Observations) -> list[Finding]:
     status = seen.status
     if not status or status["state"] == "stopped":
         return []
-    covered_roles = ("health", "configuration") if seen.probes.configuration_error else ("health",)
+    covered_roles = ["health", "fitness"]
+    if seen.probes.configuration_error:
+        covered_roles.append("configuration")
     found = []
     for step in status["steps"]:
         if step["role"] not in covered_roles and step["error"]:

@@ -6,9 +6,12 @@ from msgspec import Struct
 
 from nodeagent.config.schema import Health
 from nodeagent.health.faults import Fault
+from nodeagent.health.fitness.history import History
+from nodeagent.health.fitness.standard import Standard
 from nodeagent.health.snapshot import Snapshot
 from nodeagent.model.errors import Cause, ErrorDocument, Failure
 from nodeagent.model.facts import Driver, Facts
+from nodeagent.model.fitness import Result
 from nodeagent.model.gpus import Survey
 from nodeagent.model.status import Status
 from nodeagent.nvidia.kernel.complaints import Complaints
@@ -34,6 +37,8 @@ class Probes(Struct, frozen=True, rename="camel"):
     runtime_error: ErrorDocument | None = None  # Why kubelet's runtime would not give pods their GPUs.
     runtime_warning: ErrorDocument | None = None
     obstacles: tuple[Obstacle, ...] = ()  # Those in the host's files, of which a bundle has only a few.
+    history: History = History()  # What the daemon has read for the fitness checks, with one new reading.
+    self_test: tuple[Result, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,11 +49,13 @@ class Expectation:
     promised_by: str
     units: dict[str, Cause]  # In the order in which they depend on each other.
     unsuitable: str | None  # Why the installed driver cannot run these GPUs.
+    sku: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Observations:
     settings: Health
+    standard: Standard = field(default_factory=Standard)
     is_live: bool = False  # False for a copy of a host's files, or a log.
     facts: Facts | None = None  # None where there is only a log.
     expectation: Expectation | Failure | None = None  # None where there should be no GPU.
@@ -78,4 +85,7 @@ class Observations:
             survey=self.probes.survey,
             on_bus=tuple(gpu.address for gpu in gpus if not gpu.reserved and gpu.address not in self.ignored),
             ignored=self.ignored,
+            standard=self.standard,
+            history=self.probes.history,
+            self_test=self.probes.self_test,
         )

@@ -13,6 +13,8 @@ from nodeagent.allocators.injection import foresight
 from nodeagent.config.schema import Config
 from nodeagent.health import ledger as health_ledger
 from nodeagent.health import lookout
+from nodeagent.health.fitness import recorder, self_test_record
+from nodeagent.health.fitness.standard import standard_of
 from nodeagent.kube import kubelet
 from nodeagent.kube.plugins import DEVICE_PLUGIN, DRA_DRIVER
 from nodeagent.model import paths
@@ -60,7 +62,8 @@ def _expectation(config: Config, facts: Facts) -> Expectation | Failure | None:
     unsuitable = (
         why_unsupported(plan.hardware.kinds, module.kind, branch_of(module.version)) if module else None
     )
-    return Expectation(plan.hardware.expected, plan.hardware.promised_by, units, unsuitable)
+    hardware = plan.hardware
+    return Expectation(hardware.expected, hardware.promised_by, units, unsuitable, hardware.sku)
 
 
 def _stored_probes(root: Path) -> Probes:
@@ -89,6 +92,14 @@ def _checks(expectation: Expectation, seconds: float) -> dict[str, Callable[[], 
     if os.geteuid() == 0:
         checks["the plugins"] = partial(_silent_plugin, seconds * _PLUGIN_SHARE_OF_TIME)
     return checks
+
+
+def _with_fitness(found: Probes) -> Probes:
+    history = recorder.with_fresh_look(recorder.stored(), found.survey)
+    found = msgspec.structs.replace(found, history=history)
+    with suppress(Failure, OSError):  # The daemon reports a record that cannot be read.
+        return msgspec.structs.replace(found, self_test=self_test_record.load())
+    return found
 
 
 def observe(root: Path | None, log: Path | None, seconds: float, *, try_cuda: bool = False) -> Observations:
@@ -127,6 +138,7 @@ def observe(root: Path | None, log: Path | None, seconds: float, *, try_cuda: bo
             checks=_checks(expectation, seconds),
             try_cuda=try_cuda and _may_try_cuda(statusfile.current()),
         )
+        found = _with_fitness(found)
     if not found.driver or live:  # A bundle brings what was found on its host.
         found = msgspec.structs.replace(found, obstacles=obstacles.find(facts, ignored, root))
     ledger = health_ledger.load(root)
@@ -135,6 +147,7 @@ def observe(root: Path | None, log: Path | None, seconds: float, *, try_cuda: bo
         found = msgspec.structs.replace(found, configuration_error=invalid.document())
     return Observations(
         settings=config.health,
+        standard=standard_of(config, expectation.sku if isinstance(expectation, Expectation) else None),
         is_live=live,
         facts=facts,
         expectation=expectation,

@@ -1,0 +1,84 @@
+"""How each figure of the GPUs and the ports has changed over time. No I/O."""
+
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from nodeagent.model.figures import PORT_ACTIVE, Figure, Reading
+
+_GAP_SECONDS = 90  # Nothing is known of a longer time between two readings.
+_MOST_CHANGES = 400  # Over an hour, for a counter that grows at every poll.
+
+
+class Track(Struct, frozen=True, rename="camel"):
+    """One figure over time. All moments are on the monotonic clock."""
+
+    changes: tuple[tuple[float, int | None], ...] = ()  # When each new value was first read.
+    read_at: float = 0.0
+    best: int = 0  # The highest value that it has had.
+
+    @property
+    def value(self) -> int | None:
+        return self.changes[-1][1] if self.changes else None
+
+    def with_value(self, value: int | None, at: float) -> "Track":
+        changes = list(self.changes)
+        if self.value is not None and at - self.read_at > _GAP_SECONDS:
+            changes.append((self.read_at, None))
+        if not changes or changes[-1][1] != value:
+            changes.append((at, value))
+        return Track(tuple(changes[-_MOST_CHANGES:]), at, max(self.best, value or 0))
+
+    def lasted(self, is_wrong: Callable[[int], object]) -> float:
+        """The seconds from the first to the last of the latest readings that were all wrong."""
+        since = self.read_at
+        for at, value in reversed(self.changes):
+            if value is None or not is_wrong(value):
+                break
+            since = at
+        return self.read_at - since
+
+    def growth(self, seconds: float) -> int:
+        """How much a counter has grown of late. Its first value and a reset to zero are no growth."""
+        total = 0
+        for (_, before), (at, after) in pairwise(self.changes):
+            if at > self.read_at - seconds and before is not None and after is not None:
+                total += max(0, after - before)
+        return total
+
+
+class Tracks(Struct, frozen=True):
+    """All figures of one GPU or port."""
+
+    figures: dict[str, Track] = {}
+
+    def __getitem__(self, figure: Figure) -> Track:
+        return self.figures.get(figure, Track())
+
+    def with_reading(self, reading: Reading, at: float) -> "Tracks":
+        changed = {name: self.figures.get(name, Track()).with_value(reading[name], at) for name in reading}
+        return Tracks(self.figures | changed)
+
+
+class History(Struct, frozen=True, rename="camel"):
+    version: int = 1
+    load: str = ""  # The load of the driver that this is about.
+    gpus: dict[str, Tracks] = {}  # By PCI address.
+    gpus_read_at: float = 0.0
+    ports: dict[str, Tracks] = {}  # By name.
+    active_ports: Track = Track()  # How many there are. It has no value until the ports have been read.
+
+    def with_gpus(self, readings: Mapping[str, Reading], at: float) -> "History":
+        return replace(self, gpus=_added(self.gpus, readings, at), gpus_read_at=at)
+
+    def with_ports(self, readings: Mapping[str, Reading], at: float) -> "History":
+        active = sum(reading.get(Figure.PORT_STATE) == PORT_ACTIVE for reading in readings.values())
+        vanished: dict[str, Reading] = {name: {Figure.PORT_STATE: None} for name in self.ports}
+        ports = _added(self.ports, vanished | dict(readings), at)
+        return replace(self, ports=ports, active_ports=self.active_ports.with_value(active, at))
+
+
+def _added(known: dict[str, Tracks], readings: Mapping[str, Reading], at: float) -> dict[str, Tracks]:
+    return known | {name: known.get(name, Tracks()).with_reading(readings[name], at) for name in readings}

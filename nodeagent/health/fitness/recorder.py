@@ -1,0 +1,86 @@
+"""Keeps the daemon's history of the figures, and shares it through a file.
+
+The file lets a restarted daemon, `doctor` and `validate` know how long a state has lasted.
+"""
+
+import threading
+import time
+from contextlib import suppress
+
+import msgspec
+
+from nodeagent.engine.memory import Memory
+from nodeagent.health.fitness import infiniband
+from nodeagent.health.fitness.history import History
+from nodeagent.health.fitness.standard import Standard
+from nodeagent.model import paths
+from nodeagent.model.gpus import Survey
+from nodeagent.nvidia.nvml.probe import Nvml
+from nodeagent.system import files, kernel
+
+_SAVE_SECONDS = 30  # With no news, the file is renewed this often, so that its readers see no gap.
+
+
+def _load_id() -> str:
+    with suppress(FileNotFoundError):
+        return kernel.load_id("nvidia")
+    return ""
+
+
+def stored() -> History:
+    """The daemon's history of this load of the driver. It is empty if the file is missing or damaged."""
+    load = _load_id()
+    with suppress(OSError, msgspec.DecodeError):
+        history = msgspec.json.decode(paths.READINGS.read_bytes(), type=History)
+        if history.load == load:
+            return history
+    return History(load=load)
+
+
+def with_fresh_look(history: History, survey: Survey | None) -> History:
+    """For a command: the history with a survey that has just been made, and with the ports as they are."""
+    now = time.monotonic()
+    return history.with_gpus(survey.readings if survey else {}, now).with_ports(infiniband.ports(), now)
+
+
+class Recorder(Memory):
+    def __init__(self) -> None:
+        self.standard = Standard()  # The daemon sets it with each plan.
+        self._history: History | None = None
+        self._lock = threading.Lock()
+        self._saved: tuple[object, float] | None = None  # The verdicts and the period of the last save.
+
+    def history(self, nvml: Nvml) -> History:
+        """The history, with NVML's latest readings. It asks the hardware nothing, so it cannot hang."""
+        readings, at = nvml.readings
+        with self._lock:
+            history = self._history or stored()
+            if at > history.gpus_read_at:
+                load = _load_id()
+                history = history if history.load == load else History(load=load)
+                history = history.with_gpus(readings, at)
+            self._history = history
+            return history
+
+    def read_ports(self, nvml: Nvml, now: float) -> None:
+        ports = infiniband.ports()
+        history = self.history(nvml)
+        with self._lock:
+            self._history = (self._history or history).with_ports(ports, now)
+
+    def save(self, verdicts: object, now: float) -> bool:
+        """Writes the file if that is due. Returns whether `verdicts` differ from those of the last call."""
+        with self._lock:
+            before = self._saved
+            self._saved = (verdicts, now // _SAVE_SECONDS)
+            if self._history and self._saved != before:
+                with suppress(OSError):  # Without the file, only the time that a state has lasted is lost.
+                    files.write(paths.READINGS, msgspec.json.encode(self._history))
+            return not before or before[0] != verdicts
+
+    def forget(self) -> None:
+        """Starts a new history, in which past errors and flaps no longer count."""
+        with self._lock:
+            self._history = History(load=_load_id())
+            self._saved = None
+            paths.READINGS.unlink(missing_ok=True)

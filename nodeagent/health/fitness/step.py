@@ -1,0 +1,53 @@
+"""The step behind the milestone `fit`."""
+
+from dataclasses import dataclass
+
+from nodeagent.config.schema import Health
+from nodeagent.engine.step import Fine, Verdict, Waiting, held
+from nodeagent.health.fitness import results
+from nodeagent.health.fitness.recorder import Recorder
+from nodeagent.health.memory import HealthMemory, take_snapshot
+from nodeagent.model import events, paths
+from nodeagent.model.errors import Cause, Failure
+from nodeagent.model.fitness import Result
+from nodeagent.model.status import Milestone
+from nodeagent.nvidia.host import Host, HostStep
+
+
+def poll(host: Host, settings: Health) -> list[Result]:
+    """Reads the ports, runs the checks on NVML's latest readings, and tells the daemon of any change."""
+    recorder = host.memory(Recorder)
+    recorder.read_ports(host.nvml, host.clock())
+    found = results.of(take_snapshot(host, settings))
+    if recorder.save(found, host.clock()):
+        host.tell(events.FITNESS)
+    return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareFit(HostStep):
+    """Only reports. A check that is set to withhold also gives a fault, on which the health step acts."""
+
+    id: str = "fitness"
+    summary: str = "hardware fitness"
+    milestone: Milestone = "fit"
+    settings: Health
+    role = "fitness"
+    cause = Cause.UNFIT
+    watches = (events.FITNESS, events.EVIDENCE, str(paths.SELF_TEST))
+    interval = 60
+    sums_up = False
+
+    def check(self, host: Host) -> Verdict:
+        memory = host.memory(HealthMemory)
+        if not host.nvml.last:
+            return Waiting("waiting for NVML's first answer")
+        found = poll(host, self.settings)
+        if errors := [result.describe() for result in found if result.status == "ERROR"]:
+            memory.was_fit = False
+            return held(Failure(self.cause, "; ".join(errors), severity="warning"), poll=self.interval)
+        doubts = [result.describe() for result in found if result.is_unconfirmed]
+        if doubts and not memory.was_fit:  # A node that is fit stays so while a state may yet pass.
+            return Waiting(f"taking a second look: {doubts[0]}", poll=self.interval)
+        memory.was_fit = True
+        return Fine("no check has failed")
