@@ -81,6 +81,9 @@ CASES = {
     ),
     "waiting change": (node("ready", warning=("gpus-busy", "mig"), pending=1), "ChangePending"),
     "ECC errors": (node("ready", warning=("gpu-suspect", "health")), "GpuSuspect"),
+    "PCIe replays": (node("ready", warning=("fitness-in-doubt", "health")), "GpuSuspect"),
+    "dead NVLink": (node("ready", warning=("unfit", "fitness")), "Unfit"),
+    "damaged SRAM": (node("degraded", error=254, advertised=7, warning=("unfit", "fitness")), "GpuWithheld"),
     "other warning": (node("ready", warning=("gpus-exposed", "isolation")), None),
     "short": (node("ready", advertised=7), "GpusNotAdvertised"),
 }

@@ -113,8 +113,11 @@ def judge_count(
         message += f", with {slices} MIG slices"
     elif any(gpu.mig for gpu in survey.gpus):
         message += "; MIG is on, and it lists no slice"
+    # Where the plugin has its own names, only a full count tells which GPUs it offers.
+    offered = [gpu.address for gpu in survey.gpus if (gpu.devices & listed if by_uuid else count >= wanted)]
+    seen = Seen(advertised_gpus=count, offered=frozenset(offered))
     if count >= wanted:
-        return Fine(message, seen=Seen(advertised_gpus=count))
+        return Fine(message, seen=seen)
     if by_uuid and (addresses := left_out(survey, listed)):
         message += f"; it leaves out {', '.join(addresses[:8])}"
         if blamed := _xid_to_blame(host, settings, addresses):
@@ -122,4 +125,4 @@ def judge_count(
             message = f"the plugin has withdrawn {event.pci} after Xid {event.number}; {message}"
     # Never a restart: that would make the plugin forget why it withdrew them.
     then = Failure(cause, message, severity="degraded" if count else "error")
-    return Waiting(message, patience=5, then=then, seen=Seen(advertised_gpus=count))
+    return Waiting(message, patience=5, then=then, seen=seen)

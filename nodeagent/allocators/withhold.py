@@ -11,6 +11,7 @@ from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.health import checks, faults, knowledge, ledger, paused
 from nodeagent.health.checks import Check
+from nodeagent.health.findings import Finding
 from nodeagent.health.memory import HealthMemory, take_snapshot
 from nodeagent.health.ruling import Known, Ruling, rule
 from nodeagent.kube import kubelet, plugins
@@ -162,6 +163,7 @@ class Healthy(HostStep):
         known = knowledge.gather(host, self.settings, self.expected_gpus)
         ruling = rule(known)
         host.memory(HealthMemory).ruling = ruling
+        host.memory(HealthMemory).findings = findings = self._findings(host, known)
         should_withhold = self._should_withhold(ruling)
         blocking = ruling.blocking_failure
         if should_withhold is not None and not _is_paused():
@@ -176,9 +178,15 @@ class Healthy(HostStep):
             is_fault = blocking not in known.outages
             severity: Severity = failure.severity if is_fault else "degraded"
             return held(Failure(failure.cause, failure.message, severity=severity), poll=2)
-        return self._lesser_trouble(host, known) or Fine("no fault stands")
+        return self._lesser_trouble(host, known, findings) or Fine("no fault stands")
 
-    def _lesser_trouble(self, host: Host, known: Known) -> Waiting | None:
+    def _findings(self, host: Host, known: Known) -> list[Finding]:
+        """The faults, and then the checks' warnings."""
+        found = [Finding("error", each.cause, each.message, fault.pci) for fault, each in known.faults]
+        remarks = checks.run(take_snapshot(host, self.settings), self.feature_warnings).remarks
+        return found + [remark for remark in remarks if remark.severity == "warning"]
+
+    def _lesser_trouble(self, host: Host, known: Known, findings: list[Finding]) -> Waiting | None:
         """The verdict on trouble that is no reason to keep pods away, or is none yet."""
         if known.faults:
             _, worst = known.faults[0]
@@ -196,9 +204,9 @@ class Healthy(HostStep):
         if self.settings.nvml_events is False and (why_blind := host.kernel_log.blind):
             why = f"{why_blind}, so no Xid is seen"
             return held(Failure(Cause.HEALTH_UNKNOWN, why, severity="degraded"), poll=self.interval)
-        for remark in checks.run(take_snapshot(host, self.settings), self.feature_warnings).remarks:
+        for remark in findings:
             # The step of the milestone `fit` reports hardware that is unfit.
-            if remark.severity == "warning" and remark.cause is not Cause.UNFIT:
+            if remark.cause is not Cause.UNFIT:
                 return held(Failure(remark.cause, remark.message, severity="warning"), poll=self.interval)
         return None
 

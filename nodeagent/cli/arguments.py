@@ -81,7 +81,7 @@ def parser() -> argparse.ArgumentParser:
     start = verb("start", "Install the configuration, start the service and show each step", config=True)
     start.add_argument(
         "--wait",
-        choices=("driver", "ready", "none"),
+        choices=("driver", "ready", "fit", "none"),
         help="the milestone to wait for (default: ready if kubelet runs, else driver)",
     )
     timeout(start)
@@ -119,7 +119,7 @@ def parser() -> argparse.ArgumentParser:
     wait.add_argument(
         "--for",
         dest="milestone",
-        choices=("driver", "ready"),
+        choices=("driver", "ready", "fit"),
         required=True,
         help="the milestone to wait for",
     )

@@ -160,6 +160,8 @@ def conclude(
     if status["state"] == "no-gpu":
         left_alone = status["gpus"]["pci"] and status["story"]
         line = status["story"][-1] if left_alone else "no NVIDIA GPU: nothing to do"
+    elif milestone == "fit":
+        line = f"fit: {status['conditions'][0]['message']}, and no fitness check has failed"
     elif status["conditions"][0]["status"] == "True":
         line = f"ready: {status['conditions'][0]['message']}"
     else:

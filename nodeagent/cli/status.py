@@ -23,6 +23,18 @@ def _figures(title: str, figures: dict[str, int | None] | dict[str, str | None])
     return f"{title}: {' · '.join(shown)}"
 
 
+def _fitness(status: Status) -> list[str]:
+    """Whether the node is fit, and a line for each GPU that does not serve while others do."""
+    if status["fit"] is None:
+        return []
+    lines = [f"fit: {'yes' if status['fit'] else 'no'}"]
+    others_serve = any(device["state"] == "serving" for device in status["devices"])
+    for device in status["devices"]:
+        if device["state"] == "lost" or (device["state"] == "withheld" and others_serve):
+            lines.append(f"GPU {device['index']} at {device['pci']}: {device['state']}")
+    return lines
+
+
 def _lines(status: Status) -> list[str]:
     lines = [_headline(status), *status["story"][:1]]
     if status["state"] == "stopped":
@@ -30,6 +42,7 @@ def _lines(status: Status) -> list[str]:
     else:
         if status["story"]:
             lines += [_figures("GPUs", status["gpus"]), _figures("versions", status["versions"])]
+            lines += _fitness(status)
         lines += [_first_line(render.step_line(step, sys.stdout)) for step in status["steps"]]
     lines += [f"warning: {warning}" for warning in status["warnings"]]
     if status["error"]:

@@ -17,11 +17,12 @@ from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.events import HARDWARE
 from nodeagent.model.log import log, log_failure
-from nodeagent.model.status import Status, blank, stopped
+from nodeagent.model.status import Device, Status, blank, stopped
 from nodeagent.nvidia import cards
 from nodeagent.nvidia.host import Host
 from nodeagent.nvidia.kernel import follower
 from nodeagent.operations.upgrade import judging
+from nodeagent.outputs.devices import devices_of
 from nodeagent.outputs.publisher import Outputs
 from nodeagent.outputs.report import Report
 from nodeagent.outputs.status_document import status_of
@@ -60,6 +61,7 @@ class Daemon:
         self._story = Story()
         self._work: Work | None = None
         self._status: Status = blank("starting")
+        self._devices: list[Device] = []  # The last that were known.
         self._asked = clock()  # When everything was last to be checked again.
         self._facts_due = 0.0
         self._notices: list[str] = []
@@ -169,6 +171,10 @@ class Daemon:
         status["applying"] = self._engine.applying()
         if upgrade := work.upgrade:
             status["upgrade"] = upgrade.phase
+        health = self._host.memory(HealthMemory)
+        survey = self._host.nvml.last
+        status["devices"] = devices_of(work.plan, progress, survey, health.findings, self._devices)
+        self._devices = status["devices"] or self._devices
         if self._engine.paused:
             status["state"] = "paused"
         self._status = status
@@ -181,8 +187,10 @@ class Daemon:
             status=status,
             progress=progress,
             troubles=troubles,
-            ruling=self._host.memory(HealthMemory).ruling,
-            survey=self._host.nvml.last,
+            ruling=health.ruling,
+            survey=survey,
+            fitness=health.fitness,
+            history=self._host.memory(Recorder).history(self._host.nvml),
             time_slicing=self._host.memory(Served).time_slicing,
             xid_counts=self._host.kernel_log.counts(),
         )

@@ -16,6 +16,7 @@ class Seen:
 
     driver_gpus: int | None = None  # The GPUs that the driver has.
     advertised_gpus: int | None = None  # The GPUs that kubelet offers.
+    offered: frozenset[str] = frozenset()  # The addresses of those GPUs.
     containerd_version: str | None = None
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from nodeagent.config.schema import Health
 from nodeagent.engine.memory import Memory
+from nodeagent.health.findings import Finding
 from nodeagent.health.fitness import self_test_record
 from nodeagent.health.fitness.recorder import Recorder
 from nodeagent.health.ruling import Ruling, SecondLook
@@ -19,6 +20,8 @@ class HealthMemory(Memory):
         self.ruling = Ruling()  # The latest, which the health step makes.
         self.second_look = SecondLook()
         self.was_paused = False  # At the last look.
+        self.findings: list[Finding] = []  # The faults and the warnings, as the health step last saw them.
+        self.fitness: list[Result] = []  # As of the last poll.
         self.was_fit = False  # At the last look that could tell.
         self.self_test: tuple[Result, ...] = ()  # As last read.
         self.ledger_lock = threading.Lock()

@@ -9,6 +9,8 @@ State = Literal[
     "starting", "waiting", "ready", "degraded", "failed", "reboot-required", "paused", "no-gpu", "stopped"
 ]
 StepState = Literal["pending", "running", "waiting", "done", "warning", "degraded", "failed"]
+# A GPU is "withheld" if it answers, and is not offered to pods for whatever reason.
+DeviceState = Literal["serving", "withheld", "lost"]
 # What a step is for, so that nothing has to know another subject's step ids. Most steps have no role.
 Role = Literal[
     "size",  # Asks for the VM size, on which the plan may depend.
@@ -54,6 +56,21 @@ class PendingChange(TypedDict):
     error: ErrorDocument | None  # Why it does not go ahead. None while it is being prepared.
 
 
+class DeviceFinding(TypedDict):
+    severity: str
+    code: int
+    name: str
+    message: str
+
+
+class Device(TypedDict):
+    index: int
+    pci: str
+    uuid: str | None  # None for a GPU that has not answered since the daemon started.
+    state: DeviceState
+    findings: list[DeviceFinding]
+
+
 class Status(TypedDict):
     version: int
     state: State
@@ -72,6 +89,8 @@ class Status(TypedDict):
     validUntil: float | None  # CLOCK_MONOTONIC. After this, the document says nothing about the node.
     pendingChange: PendingChange | None
     applying: list[str]  # The summaries of the steps that are changing the node now.
+    fit: bool | None  # None until it is known.
+    devices: list[Device]
 
 
 def blank(state: State) -> Status:
@@ -92,6 +111,8 @@ def blank(state: State) -> Status:
         "validUntil": None,
         "pendingChange": None,
         "applying": [],
+        "fit": None,
+        "devices": [],
     }
 
 
@@ -116,6 +137,8 @@ def _unknown(last: Status | None, state: State, when: str, reason: str, message:
     status = (last or blank(state)).copy()
     status["state"] = state
     status["applying"] = []
+    status["fit"] = None
+    status["devices"] = []
     status["gpus"] = {**status["gpus"], "driver": None, "advertised": None}
     status["conditions"] = [
         {"type": kind, "status": "Unknown", "reason": reason, "message": message, "lastTransitionTime": when}
@@ -130,12 +153,15 @@ def reason_of(error: ErrorDocument) -> str:
 
 
 def steps_of(status: Status, milestone: Milestone) -> list[StepStatus]:
-    """The steps that the milestone needs, which always include the driver's."""
-    return [step for step in status["steps"] if step["milestone"] in ("driver", milestone)]
+    """The steps that the milestone needs, which include those of the milestones before it."""
+    needed = ("driver", "ready", "fit") if milestone == "fit" else ("driver", milestone)
+    return [step for step in status["steps"] if step["milestone"] in needed]
 
 
 def outcome(status: Status, milestone: Milestone) -> ErrorDocument | bool:
     """True once the milestone is reached, False while it is on its way, or the error in its way."""
+    if milestone == "fit":
+        return _outcome_of_fit(status)
     steps = steps_of(status, milestone)
     if not steps:
         return status["error"] or status["state"] == "no-gpu"
@@ -149,6 +175,25 @@ def outcome(status: Status, milestone: Milestone) -> ErrorDocument | bool:
     if milestone == "ready" and (own_error := _own_error(status)):
         return own_error
     return True
+
+
+def _outcome_of_fit(status: Status) -> ErrorDocument | bool:
+    """A node is fit if it is ready, and the steps of `fit` are done. Their warnings count as errors here."""
+    ready = outcome(status, "ready")
+    if isinstance(ready, dict) or status["state"] == "no-gpu":
+        return ready
+    steps = [step for step in status["steps"] if step["milestone"] == "fit"]
+    if error := _first_error(steps, "warning"):
+        return error
+    return ready and bool(steps) and all(step["state"] == "done" for step in steps)
+
+
+def fitness_of(status: Status) -> bool | None:
+    """Whether the node is fit, or None where that is not known."""
+    result = outcome(status, "fit")
+    if status["state"] == "no-gpu" or result is False:
+        return None
+    return result is True
 
 
 def _first_error(steps: list[StepStatus], state: StepState) -> ErrorDocument | None:

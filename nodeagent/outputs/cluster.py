@@ -62,10 +62,15 @@ def labels_of(plan: Plan, survey: Survey | None, slicing: TimeSlicing | None) ->
     return found | labels(survey, board, strategy, slicing or TimeSlicing())
 
 
+def _is_fit(news: node.News) -> bool:
+    return news.fit is not None and news.fit.status == "True"
+
+
 def _is_worse(news: node.News, last: node.News) -> bool:
-    """Whether the news ends `ready`, or asks for a cordon."""
+    """Whether the news ends `ready` or `fit`, or asks for a cordon."""
     ends_ready = last.status == "True" and news.status != "True"
-    return ends_ready or bool(news.cordon and not last.cordon)
+    ends_fit = _is_fit(last) and not _is_fit(news)
+    return ends_ready or ends_fit or bool(news.cordon and not last.cordon)
 
 
 def _is_silent(news: node.News) -> bool:
@@ -107,7 +112,8 @@ class Reporter:
             return
         settings, news = self._latest
         truth, reason, message = node.condition_of(status)
-        self.tell(settings, replace(news, status=truth, reason=reason, message=message))
+        fit = node.fit_condition_of(status) if news.fit else None
+        self.tell(settings, replace(news, status=truth, reason=reason, message=message, fit=fit))
         self._not_before = 0
         self._rested_at = 0
         last_look = threading.Thread(target=self._look, daemon=True)
@@ -169,7 +175,8 @@ class Reporter:
         """When the news may be sent. A node that flaps gets a burst, and then one update for each refill."""
         allowed_at = self._rested_at - _BURST * _REFILL_SECONDS
         last = self._delivered
-        may_be_brief = news.reason == "InProgress"
+        fit_is_pending = news.fit is not None and news.fit.reason == "InProgress"
+        may_be_brief = news.reason == "InProgress" or (fit_is_pending and last is not None and _is_fit(last))
         if last and _is_worse(news, last):
             allowed_at = 0  # The way back still waits, which keeps a limit.
         elif last and len(news.warnings) < len(last.warnings) and news.status == last.status:

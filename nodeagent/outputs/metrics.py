@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,15 +11,18 @@ from typing import get_args
 
 from nodeagent import __version__
 from nodeagent.config.schema import Config
+from nodeagent.health.fitness.history import History
 from nodeagent.model import paths
 from nodeagent.model.errors import Failure
+from nodeagent.model.fitness import Result
 from nodeagent.model.status import State, Status
 from nodeagent.nvidia.kernel.xids import Event, action_of
+from nodeagent.outputs import gpu_metrics
+from nodeagent.outputs.gpu_metrics import Samples
 from nodeagent.system import files
 
 # The collector's directory under the Prometheus project's own unit, and under Debian's package.
 _COLLECTORS = ("/var/lib/node_exporter/textfile_collector", "/var/lib/prometheus/node-exporter")
-Samples = Iterable[tuple[Mapping[str, object], float]]
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Counts:
     repairs: Mapping[str, int] = field(default_factory=dict)  # By step.
     xids: Mapping[Event, int] = field(default_factory=dict)
     warnings: Mapping[str, Failure] = field(default_factory=dict)  # By step.
+    fitness: Sequence[Result] = ()
+    history: History = field(default_factory=History)
 
 
 def _escaped(value: object) -> str:
@@ -94,6 +99,8 @@ def render(config: Config, status: Status, counts: Counts) -> str:
         _family("step_duration_seconds", "How long each step last took.", durations),
         _family("repairs_total", "Repairs since the agent started.", repairs),
         _family("xids_total", "Xids and SXids in this boot's kernel log.", _xids(config, counts)),
+        _family("fit", "1 while the node is known to be fit.", [({}, int(status["fit"] is True))]),
+        *(_family(*each) for each in gpu_metrics.families(status, counts.fitness, counts.history)),
         _family("last_update_timestamp_seconds", "When this file was written.", [({}, int(time.time()))]),
     ]
     return "".join(families)

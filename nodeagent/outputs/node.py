@@ -3,16 +3,18 @@
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from nodeagent.config.schema import Cluster
 from nodeagent.kube import kubeapi
 from nodeagent.kube.kubeconfig import Kubeconfig, Unreachable
 from nodeagent.model.errors import Failure
-from nodeagent.model.status import Status, reason_of
+from nodeagent.model.status import Status, outcome, reason_of
 from nodeagent.system.stored import statusfile
 
 CONDITION = "GPUReady"
+FIT_CONDITION = "GPUFit"
+FIT_LABEL = "nodeagent/fit"
 WARNING_CONDITION = "GPUWarning"
 MAINTENANCE_LABEL = "nodeagent/maintenance"
 AKS_LABEL = "kubernetes.azure.com/dcgm-exporter"
@@ -51,6 +53,14 @@ class _Node(TypedDict):
     status: _Status
 
 
+class Fit(NamedTuple):
+    """The GPUFit condition."""
+
+    status: str
+    reason: str
+    message: str
+
+
 @dataclass(frozen=True)
 class News:
     """All that the Node should show. `status`, `reason` and `message` are those of its GPUReady condition."""
@@ -62,6 +72,7 @@ class News:
     message: str
     cordon: bool | None = None  # None leaves the Node as it is.
     warnings: tuple[tuple[str, str], ...] = ()  # The reason and the message of each.
+    fit: Fit | None = None
 
 
 @dataclass
@@ -89,6 +100,18 @@ def condition_of(status: Status) -> tuple[str, str, str]:
     if ready["reason"] == "InProgress":
         return "False", "InProgress", "the GPUs are not ready yet; see `nodeagent status`"
     return ready["status"], ready["reason"], ready["message"]
+
+
+def fit_condition_of(status: Status) -> Fit:
+    if status["state"] == "stopped":
+        return Fit(*condition_of(status))
+    result = outcome(status, "fit")
+    if isinstance(result, dict):
+        message = f"E{result['code']} {result['name']}: {result['message']}"
+        return Fit("False", reason_of(result), message[:_LONGEST_ERROR])
+    if result:
+        return Fit("True", "ChecksPassed", "the GPUs are ready, and no fitness check has failed")
+    return Fit("Unknown", "InProgress", "the GPUs are not known to be fit yet; see `nodeagent status`")
 
 
 def warnings_of(failures: Iterable[Failure]) -> tuple[tuple[str, str], ...]:
@@ -133,6 +156,17 @@ def label_patch(metadata: _Metadata, wanted: Mapping[str, str]) -> dict[str, Any
     if needs_timestamp:
         changes[_TIMESTAMP] = str(int(time.time()))
     return _patch_of(changes, owned)
+
+
+def _with_fit_label(patch: dict[str, Any] | None, metadata: _Metadata, news: News) -> dict[str, Any] | None:
+    """Adds the label `nodeagent/fit` to a patch. It is always known, even where the other labels are not."""
+    wanted = None
+    if news.fit and news.settings.labels:
+        wanted = "true" if news.fit.status == "True" else "false"
+    if (metadata.get("labels") or {}).get(FIT_LABEL) == wanted:
+        return patch
+    changes = patch["metadata"] if patch else {"labels": {}}
+    return {"metadata": changes | {"labels": changes["labels"] | {FIT_LABEL: wanted}}}
 
 
 def aks_label_patch(metadata: _Metadata, wanted: Mapping[str, str]) -> dict[str, Any] | None:
@@ -210,15 +244,18 @@ def _change(kind: str, old: _Condition, new: _Condition | None, now: float, beat
 
 def _condition_patch(node: _Node, news: News, now: float) -> dict[str, Any] | None:
     ready: _Condition | None = None
+    fit: _Condition | None = None
     warning: _Condition | None = None
     if news.settings.condition:
         ready = {"status": news.status, "reason": news.reason, "message": news.message}
+        fit = news.fit._asdict() if news.fit else None
         if news.warnings:
             message = "; ".join(message for _, message in news.warnings)
             first_reason, _ = news.warnings[0]
             warning = {"status": "True", "reason": first_reason, "message": message}
     changes = [
         _change(CONDITION, _condition(node, CONDITION), ready, now, beats=True),
+        _change(FIT_CONDITION, _condition(node, FIT_CONDITION), fit, now, beats=False),
         _change(WARNING_CONDITION, _condition(node, WARNING_CONDITION), warning, now, beats=False),
     ]
     conditions = [change for change in changes if change]
@@ -274,12 +311,12 @@ def deliver(kubeconfig: Kubeconfig, name: str, news: News, announced: frozenset[
     if changed and cordon_patch(node, news):
         node = _read(kubeconfig, name)  # The cordon names the Node's version, which has just changed.
     send("the cordon", "PATCH", path, cordon_patch(node, news))
+    metadata = node["metadata"]
+    patch = None if news.labels is None else label_patch(metadata, news.labels)
+    if send("the labels", "PATCH", path, _with_fit_label(patch, metadata, news)) and patch:
+        owned = patch["metadata"]["annotations"][_OWNED] or ""
+        metadata["annotations"] = (metadata.get("annotations") or {}) | {_OWNED: owned}
     if news.labels is not None:
-        metadata = node["metadata"]
-        patch = label_patch(metadata, news.labels)
-        if patch and send("the labels", "PATCH", path, patch):
-            owned = patch["metadata"]["annotations"][_OWNED] or ""
-            metadata["annotations"] = (metadata.get("annotations") or {}) | {_OWNED: owned}
         send(f"the label {AKS_LABEL}", "PATCH", path, aks_label_patch(metadata, news.labels))
     for kind, reason, message in _events_of(news):
         needs_event = news.settings.events and reason not in announced and reason not in _UNANNOUNCED_REASONS
@@ -295,9 +332,16 @@ def update(kubeconfig: Kubeconfig, name: str, news: News, announced: frozenset[s
 
 
 def withdraw_verdict(kubeconfig: Kubeconfig, name: str, reason: str, message: str) -> None:
-    """Makes the condition Unknown, if the Node has it, and leaves all else as it is."""
-    if old := _condition(_read(kubeconfig, name), CONDITION):
-        new: _Condition = {"status": "Unknown", "reason": reason, "message": message}
-        if change := _change(CONDITION, old, new, time.time(), beats=False):
-            patch = {"status": {"conditions": [change]}}
-            kubeapi.request(kubeconfig, "PATCH", f"/api/v1/nodes/{name}/status", patch)
+    """Makes the conditions that the Node has Unknown, and its label `nodeagent/fit` false."""
+    path = f"/api/v1/nodes/{name}"
+    node = _read(kubeconfig, name)
+    unknown: _Condition = {"status": "Unknown", "reason": reason, "message": message}
+    changes = []
+    for kind in (CONDITION, FIT_CONDITION):
+        old = _condition(node, kind)
+        if old and (change := _change(kind, old, unknown, time.time(), beats=False)):
+            changes.append(change)
+    if changes:
+        kubeapi.request(kubeconfig, "PATCH", f"{path}/status", {"status": {"conditions": changes}})
+    if (node["metadata"].get("labels") or {}).get(FIT_LABEL) == "true":
+        kubeapi.request(kubeconfig, "PATCH", path, {"metadata": {"labels": {FIT_LABEL: "false"}}})

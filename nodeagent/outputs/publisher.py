@@ -53,9 +53,9 @@ class Outputs:
         line = f"{status['state']}: {status['conditions'][0]['message']}"
         self._write("systemd", line, lambda: self._show(line))
         repairs = {entry.step.id: entry.repaired for entry in report.progress}
-        counts = metrics.Counts(repairs, report.xid_counts, report.warnings)
+        counts = metrics.Counts(repairs, report.xid_counts, report.warnings, report.fitness, report.history)
         # New counts of the same Xids wait for the next minute, so that a flood costs no writes.
-        occasion = config, status, repairs, set(counts.xids), now // _METRICS_SECONDS
+        occasion = config, status, repairs, set(counts.xids), report.fitness, now // _METRICS_SECONDS
         self._write("metrics", occasion, lambda: metrics.publish(config, status, counts))
         # On a host with no GPUs to watch there is no ruling, and no reason for a reboot.
         reboot = False if status["state"] == "no-gpu" else reboot_wanted(report.ruling, report.progress)
@@ -126,6 +126,7 @@ class Outputs:
             status=truth,
             reason=reason,
             message=message,
+            fit=node.fit_condition_of(status),
             cordon=cordon_wanted(config, report.ruling, status),
             warnings=node.warnings_of(each for step, each in report.warnings.items() if step != "cluster"),
         )

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from nodeagent.config.schema import Config, TimeSlicing
 from nodeagent.engine.progress import Progress
+from nodeagent.health.fitness.history import History
 from nodeagent.health.ruling import Ruling
 from nodeagent.model.errors import Failure
+from nodeagent.model.fitness import Result
 from nodeagent.model.gpus import Survey
 from nodeagent.model.status import PASSED, Status
 from nodeagent.nvidia.kernel.xids import Event
@@ -23,6 +25,8 @@ class Report:
     troubles: Mapping[str, Failure]  # The daemon's own, which belong to no step, by what it was doing.
     ruling: Ruling
     survey: Survey | None  # NVML's last answer.
+    fitness: Sequence[Result]
+    history: History
     time_slicing: TimeSlicing | None  # As it is served, which may lag behind the configuration.
     xid_counts: Mapping[Event, int]
 

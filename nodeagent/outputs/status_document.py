@@ -14,6 +14,7 @@ from nodeagent.model.status import (
     Status,
     StepStatus,
     blank,
+    fitness_of,
     outcome,
     reason_of,
     steps_of,
@@ -166,6 +167,7 @@ def status_of(
             "containerd": _latest(entry.seen.containerd_version for entry in progress),
         }
     status["state"] = _state(status, plan)
+    status["fit"] = fitness_of(status)
     status["conditions"] = [
         _condition("Ready", "ready", status, before, now, allocator.message if allocator else ""),
         _condition(

@@ -63,10 +63,19 @@ groups:
           summary: Something on {{ $labels.instance }} keeps undoing the step {{ $labels.step }}.
           command: journalctl --unit nodeagent --since -1h
 
+      - alert: NodeAgentGpuWithheld
+        expr: max without (name, step) (nodeagent:error{code="254"})
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: A GPU of {{ $labels.instance }} has failed a fitness check that keeps pods away from it.
+          command: nodeagent doctor
+
       - alert: NodeAgentFailing
         expr: |
           nodeagent:failing
-          unless ignoring (code, name, step) nodeagent:error{code=~"40|59|93|248|249"}
+          unless ignoring (code, name, step) nodeagent:error{code=~"40|59|93|248|249|254"}
         for: 10m
         labels:
           severity: critical
@@ -129,9 +138,20 @@ groups:
           summary: "{{ $labels.instance }} serves its GPUs, but a change has not come into force for 4 hours."
           command: nodeagent status
 
+      - alert: NodeAgentUnfit
+        expr: |
+          max without (code, name, step) (nodeagent_warning{name="unfit"})
+          unless (nodeagent:needs_attention or nodeagent:down)
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} serves its GPUs, but a GPU or a link fails a fitness check."
+          command: nodeagent doctor
+
       - alert: NodeAgentGpuSuspect
         expr: |
-          max without (code, name, step) (nodeagent_warning{name="gpu-suspect"})
+          max without (code, name, step) (nodeagent_warning{name=~"gpu-suspect|fitness-in-doubt"})
           unless (nodeagent:needs_attention or nodeagent:down)
         for: 10m
         labels:

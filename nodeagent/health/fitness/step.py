@@ -13,12 +13,15 @@ from nodeagent.model.fitness import Result
 from nodeagent.model.status import Milestone
 from nodeagent.nvidia.host import Host, HostStep
 
+_STALE_SECONDS = 60  # A reading that is older says nothing of the GPUs as they are.
+
 
 def poll(host: Host, settings: Health) -> list[Result]:
     """Reads the ports, runs the checks on NVML's latest readings, and tells the daemon of any change."""
     recorder = host.memory(Recorder)
     recorder.read_ports(host.nvml, host.clock())
     found = results.of(take_snapshot(host, settings))
+    host.memory(HealthMemory).fitness = found
     if recorder.save(found, host.clock()):
         host.tell(events.FITNESS)
     return found
@@ -35,13 +38,14 @@ class HardwareFit(HostStep):
     role = "fitness"
     cause = Cause.UNFIT
     watches = (events.FITNESS, events.EVIDENCE, str(paths.SELF_TEST))
-    interval = 60
+    interval = 30
     sums_up = False
 
     def check(self, host: Host) -> Verdict:
         memory = host.memory(HealthMemory)
-        if not host.nvml.last:
-            return Waiting("waiting for NVML's first answer")
+        _, read_at = host.nvml.readings
+        if not host.nvml.last or host.clock() - read_at > _STALE_SECONDS:
+            return Waiting("waiting for a new reading of the GPUs", poll=2)
         found = poll(host, self.settings)
         if errors := [result.describe() for result in found if result.status == "ERROR"]:
             memory.was_fit = False

@@ -1,0 +1,62 @@
+"""Each GPU's entry in the status. No I/O."""
+
+from collections.abc import Collection, Sequence
+
+from nodeagent.engine.progress import Progress
+from nodeagent.health.findings import Finding
+from nodeagent.model.errors import printable
+from nodeagent.model.gpus import Survey
+from nodeagent.model.status import Device, DeviceFinding, DeviceState
+from nodeagent.plan.plan import Plan
+
+_ADDRESS_LENGTH = len("0000:00:00.0")  # A survey has only this much of the end of a PCI address.
+
+
+def _finding(finding: Finding) -> DeviceFinding:
+    cause = finding.cause
+    return {
+        "severity": finding.severity,
+        "code": cause.code,
+        "name": cause.label,
+        "message": printable(finding.message),
+    }
+
+
+def _state(address: str, is_on_bus: bool, survey: Survey, offered: Collection[str]) -> DeviceState:
+    if not (is_on_bus and survey.has(address)):
+        return "lost"
+    return "serving" if address in offered else "withheld"
+
+
+def devices_of(
+    plan: Plan | None,
+    progress: Sequence[Progress],
+    survey: Survey | None,
+    findings: Sequence[Finding],
+    before: Sequence[Device],
+) -> list[Device]:
+    """The GPUs in the order of their addresses. There are none until NVML has answered.
+
+    A GPU that is lost cannot tell its UUID, so it keeps the one that it has in `before`.
+    """
+    if not plan or not plan.hardware.kinds or not survey:
+        return []
+    usable = [gpu for gpu in plan.facts.gpus or () if not gpu.reserved]
+    on_bus = {gpu.address[-_ADDRESS_LENGTH:] for gpu in usable}
+    # A GPU that has left the bus is listed until the operator accepts the smaller count.
+    is_short = len(usable) < (plan.hardware.expected or 0)
+    uuids = {each["pci"]: each["uuid"] for each in before if is_short or each["pci"] in on_bus}
+    uuids |= {gpu.address: gpu.uuid for gpu in survey.gpus}
+    ignored = {address[-_ADDRESS_LENGTH:] for address in plan.hardware.ignored}
+    offered = {address for entry in progress for address in entry.seen.offered}
+    return [
+        {
+            "index": index,
+            "pci": address,
+            "uuid": uuids.get(address),
+            "state": _state(address, address in on_bus, survey, offered),
+            "findings": [_finding(each) for each in findings if (each.pci or "").endswith(address)],
+        }
+        for index, address in enumerate(sorted(on_bus | uuids.keys()))
+        if address not in ignored
+    ]
