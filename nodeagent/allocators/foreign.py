@@ -76,6 +76,7 @@ class GpusListed(HostStep):
     cause = Cause.DEVICE_PLUGIN_FAILED
     watches = (*UNITS, DEVICE_PLUGINS, REGISTRY)
     interval = 5
+    checks_early = True
 
     def check(self, host: Host) -> Verdict:
         if not (running := kubelet.find()):

@@ -22,6 +22,7 @@ class KubeletListens(HostStep):
     patience: float
     in_machine: bool
     role = "kubelet"
+    checks_early = True
     cause = Cause.KUBELET_DOWN
     watches = (
         *kubelet.UNITS,
@@ -36,7 +37,7 @@ class KubeletListens(HostStep):
                 why = f"{processes.describe(running.pid)} has not answered for {lookout.SILENT_SECONDS} s"
                 return held(Failure(Cause.KUBELET_HUNG, why))
             where = f" in {running.machine.name}" if running.machine.name else ""
-            return Fine(f"kubelet (pid {running.pid}{where}) accepts connections")
+            return Fine(f"kubelet (pid {running.pid}{where}) accepts connections", instance=running.pid)
         return self._wait_for_kubelet()
 
     def _wait_for_kubelet(self) -> Verdict:

@@ -63,6 +63,7 @@ class Serves(HostStep):
     kubelet: KubeletSettings
     health: Health
     plugin: ClassVar[Plugin]
+    checks_early = True
 
     @abstractmethod
     def settings(self, host: Host, running: Kubelet) -> str:

@@ -65,6 +65,15 @@ def attempt(
         return failure
 
 
+def glance(step: Step[Any], host: object) -> Verdict | Failure:
+    """Checks the step once, with no apply and no retry."""
+    bind_contextvars(step=step.id)
+    try:
+        return step.check(host)
+    except Exception as error:
+        return Failure.of(error)
+
+
 def converge(step: Step[Any], host: object) -> Verdict:
     """Runs one step to its end, for a command that has no engine. Raises the step's failure."""
     result = attempt(step, host, may_apply=lambda _: True, wanted=lambda: True, progress=lambda _: None)

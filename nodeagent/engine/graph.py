@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from nodeagent.engine.attempt import attempt, lower_if_optional
+from nodeagent.engine.attempt import attempt, glance, lower_if_optional
 from nodeagent.engine.progress import REPAIR_WINDOW, REPAIRS, STATE_OF, Progress
 from nodeagent.engine.retry import pause_after
 from nodeagent.engine.step import Drifted, Fine, Seen, Step, Verdict, Waiting
@@ -18,6 +18,7 @@ from nodeagent.model.status import PASSED, PAUSED_PREFIX, StepState
 _FAILED_POLL = 10.0  # The longest pause between the checks of a step that has failed.
 _OVERDUE_POLL = 2.0  # The shortest pause between the checks of a step that has waited too long.
 _DROPPED_POLL = 0.5  # The pause while a step of an earlier plan is still applying.
+_GLANCE_AFTER = 0.5  # How long a doubted verdict waits for the steps above, before a glance at it.
 _REPAIR_DISTANCE = 30  # Seconds between the repairs of a step that has needed too many.
 _NEVER = float("inf")
 
@@ -37,6 +38,7 @@ class _Visit:
     drift_expected: bool
     applying: bool = False  # From the first apply to the end of the visit.
     behind: str | None = None  # The summary of a dropped step that kept it from applying.
+    is_glance: bool = False  # A check out of turn, which may only void a good verdict.
 
 
 class Engine:
@@ -75,6 +77,7 @@ class Engine:
                 entry.state = "done"
                 entry.message = old.message
                 entry.seen = old.seen
+                entry.instance = old.instance
                 entry.seconds = old.seconds
                 entry.checked = old.checked
                 self._expect_drift_below(entry)
@@ -89,6 +92,7 @@ class Engine:
         for entry in self.progress.values():
             if event in entry.step.watched:
                 entry.due = 0
+                entry.doubted_at = min(entry.doubted_at, self._clock())
 
     def start_over(self) -> None:
         """Checks everything now, and gives each failed step a new try."""
@@ -111,7 +115,8 @@ class Engine:
             if entry.state == "pending" and step.prepares_change:
                 return False
             is_awaited = step.milestone != "none" or step.prepares_change
-            if entry.state == "done" and is_awaited and entry.checked < moment:
+            has_verdict = entry.state == "done" or (entry.state == "warning" and step.milestone == "fit")
+            if has_verdict and is_awaited and entry.checked < moment:
                 return False
         return True
 
@@ -149,6 +154,8 @@ class Engine:
                 if entry.due <= now:
                     self._visit(entry)
                 next_due = min(next_due, entry.due)
+            elif name not in self._visits:
+                next_due = min(next_due, self._glance_if_due(entry, now))
             if visit := self._visits.get(name):
                 next_due = min(next_due, self._enforce_check_deadline(visit, now))
             if entry.state in PASSED:
@@ -176,6 +183,28 @@ class Engine:
         self._fail(entry, Failure(Cause.CHECK_OVERDUE, why, severity="degraded"))
         return _NEVER
 
+    def _glance_if_due(self, entry: Progress, now: float) -> float:
+        """Checks a doubted verdict out of turn, so that a slow step above cannot keep a node `ready`.
+
+        Returns when to look again. The step stays due for its own visit.
+        """
+        step = entry.step
+        if not step.checks_early or entry.state != "done":
+            return _NEVER
+        if now < entry.doubted_at + _GLANCE_AFTER:
+            return entry.doubted_at + _GLANCE_AFTER
+        entry.doubted_at = _NEVER
+        visit = _Visit(entry, began=now, drift_expected=False, is_glance=True)
+        with self._permission:
+            self._visits[step.id] = visit
+
+        def work() -> None:
+            self._news.put((visit, glance(step, self._host)))
+            self._wake()
+
+        self._spawn(step.id, work)
+        return _NEVER
+
     def _visit(self, entry: Progress) -> None:
         """Starts a visit to the step, in a thread of its own."""
         now = self._clock()
@@ -184,6 +213,7 @@ class Engine:
         with self._permission:
             self._visits[step.id] = visit
         entry.due = _NEVER
+        entry.doubted_at = _NEVER
         entry.drift_expected = False
         if entry.state == "pending":
             entry.began = now
@@ -244,6 +274,12 @@ class Engine:
         entry = visit.entry
         with self._permission:
             del self._visits[entry.step.id]
+        if visit.is_glance:
+            if entry.state == "done" and _takes_out_of_service(result):
+                entry.state = "pending"
+                entry.message = ""
+                entry.seen = Seen()
+            return
         entry.checked = visit.began
         if visit.drift_expected and not isinstance(result, Fine):
             entry.drift_expected = True
@@ -295,8 +331,11 @@ class Engine:
         entry.due = min(entry.due, now + pause)  # An event during the visit has already made it due.
 
     def _succeed(self, entry: Progress, verdict: Verdict) -> None:
-        if entry.error and entry.error.severity in ("degraded", "pending"):
+        was_lacking = entry.error and entry.error.severity in ("degraded", "pending")
+        is_another_instance = entry.instance not in (None, verdict.instance)
+        if was_lacking or is_another_instance:
             self._forget_below(entry)
+        entry.instance = verdict.instance
         self._enter(entry, "done", verdict.message)
         entry.failure = None
         entry.failures = 0
@@ -364,6 +403,13 @@ class Engine:
         entry.message = failure.message
         entry.failure = failure
         entry.began = None
+
+
+def _takes_out_of_service(result: Verdict | Failure) -> bool:
+    failure = result.then if isinstance(result, Waiting) else result
+    if isinstance(failure, Failure):
+        return failure.severity in ("error", "degraded")
+    return not isinstance(result, Fine)
 
 
 def _too_many_repairs(step: Step[Any], verdict: Verdict) -> Failure:

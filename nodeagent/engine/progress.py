@@ -27,9 +27,11 @@ class Progress:
     state: StepState = "pending"
     message: str = ""
     seen: Seen = field(default_factory=Seen)
+    instance: int | None = None  # Of its last good verdict.
     held_by_pause: bool = False  # Whether its last verdict was to wait for the end of a pause.
     seconds: float = 0.0  # How long it took to reach the state.
     due: float = 0.0  # When it is checked next. 0 is at once.
+    doubted_at: float = float("inf")  # When the first event since its last check came.
     checked: float = 0.0  # When the visit that gave the state began.
     began: float | None = None
     waiting_since: float | None = None

@@ -24,6 +24,8 @@ class Seen:
 class Verdict:
     message: str
     seen: Seen = field(default=Seen(), kw_only=True)
+    # Which run of a program was found. With another run, the verdicts of the steps below no longer count.
+    instance: int | None = field(default=None, kw_only=True)
 
 
 class Fine(Verdict):
@@ -73,6 +75,9 @@ class Step(ABC, Generic[H]):
     sums_up: ClassVar[bool] = True  # Whether its message can stand for its milestone, if it is the last.
     backoff: ClassVar[float] = 4  # The first pause before applying again after a failure.
     check_seconds: ClassVar[float] = 90  # A check that takes longer voids the step's last good verdict.
+    # Whether an event may have it checked while a step above it is still being checked. That check can
+    # only void a good verdict. It suits a step that watches a running program, and whose check is harmless.
+    checks_early: ClassVar[bool] = False
     urgent: ClassVar[bool] = False  # Whether it may apply while a step of an earlier plan still does.
     # A step of the milestone "none" that prepares a planned change, and comes after no other. The node
     # stays ready meanwhile, and `start` waits for the step and exits with its failure.

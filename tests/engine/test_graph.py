@@ -48,6 +48,10 @@ class Urgent(Make):
     urgent = True
 
 
+class Early(Make):
+    checks_early = True
+
+
 class Rig:
     def __init__(self):
         self.threads, self.stalled_step = [], None
@@ -334,3 +338,37 @@ def test_a_change_that_has_waited_is_shown_as_running_once_it_goes_ahead(rig):
 
     with rig.stalled("a", "apply"):
         assert rig.settle() == ["running", "pending", "done"]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "state"),
+    [
+        (Fine("made"), "done"),
+        (Drifted("missing"), "pending"),
+        (Waiting("waiting for kubelet"), "pending"),
+        (broken(), "pending"),
+        (broken(severity="warning"), "done"),
+        (Waiting("a change waits", then=broken(severity="pending")), "done"),
+    ],
+)
+def test_a_slow_check_above_does_not_keep_a_doubted_verdict_good(rig, verdict, state):
+    rig.engine.follow([Make(id="a"), Early(id="b", after=("a",))])
+    rig.settle()
+    rig.world.applied.clear()
+    rig.world.verdicts["b"] = verdict
+
+    with rig.stalled("a", "check"):
+        assert rig.settle(later=1) == ["done", state]
+        assert rig.world.applied == []
+
+    del rig.world.verdicts["b"]
+    assert rig.settle() == ["done", "done"]
+
+
+def test_a_restart_that_was_not_seen_voids_the_verdicts_below(rig):
+    rig.world.verdicts["a"] = Fine("it runs", instance=1)
+    rig.settle()
+    rig.world.verdicts["a"] = Fine("it runs", instance=2)
+
+    with rig.stalled("b", "check"):
+        assert rig.settle() == ["done", "pending", "done"]

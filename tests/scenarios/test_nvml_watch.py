@@ -110,6 +110,17 @@ def a_hang_shows_with_no_event_and_the_stuck_watcher_ends_with_the_agent(node):
     node.until(f"! test -e /proc/{watcher}")
 
 
+def kubelets_end_shows_while_a_check_above_it_hangs(node):
+    node.fault("nvml-hang")
+    node.run("lab xid 13; sleep 2; systemctl stop kubelet")  # The Xid has the driver's steps ask NVML.
+    try:
+        status = node.until_status(lambda status: status["state"] != "ready")
+        # Without a look out of turn, only NVML's silence would end `ready`, and much later.
+        assert status["error"] is None
+    finally:
+        node.run("systemctl start kubelet")
+
+
 CASES = (
     (one_passing_error_is_no_lost_gpu, "nvml-once"),
     (start_and_doctor_try_cuinit_again, "cuinit"),
@@ -117,6 +128,7 @@ CASES = (
     (doctor_sees_a_frozen_plugin_with_no_daemon, None),
     (an_error_shows_with_no_event, "nvml-error"),
     (a_row_remap_shows_with_no_xid, "remap-pending"),
+    (kubelets_end_shows_while_a_check_above_it_hangs, "nvml-hang"),
     (the_watcher_makes_way_for_a_pause, None),
     (a_pause_hides_no_fault, None),
     (a_hang_shows_with_no_event_and_the_stuck_watcher_ends_with_the_agent, "nvml-hang"),

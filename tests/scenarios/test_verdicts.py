@@ -20,6 +20,10 @@ TYPO = "/etc/nodeagent/config.d/90-typo.json"
 STATE = "/var/lib/nodeagent/state.json"
 FABRIC = "nvidia-fabricmanager"
 CLEAR = "nodeagent resume --clear-faults"
+# The old socket and the old status both outlast a restart for a moment, so neither shows a repair.
+SAW_KUBELET = (
+    'grep -F "kubelet (pid $(systemctl show --value -p MainPID kubelet))" /run/nodeagent/status.json'
+)
 DCGM = {"dcgm": {"enabled": True}}
 
 
@@ -179,7 +183,7 @@ SURVIVED = [
         "systemctl stop nvidia-persistenced",
         proof="systemctl is-active nvidia-persistenced",
     ),
-    Repaired("a restart of kubelet", "systemctl restart kubelet", proof=f"test -S {SOCKET}"),
+    Repaired("a restart of kubelet", "systemctl restart kubelet", proof=SAW_KUBELET),
 ]
 BROKEN_SOFTWARE = [
     Reported(
