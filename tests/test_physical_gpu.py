@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from nodeagent.config.schema import MigRule
+from nodeagent.config.schema import Config, MigRule
 from nodeagent.features.mig import layouts
+from nodeagent.health.fitness import passive_now
 from nodeagent.nvidia.driver import driverfiles
 from nodeagent.nvidia.nvml.probe import Nvml
 from nodeagent.system import device_nodes, pci_bus
@@ -74,12 +75,24 @@ def test_the_watch_agrees_with_the_survey_and_ends_with_its_input(survey):
     command = [sys.executable, "-m", "nodeagent.nvidia.nvml.watch_child", "vitals"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as child:
         child.stdin.write(b"\n")
-        told = json.loads(child.stdout.readline())
+        told = json.loads(child.stdout.readline().partition(b"\t")[0])
 
     assert child.returncode == 0
     assert [(each["address"], each["persistent"], each["fabric_state"]) for each in told] == [
         (gpu.address, gpu.persistent, gpu.fabric_state) for gpu in survey.gpus
     ]
+
+
+def test_the_fitness_readings_agree_with_nvidia_smi_and_fail_no_check(survey):
+    for gpu in survey.gpus:
+        reading = survey.readings[gpu.address]
+        links = smi("nvlink", "--status", "-i", gpu.uuid)
+        width = smi("--query-gpu=pcie.link.width.current", "--format=csv,noheader", "-i", gpu.uuid)
+
+        assert (reading["nvlinksUp"] or 0) == links.count("GB/s")
+        assert reading.get("pcieWidth") in (None, int(width))
+
+    assert [each for each in passive_now.results(Config(), None, Nvml()) if each.status == "ERROR"] == []
 
 
 def test_cuda_starts():

@@ -93,6 +93,11 @@ class Operated(Node):
 
         return self.until_status(holds, timeout)
 
+    def is_fit(self):
+        """Whether the node is fit, with no fitness check that is about to fail."""
+        is_fit = self.until_status(lambda status: status["fit"] is not None)["fit"]
+        return is_fit and not [each for each in self.doctor()["findings"] if each["code"] == 254]
+
     def has_changed(self):
         """A node is `ready` while a change waits, so that state alone does not show that it was made."""
         return self.until_status(lambda status: status["state"] == "ready" and not status["pendingChange"])

@@ -37,6 +37,7 @@ def the_vgpu_comes_back_after_a_reboot_even_without_the_agent(node):
     node.reboot()
     node.run("nodeagent wait --for ready --timeout 90")
     assert "GPU 0" in node.run_gpu_pod()
+    assert node.is_fit()  # It tells nothing of its links or clocks, and has no InfiniBand.
 
     node.until_status(lambda now: all(step["state"] == "done" for step in now["steps"]))
     node.run("apt-get remove --yes nodeagent && systemctl enable nvidia-device-plugin")

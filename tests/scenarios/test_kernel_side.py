@@ -51,6 +51,7 @@ def test_on_gb200_recovery_actions_a_lost_fabric_and_a_missing_option_end_with_t
     node = boot(GB200, baked=True)
     node.start()
     assert 'CoherentGPUMemoryMode: "driver"' in node.read("/proc/driver/nvidia/params")
+    assert node.is_fit()  # Its PCIe link has one lane, and its NVLinks sleep.
 
     def recovery(action):
         node.fault("recovery-action", action)

@@ -36,6 +36,7 @@ def a_mixed_layout_is_served_beside_a_whole_gpu(node):
     assert "MIG 1g" not in (whole := node.run_gpu_pod())
     assert "H100" in whole
     node.has_label("nvidia.com/mig-1g.12gb.count", 1)
+    assert node.is_fit()  # No NVLink is up on these cards, which have no bridge.
 
 
 def a_right_layout_and_its_plugin_are_left_alone(node):

@@ -1,0 +1,118 @@
+"""The passive checks, from the stand-in hardware to the Node."""
+
+import json
+import time
+
+import pytest
+
+from tests.scenarios.operator import PLUGIN_UNIT
+
+GPU = "0001:00:00.0"
+TOGETHER = {
+    "nvlink-down": f"{GPU}: nvlink: only 17 of 18 NVLinks are up (down: link 3)",
+    "pcie-narrow": f"{GPU}: pcie: the PCIe link is x8, and should be x16",
+    "power-brake": f"{GPU}: throttle: a power brake holds its clocks down",
+}
+PORT = "infiniband: only 7 of 8 InfiniBand ports are active (mlx5_ib0 port 1 is down)"
+
+
+def fit_condition(node, truth, *words):
+    def condition(found):
+        return next((each for each in found["status"]["conditions"] if each["type"] == "GPUFit"), {})
+
+    def holds(found):
+        is_labelled = found["metadata"]["labels"].get("nodeagent/fit") == str(truth == "True").lower()
+        told = condition(found)
+        return is_labelled and told.get("status") == truth and all(each in told["message"] for each in words)
+
+    began = time.monotonic()
+    told = condition(node.until_node(holds))
+    print(f"GPUFit was {truth} after {time.monotonic() - began:.0f} s: {told['message']}")
+    return told
+
+
+def metrics(node):
+    return node.read("/run/nodeagent/nodeagent.prom")
+
+
+def a_healthy_node_is_fit_though_its_fabric_trains_slowly_and_a_link_saves_power(node):
+    node.delay("fabric", 22)
+    node.fault("pcie-idle")
+
+    status = node.start(None, "--wait=fit")
+
+    assert (status["fit"], status["warnings"]) == (True, [])
+    assert [each["state"] for each in status["devices"]] == ["serving"] * 8
+    assert status["devices"][0]["pci"] == GPU
+    assert fit_condition(node, "True")["reason"] == "ChecksPassed"
+    assert "NVLinks" not in node.journal()
+    node.lift("pcie-idle")
+
+
+def a_port_that_goes_down_makes_it_unfit_and_leaves_it_ready(node):
+    node.fault("ib-down")
+
+    assert fit_condition(node, "False", PORT)["reason"] == "Unfit"
+
+    status = node.start()
+    assert (status["state"], status["fit"], status["warnings"]) == ("ready", False, [f"E254 {PORT}"])
+    assert node.run("nodeagent wait --for fit", check=False).returncode == 254
+    assert 'nodeagent_infiniband_active{port="mlx5_ib0 port 1"} 0' in metrics(node)
+    assert PORT in node.out("kubectl get events --field-selector reason=Unfit")
+    assert node.start({"fitness": {"checks": {"infiniband": "off"}}}, "--wait=fit")["fit"]
+    node.lift("ib-down")
+    node.start({})
+
+
+def lasting_faults_name_their_gpu_everywhere(node):
+    plugin = node.pids(PLUGIN_UNIT)
+    for fault in TOGETHER:
+        node.fault(fault)
+
+    fit_condition(node, "False", *TOGETHER.values())
+
+    status = node.until_status(lambda status: len(status["devices"][0]["findings"]) == 3)
+    assert [each["message"] for each in status["devices"][0]["findings"]] == list(TOGETHER.values())
+    assert (status["state"], node.pids(PLUGIN_UNIT)) == ("ready", plugin)
+    assert [each["message"] for each in node.doctor()["findings"]] == list(TOGETHER.values())
+    assert f'nodeagent_fitness_check_failed{{check="pcie",pci="{GPU}"}} 1' in metrics(node)
+    node.run("nodeagent bundle --file /root/b.tgz && mkdir /root/b && tar -C /root/b -xf /root/b.tgz")
+    from_bundle = json.loads(node.out("nodeagent doctor --root /root/b -o json"))
+    assert [each["message"] for each in from_bundle["findings"]] == list(TOGETHER.values())
+
+
+def a_restarted_agent_knows_them_at_once_and_they_end_with_their_cause(node):
+    node.run("systemctl restart nodeagent")
+    assert node.until_status(lambda status: status["fit"] is not None)["fit"] is False
+    assert "second look" not in node.journal().rpartition("is starting")[2]
+
+    for fault in TOGETHER:
+        node.lift(fault)
+    fit_condition(node, "True")
+
+
+def mig_turns_nvlink_off_and_is_fit(node):
+    node.start({"mig": {"gpus": [{"indices": [0], "profile": "7g.80gb"}]}}, "--wait=fit")
+
+    assert node.is_fit()
+    assert f'nodeagent_gpu_nvlinks_up{{pci="{GPU}"}}' not in metrics(node)
+
+
+def an_agent_that_is_killed_vouches_for_nothing(node):
+    node.write("/run/systemd/system/nodeagent.service.d/x.conf", "[Service]\nRestart=no\n")
+    node.run("systemctl daemon-reload; systemctl kill -s KILL --kill-whom=main nodeagent")
+
+    assert fit_condition(node, "Unknown")["reason"] == "AgentStopped"
+    assert node.status()["fit"] is None
+
+
+@pytest.mark.long
+def test_faults_of_links_and_clocks_show_on_the_node_and_end_with_their_cause(boot):
+    node = boot(control_plane=True, baked=True)
+
+    a_healthy_node_is_fit_though_its_fabric_trains_slowly_and_a_link_saves_power(node)
+    a_port_that_goes_down_makes_it_unfit_and_leaves_it_ready(node)
+    lasting_faults_name_their_gpu_everywhere(node)
+    a_restarted_agent_knows_them_at_once_and_they_end_with_their_cause(node)
+    mig_turns_nvlink_off_and_is_fit(node)
+    an_agent_that_is_killed_vouches_for_nothing(node)
