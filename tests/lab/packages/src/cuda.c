@@ -1,12 +1,17 @@
-/* libcuda.so.1, as far as cuInit. */
-#include "driver.h"
+/* libcuda.so.1: cuInit, and the names of its errors. */
+#include "cuda.h"
 #include <glob.h>
 
 static const struct { int code; const char *name, *text; } errors[] = {
     {0, "CUDA_SUCCESS", "no error"},
     {1, "CUDA_ERROR_INVALID_VALUE", "invalid argument"},
+    {2, "CUDA_ERROR_OUT_OF_MEMORY", "out of memory"},
     {3, "CUDA_ERROR_NOT_INITIALIZED", "initialization error"},
     {100, "CUDA_ERROR_NO_DEVICE", "no CUDA-capable device is detected"},
+    {214, "CUDA_ERROR_ECC_UNCORRECTABLE", "uncorrectable ECC error encountered"},
+    {220, "CUDA_ERROR_NVLINK_UNCORRECTABLE", "uncorrectable NVLink error detected during the execution"},
+    {221, "CUDA_ERROR_JIT_COMPILER_NOT_FOUND", "PTX JIT compiler library not found"},
+    {700, "CUDA_ERROR_ILLEGAL_ADDRESS", "an illegal memory access was encountered"},
     {802, "CUDA_ERROR_SYSTEM_NOT_READY", "system not yet initialized"},
     {803, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "system has unsupported display driver / cuda driver combination"},
     {999, "CUDA_ERROR_UNKNOWN", "unknown error"},
@@ -31,7 +36,9 @@ static int bad_driver(void) {
 
 int cuInit(unsigned flags) {
     char buffer[64];
-    called("cuInit");
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (visible) log_call("cuda devices %s", visible);
+    else called("cuInit");
     while (exists(FAULTS "nvml-hang")) usleep(100000);
     if (exists(FAULTS "cuinit")) return injected(FAULTS "cuinit");
     if (bad_driver()) return 999;
@@ -39,7 +46,8 @@ int cuInit(unsigned flags) {
     if (strcmp(word(DRIVER "version", buffer), VERSION)) return 803;
     if (!exists("/sys/module/nvidia_uvm")) return 999;
     if (exists(DRIVER "switches") && !fabric_trained()) return 802;
-    return 0;
+    if (visible) find_devices(visible);
+    return visible && !device_count() ? NO_DEVICE : SUCCESS;
 }
 
 static int describe(int code, const char **out, int by_name) {
