@@ -134,6 +134,13 @@ def parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--timeout", type=duration, default=15, metavar="T", help="for each question (default: 15s)"
     )
+    validate = verb("validate", "Run the fitness checks, and the self-test on the GPUs that no pod holds")
+    validate.add_argument(
+        "--level",
+        choices=("quick", "full"),
+        default="quick",
+        help="full covers most of the memory, and measures bandwidth (default: quick)",
+    )
     bundle = verb("bundle", "Write a support archive that holds no secrets")
     bundle.add_argument("--file", type=Path, metavar="FILE", help="where (default: a dated name, here)")
     upgrade = verb("upgrade", "Change the driver's version, and go back if the new one fails")

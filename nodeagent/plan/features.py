@@ -5,12 +5,13 @@ from nodeagent.features.dcgm.feature import DCGM
 from nodeagent.features.gpudirect.feature import GPUDIRECT
 from nodeagent.features.imex.feature import IMEX
 from nodeagent.features.mig.feature import MIG
+from nodeagent.features.selftest.feature import SELF_TEST
 from nodeagent.kube.plugins import ALLOCATORS
 from nodeagent.nvidia.driver.users import DriverUsers
 
 # Add a new feature at the end. The order of the device plugin's variables follows this one, and a plugin
 # whose variables change is restarted.
-FEATURES = (MIG, GPUDIRECT, DCGM, IMEX)
+FEATURES = (MIG, GPUDIRECT, DCGM, IMEX, SELF_TEST)
 
 PLUGINS = (*ALLOCATORS, *(plugin for feature in FEATURES for plugin in feature.plugins))
 DRIVER_USERS = DriverUsers(

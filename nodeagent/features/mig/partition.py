@@ -16,7 +16,7 @@ from nodeagent.model.errors import Cause, Failure, Severity
 from nodeagent.model.events import HARDWARE
 from nodeagent.model.gpus import Gpu, Survey
 from nodeagent.model.log import note
-from nodeagent.nvidia import cuda
+from nodeagent.nvidia import cuda, self_test_turn
 from nodeagent.nvidia.driver.users import DriverUsers
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
 from nodeagent.nvidia.host import NVML_INTERVAL, Host, HostStep
@@ -92,7 +92,8 @@ def _users(gpus: list[Gpu]) -> list[str]:
 
     After a reboot kubelet still lists pods with the slices that are gone, and those do not count.
     """
-    users = [processes.describe(pid) for gpu in gpus for pid in gpu.processes]
+    pids = [pid for gpu in gpus for pid in gpu.processes if not self_test_turn.is_test(pid)]
+    users = [processes.describe(pid) for pid in pids]
     if running := kubelet.find():
         held_now = {name for gpu in gpus for name in gpu.devices}
         claims = DRA_DRIVER.driver if running.has_prepared_claims() else None
@@ -207,7 +208,7 @@ class MigLayout(HostStep):
 
     def _partition(self, host: Host, serving: list[str]) -> None:
         try:
-            with sessions.kept_closed():
+            with self_test_turn.kept_off(), sessions.kept_closed():
                 self._change_all(host)
                 if self._may_reset(host) and gpu_reset.reset_all(host.nvml).ok:
                     self._change_all(host)

@@ -1,9 +1,8 @@
-"""The results of the last self-test of each GPU, which count for one load of the driver."""
-
-from pathlib import Path
+"""The self-test's standing verdicts on each GPU, which count for one load of the driver."""
 
 from msgspec import Struct
 
+from nodeagent.health.selftest.rules import Verdict
 from nodeagent.model import paths
 from nodeagent.model.fitness import Result
 from nodeagent.system import kernel
@@ -13,14 +12,18 @@ from nodeagent.system.stored import store
 class _Record(Struct, frozen=True, rename="camel"):
     version: int = 1
     load: str = ""
-    results: tuple[Result, ...] = ()
+    verdicts: tuple[Verdict, ...] = ()
 
 
-def load(path: Path = paths.SELF_TEST) -> tuple[Result, ...]:
-    record = store.read(path, _Record)
+def verdicts() -> tuple[Verdict, ...]:
+    record = store.read(paths.SELF_TEST, _Record)
     is_current = record and kernel.has_loaded("nvidia") and record.load == kernel.load_id("nvidia")
-    return record.results if record and is_current else ()
+    return record.verdicts if record and is_current else ()
 
 
-def save(results: tuple[Result, ...], path: Path = paths.SELF_TEST) -> None:
-    store.save(path, _Record(load=kernel.load_id("nvidia"), results=results))
+def load() -> tuple[Result, ...]:
+    return tuple(verdict.result for verdict in verdicts())
+
+
+def save(standing: tuple[Verdict, ...]) -> None:
+    store.save(paths.SELF_TEST, _Record(load=kernel.load_id("nvidia"), verdicts=standing))

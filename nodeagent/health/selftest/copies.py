@@ -75,7 +75,7 @@ def _to_peer(cuda: Cuda, own: int, source: int, ordinal: int) -> float:
 
 
 def to_peers(cuda: Cuda, visible: int) -> dict[str, float]:
-    """The speed from the first visible device to the others. The best counts, for a peer may be the slow one."""
+    """The best speed from the first visible device to another, because a peer may be the slow one."""
     own = cuda.open(0)
     source = cuda.allocate(_BYTES)
     peers = [ordinal for ordinal in range(1, visible) if cuda.are_peers(0, ordinal)]

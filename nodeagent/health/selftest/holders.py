@@ -67,7 +67,9 @@ def before_test(survey: Survey) -> Holders:
     """The GPUs that a pod has been given, or on which any process computes."""
     running = kubelet.find()
     by_pods = _from_kubelet(running, survey) if running else _from_containers(survey)
-    return {gpu.address: processes.describe(gpu.processes[0]) for gpu in survey.gpus if gpu.processes} | by_pods
+    return {
+        gpu.address: processes.describe(gpu.processes[0]) for gpu in survey.gpus if gpu.processes
+    } | by_pods
 
 
 def during_test(survey: Survey) -> Holders:

@@ -37,7 +37,7 @@ def _read(pipe: int, printed: bytearray, seconds: float) -> bool:
 
 @contextmanager
 def _child(jobs: Sequence[Job], printed: bytearray) -> Iterator[int]:
-    """Start the child and give its output's pipe. Afterwards its processes are gone, or stuck in the driver."""
+    """Start the child and give its output. Afterwards its processes are gone, or stuck in the driver."""
     child = subprocess.Popen(
         [sys.executable, "-I", "-m", self_test_turn.CHILD, msgspec.json.encode(jobs)],
         stdin=subprocess.PIPE,

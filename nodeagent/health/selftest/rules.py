@@ -124,9 +124,9 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def with_doubt(fresh: Sequence[Verdict], earlier: Sequence[Verdict]) -> list[Verdict]:
-    """Lower one task's errors to warnings if several GPUs have failed alike, and no GPU shows that it can pass.
+    """Lower one task's errors to warnings if several GPUs have failed alike, and none has passed.
 
-    A GPU that was not tested now shows that by an earlier pass.
+    For a GPU that was not tested now, an earlier pass counts.
     """
     errors = [each for each in fresh if each.result.status == "ERROR"]
     if len(errors) < 2 or len({each.result.name for each in errors}) > 1:

@@ -22,6 +22,10 @@ class GaveWay(Failure):
     """The test has ended early, or has not begun, for something that matters more."""
 
 
+class VerdictLost(Failure):
+    """A GPU has failed, and that could not be recorded. So nothing else would keep pods away from it."""
+
+
 def _give_way_if_asked() -> None:
     if records.pause():
         raise GaveWay(Cause.PAUSED, "no self-test runs during a pause", transient=True)
@@ -81,7 +85,9 @@ class _Run:
 
     def _whole_and_sound(self) -> list[Gpu]:
         """A slice has only a share of its GPU's links, and a GPU that has failed is left in peace."""
-        failed = {each.result.pci for each in self.verdicts if each.task == "full" and each.result.status != "OK"}
+        failed = {
+            each.result.pci for each in self.verdicts if each.task == "full" and each.result.status != "OK"
+        }
         return [gpu for gpu in self.survey.gpus if gpu.uuid in gpu.devices and gpu.address not in failed]
 
     def host_copies(self) -> None:
@@ -92,7 +98,7 @@ class _Run:
         self._skip_rest("host-copy", gpus, "a pod has it")
 
     def peer_copies(self) -> None:
-        """From each GPU to both of its neighbours in a ring, so that a slow GPU does not make another look slow."""
+        """From each GPU to both its neighbours in a ring, so that one slow GPU does not fail another."""
         gpus = self._whole_and_sound()
         for gpu in gpus:
             ring = self._idle(gpus)
@@ -126,12 +132,29 @@ def _test(run: _Run, level: Level, with_copies: bool) -> None:
         run.peer_copies()
 
 
+def _with_doubts(verdicts: Sequence[Verdict], earlier: Sequence[Verdict]) -> list[Verdict]:
+    judged = []
+    for task in dict.fromkeys(each.task for each in verdicts):
+        judged += rules.with_doubt([each for each in verdicts if each.task == task], earlier)
+    return judged
+
+
+def _record(earlier: Sequence[Verdict], fresh: Sequence[Verdict]) -> None:
+    try:
+        self_test_record.save(rules.merged(earlier, fresh))
+    except (Failure, OSError) as error:
+        if failed := [each.result.describe() for each in fresh if each.result.status == "ERROR"]:
+            why = f"{failed[0]}; that could not be recorded: {Failure.of(error).message}"
+            raise VerdictLost(Cause.UNFIT, why) from None
+        raise
+
+
 def self_test(
     level: Level, standard: Standard, nvml: Nvml, nvml_seconds: float, with_copies: bool = False
 ) -> list[Verdict]:
     """Test the GPUs that nobody holds, record what stands afterwards, and return this test's verdicts.
 
-    Raises GaveWay, the driver's Failure if NVML does not answer, or what the record's file raises.
+    Raises GaveWay, VerdictLost, the driver's Failure if NVML does not answer, or the record's error.
     """
     with self_test_turn.taken() as has_turn:
         if not has_turn:
@@ -143,14 +166,7 @@ def self_test(
         run = _Run(survey, standard, seconds, holders.before_test(survey), verdicts=[])
         try:
             _test(run, level, with_copies)
-        finally:  # A wrong result counts, whatever has ended the test.
+        finally:  # The tasks that have ended count, whatever has cut the test short.
             fresh = _with_doubts(run.verdicts, earlier)
-            self_test_record.save(rules.merged(earlier, fresh))
+            _record(earlier, fresh)
         return fresh
-
-
-def _with_doubts(verdicts: Sequence[Verdict], earlier: Sequence[Verdict]) -> list[Verdict]:
-    judged = []
-    for task in dict.fromkeys(each.task for each in verdicts):
-        judged += rules.with_doubt([each for each in verdicts if each.task == task], earlier)
-    return judged

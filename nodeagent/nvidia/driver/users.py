@@ -8,6 +8,7 @@ from nodeagent.kube.plugins import ALLOCATORS, DRA_DRIVER, Plugin
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.log import note
+from nodeagent.nvidia import self_test_turn
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
 from nodeagent.nvidia.kernel import follower, modprobe
 from nodeagent.nvidia.kernel.modules import GPU_RESET
@@ -57,7 +58,7 @@ class DriverUsers:
     def refuse_if_busy(self, upgrading: bool = False) -> None:
         """Raise error 18, naming each process and pod that uses the driver and is not the agent's to stop."""
         own = (*self._own_units(upgrading), paths.SERVICE)
-        holders = processes.holding("/dev/nvidia")
+        holders = [pid for pid in processes.holding("/dev/nvidia") if not self_test_turn.is_test(pid)]
         users = [processes.describe(pid) for pid in holders if processes.unit_of(pid) not in own]
         if running := kubelet.find():
             users += [f"pod {name}" for name in running.pods_with_gpus()]
@@ -67,6 +68,7 @@ class DriverUsers:
             more = f" and {len(users) - _MOST_NAMED} more" if len(users) > _MOST_NAMED else ""
             raise Failure(Cause.GPUS_BUSY, f"the driver is used by {', '.join(users[:_MOST_NAMED])}{more}")
 
+    @self_test_turn.kept_off()
     def unload(self, upgrading: bool = False) -> None:
         """Stop the agent's units and unload the driver. If a module stays, all is put back as it was."""
         self.refuse_if_busy(upgrading)

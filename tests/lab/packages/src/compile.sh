@@ -6,7 +6,8 @@ cc="gcc -Wall -Werror -D_GNU_SOURCE -DVERSION=\"$version\""
 mkdir libraries
 $cc -shared -fPIC -Wl,-soname,libnvidia-ml.so.1 -o "libraries/libnvidia-ml.so.$version" \
     "$src/nvml.c" "$src/mig.c" "$src/mig_devices.c" "$src/events.c" "$src/health.c" "$src/links.c"
-$cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o "libraries/libcuda.so.$version" "$src/cuda.c"
+$cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o "libraries/libcuda.so.$version" \
+    "$src/cuda.c" "$src/cuda_contexts.c" "$src/cuda_memory.c"
 ldconfig -n libraries
 $cc -o nvidia-smi "$src/smi.c" "libraries/libnvidia-ml.so.$version"
 
