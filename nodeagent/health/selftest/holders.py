@@ -37,11 +37,18 @@ def from_holdings(pods: Mapping[str, set[str]], survey: Survey) -> Holders:
     }
 
 
+def _is_in_pod(pid: int) -> bool:
+    """Unlike `processes.pod_of`, this also knows a static pod, whose uid has another form."""
+    has_pods_hosts = "/etc-hosts /etc/hosts " in (files.read(f"/proc/{pid}/mountinfo") or "")
+    return has_pods_hosts or "kubepods" in (files.read(f"/proc/{pid}/cgroup") or "")
+
+
 def _from_containers(survey: Survey) -> Holders:
     """Containers outlive their kubelet. One that has a GPU's device node holds that GPU."""
     found: Holders = {}
     for pid in map(int, filter(str.isdigit, files.listing("/proc") or [])):
-        if pod := processes.pod_of(pid):
+        if _is_in_pod(pid):
+            pod = processes.pod_of(pid) or processes.describe(pid)
             nodes = {gpu.address: f"/proc/{pid}/root/dev/nvidia{gpu.minor}" for gpu in survey.gpus}
             found |= {address: pod for address, node in nodes.items() if os.path.exists(node)}
     return found
