@@ -69,6 +69,9 @@ class Gpu:
     def open(self, ordinal):
         return 1
 
+    def shares_host_memory(self, ordinal):
+        return False
+
     def free_bytes(self):
         return self.size - sum(map(len, self.allocated))
 

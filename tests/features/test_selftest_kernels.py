@@ -68,6 +68,7 @@ def test_the_numbers_are_the_headers(header):
 
     assert number("CUDA_ERROR_OUT_OF_MEMORY") == libcuda.OUT_OF_MEMORY
     assert number("CU_DEVICE_ATTRIBUTE_COMPUTE_MODE") == libcuda._COMPUTE_MODE
+    assert number("CU_DEVICE_ATTRIBUTE_INTEGRATED") == libcuda._INTEGRATED
     assert number("CU_COMPUTEMODE_DEFAULT") == 0
     assert number("CU_CTX_SCHED_BLOCKING_SYNC") == libcuda._BLOCKING_SYNC
     assert {
@@ -104,6 +105,13 @@ FLAWS = {
 @pytest.mark.parametrize("flaw", FLAWS)
 def test_a_flawed_gpu_fails(check, flaw):
     assert check(Gpu(2004, **FLAWS[flaw]))["wrong_words"] > 0
+
+
+def test_the_full_level_does_not_take_most_of_the_hosts_memory(check):
+    gpu = Gpu(2004)
+    gpu.shares_host_memory = lambda ordinal: True
+
+    assert check(gpu)["covered_bytes"] == 1000
 
 
 def test_a_gpu_with_no_free_memory_does_not_pass(check):

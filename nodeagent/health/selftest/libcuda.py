@@ -6,6 +6,7 @@ from typing import Any
 
 OUT_OF_MEMORY = 2
 
+_INTEGRATED = 18  # CU_DEVICE_ATTRIBUTE_INTEGRATED
 _COMPUTE_MODE = 20  # CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
 _BLOCKING_SYNC = 0x04  # CU_CTX_SCHED_BLOCKING_SYNC. Without it, each wait for a GPU spins on a CPU.
 
@@ -79,6 +80,9 @@ class Cuda:
         if self._get("cuDeviceGetAttribute", _COMPUTE_MODE, device):
             raise Reserved("its compute mode is exclusive or prohibited")
         return int(self._get("cuCtxCreate_v2", _BLOCKING_SYNC, device))
+
+    def shares_host_memory(self, ordinal: int) -> bool:
+        return bool(self._get("cuDeviceGetAttribute", _INTEGRATED, self._get("cuDeviceGet", ordinal)))
 
     def are_peers(self, ordinal: int, other: int) -> bool:
         devices = self._get("cuDeviceGet", ordinal), self._get("cuDeviceGet", other)

@@ -35,7 +35,9 @@ def word_at(index: int, seed: int, flip: int) -> int:
 
 def _allocate(cuda: Cuda, is_full: bool) -> list[Region]:
     free = cuda.free_bytes()
-    wanted = int(free * _FULL_SHARE) if is_full else min(_QUICK_BYTES, free // 2)
+    # Where the GPU's memory is the host's, taking most of it would starve the pods.
+    takes_most = is_full and not cuda.shares_host_memory(0)
+    wanted = int(free * _FULL_SHARE) if takes_most else min(_QUICK_BYTES, free // 2)
     regions: list[Region] = []
     for offset in range(0, wanted - _WORD_BYTES, _REGION_BYTES):
         words = min(_REGION_BYTES, wanted - offset) // _WORD_BYTES

@@ -2,7 +2,7 @@
 #include "cuda.h"
 #include <signal.h>
 
-enum { COMPUTE_MODE = 20, EXCLUSIVE_PROCESS = 3, MOST_VISIBLE = 8, SLICES = 8 };
+enum { INTEGRATED = 18, COMPUTE_MODE = 20, EXCLUSIVE_PROCESS = 3, MOST_VISIBLE = 8, SLICES = 8 };
 
 typedef struct { Device *device; double at; } Event;
 
@@ -43,8 +43,8 @@ int cuDeviceGet(int *out, int ordinal) { NEEDS_DEVICE(ordinal); *out = ordinal; 
 
 int cuDeviceGetAttribute(int *out, int attribute, int device) {
     NEEDS_DEVICE(device);
-    if (attribute != COMPUTE_MODE) return INVALID_VALUE;
-    *out = suffers(devices + device, FAULTS "exclusive-mode") ? EXCLUSIVE_PROCESS : 0;
+    if (attribute != COMPUTE_MODE && attribute != INTEGRATED) return INVALID_VALUE;
+    *out = attribute == COMPUTE_MODE && suffers(devices + device, FAULTS "exclusive-mode") ? EXCLUSIVE_PROCESS : 0;
     return SUCCESS;
 }
 
