@@ -5,7 +5,6 @@ from nodeagent.features.selftest.step import GpusTested
 from nodeagent.health.fitness.standard import Standard
 from nodeagent.health.selftest import run
 from nodeagent.model import paths
-from nodeagent.nvidia import self_test_turn
 from nodeagent.nvidia.decisions import Decisions
 
 
@@ -17,4 +16,4 @@ def _plan(decisions: Decisions, after: Anchors) -> Part | None:
     return Part(steps={Slot.BEFORE_KUBELET: [step]})
 
 
-SELF_TEST = Feature(plan=_plan, files=(paths.SELF_TEST, self_test_turn.TEST_LOCK, self_test_turn.CHANGE_LOCK))
+SELF_TEST = Feature(plan=_plan, files=(paths.SELF_TEST,))
