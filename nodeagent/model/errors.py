@@ -492,8 +492,8 @@ class Cause(Enum):
         254,
         "a GPU or a link works, but fails a fitness check",
         "Keep large jobs off the node, and report the hardware that the message names. A reboot may cure a "
-        "link, but not a power brake or damaged SRAM. If this is normal here, set fitness.expect or "
-        "fitness.checks.",
+        "link, but not a power brake or damaged SRAM. `nodeagent validate` checks again. If this is normal "
+        "here, set fitness.expect or fitness.checks.",
     )
     FITNESS_IN_DOUBT = (
         254,
