@@ -6,7 +6,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from nodeagent.allocators import exclusive
+from nodeagent.allocators.hiding import cover, rules
 from nodeagent.allocators.injection.strategy import Wishes
 from nodeagent.allocators.injection.strategy import in_force as strategy_in_force
 from nodeagent.allocators.pod_devices import PodDevice
@@ -76,11 +79,16 @@ class DevicePluginServes(Serves):
     interval = 300
 
     def _survey(self, host: Host) -> Survey:
-        return host.nvml.survey_with(set(), self.nvml_seconds)
+        """The GPUs as the plugin sees them."""
+        survey = host.nvml.survey_with(set(), self.nvml_seconds)
+        return replace(survey, gpus=rules.visible(survey, cover.load().gpus))
 
-    def _wanted(self, host: Host) -> tuple[Strategy, TimeSlicing]:
+    def _wanted(self, host: Host, running: Kubelet) -> tuple[Strategy, TimeSlicing]:
         survey = self._survey(host)
         strategy = self.slice_strategy(survey) if self.slice_strategy else "none"
+        old_strategy, _ = in_force(running)
+        if strategy == "single" and old_strategy == "mixed" and cover.load().gpus:
+            strategy = "mixed"  # The slices keep their names when the one GPU that differs is withheld.
         if self.options.time_slicing.replicas > 1:
             return strategy, self.options.time_slicing
         return strategy, TimeSlicing()
@@ -90,7 +98,7 @@ class DevicePluginServes(Serves):
 
         Renamed or replicated, a device that a pod holds would be handed out again.
         """
-        strategy, slicing = self._wanted(host)
+        strategy, slicing = self._wanted(host, running)
         old_strategy, old_slicing = in_force(running)
         would_change = (strategy, slicing) != (old_strategy, old_slicing)
         if would_change and plugins.pods_using_gpus(running, self.plugin):
@@ -111,7 +119,7 @@ class DevicePluginServes(Serves):
         return json.dumps({"version": "v1"} | content, indent=2) + "\n"
 
     def postponed(self, host: Host, running: Kubelet) -> Waiting | None:
-        if in_force(running) == self._wanted(host):
+        if in_force(running) == self._wanted(host, running):
             return None
         return exclusive.refusal(running, self.plugin, "keeps sharing the GPUs as it does")
 

@@ -76,7 +76,7 @@ def _sockets(running: Kubelet, plugin: Plugin) -> list[Path]:
     return [registration_socket]
 
 
-def _foreign_allocator(running: Kubelet) -> str | None:
+def foreign_allocator(running: Kubelet) -> str | None:
     """Describe somebody else's allocator of either kind, if one runs."""
     for plugin in ALLOCATORS:
         if why := _foreign_listener(_sockets(running, plugin)):
@@ -125,10 +125,10 @@ class OneAllocator(HostStep):
         unwanted = self._unwanted(running)
         if idle := [plugin for plugin in unwanted if not pods_using_gpus(running, plugin)]:
             return Drifted(f"{idle[0].unit} must stop")
-        if self.keep and (why := _foreign_allocator(running)):
+        if self.keep and (why := foreign_allocator(running)):
             return held(Failure(self.cause, why))
         if unwanted:
-            if _foreign_allocator(running):
+            if foreign_allocator(running):
                 busy = refusal_beside_rival(running, unwanted[0])
             else:
                 busy = refusal(running, unwanted[0])

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from nodeagent.allocators import offers, withhold
+from nodeagent.allocators.hiding import cover
 from nodeagent.allocators.injection.strategy import plugin_uses_variable
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
@@ -15,7 +16,7 @@ from nodeagent.health import lookout
 from nodeagent.kube import dra_files, kubelet
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import Kubelet
-from nodeagent.kube.plugins import PLUGIN_SPEC, Plugin
+from nodeagent.kube.plugins import ALLOCATORS, PLUGIN_SPEC, Plugin
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.nvidia.container import podfiles
 from nodeagent.nvidia.driver import driverfiles
@@ -108,14 +109,22 @@ class RunningPlugin:
         listed = self.listed() if self.is_active() else None
         if listed is None:
             why = f"kubelet has no devices from the {self.plugin.title}"
-            return Drifted(why, repair=not self._follows_kubelets_restart())
+            was_stopped_to_hide = bool(cover.load().gpus) and not systemd.unit(self.unit).running
+            return Drifted(why, repair=not (self._follows_kubelets_restart() or was_stopped_to_hide))
         self.host.memory(_LastServed).kubelets[self.unit] = self.running
         driver = self.plugin.driver
         if driver and (failure := dra_files.obstacle(self.running, driver, self.plugin.cause)):
             raise failure
+        if self._lacks_sound_gpu():
+            return Drifted(f"a GPU that is sound again is hidden from the {self.plugin.title}", repair=False)
         if reason := self._lost_checkpoint() or self._why_restart(listed):
             return Drifted(reason)
         return listed
+
+    def _lacks_sound_gpu(self) -> bool:
+        """Whether the plugin has started without a GPU that is withheld no longer."""
+        covered = cover.covered_for(self.running, self.plugin) or frozenset()
+        return bool(covered - cover.load().minors)
 
     def _lost_checkpoint(self) -> str | None:
         """Say so if a DRA plugin's checkpoint is missing.
@@ -132,7 +141,8 @@ class RunningPlugin:
         last = self.host.nvml.last
         if self.plugin.driver or not last or last.whole(listed) >= self.gpus:
             return []
-        return offers.left_out(last, listed)
+        hidden = cover.load().gpus
+        return [address for address in offers.left_out(last, listed) if address not in hidden]
 
     def _have_recovered(self, listed: set[str]) -> bool:
         self.host.nvml.survey(self.nvml_seconds)
@@ -210,7 +220,7 @@ class RunningPlugin:
         if not self.wake():
             self._kill()
             return False
-        if not self._registers_within(self._grace()) or self._lost_checkpoint():
+        if not self._registers_within(self._grace()) or self._lost_checkpoint() or self._lacks_sound_gpu():
             return False
         if self.plugin.driver:
             return True
@@ -227,6 +237,8 @@ class RunningPlugin:
                 with suppress(Refused):  # The plugin has just ended.
                     systemd.signal(self.unit, signal.SIGKILL)
 
+        if self.plugin in ALLOCATORS:
+            cover.prepare_start(self.running.machine)
         systemd.start(self.unit, self.plugin.cause, restart=True, meanwhile=kill_if_stuck)
         state.mark_finished(self.unit)
         if not self._registers_within(patience):

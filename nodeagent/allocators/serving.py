@@ -10,6 +10,7 @@ from typing import ClassVar
 from nodeagent.allocators import exclusive, flex_machine, switch, withhold
 from nodeagent.allocators.offers import api_is_down
 from nodeagent.allocators.running_plugin import RunningPlugin
+from nodeagent.allocators.withhold import Orders
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.memory import GivenUp
@@ -50,6 +51,14 @@ class _OldAllocator:
 def _meanwhile(pending: Waiting, count: Verdict) -> Verdict:
     """A change is only pending while the node serves all its GPUs in the old way."""
     return replace(pending, seen=count.seen) if isinstance(count, Fine) else count
+
+
+def _beside_fault(verdict: Verdict, fault: Failure) -> Verdict:
+    """The verdict on a plugin from which a GPU is hidden. It is short of that GPU for no fault of its own."""
+    if not (count := verdict.seen.advertised_gpus):
+        return verdict
+    why = f"{fault.message}; kubelet lists {count} of the other GPUs"
+    return replace(held(Failure(fault.cause, why, severity="degraded")), seen=verdict.seen)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,8 +162,14 @@ class Serves(HostStep):
             return {}
         return differing
 
-    def _fault(self, host: Host) -> Failure | None:
-        return withhold.withholding(host, self.health) if self.plugin in ALLOCATORS else None
+    def _orders(self, host: Host) -> Orders:
+        return withhold.orders(host, self.health) if self.plugin in ALLOCATORS else Orders()
+
+    def _must_wait_for_health(self, orders: Orders) -> bool:
+        """Whether the health step has yet to hide or give back a GPU, or keeps the plugin stopped."""
+        if self.plugin not in ALLOCATORS:
+            return False
+        return orders.measures.stops_plugin or not withhold.are_in_force(orders.measures)
 
     def _old_allocator(self, host: Host, running: Kubelet) -> _OldAllocator | None:
         """The allocator that serves in this one's place for now, with the reason.
@@ -176,21 +191,26 @@ class Serves(HostStep):
         if not (running := kubelet.find()):
             return Waiting("waiting for kubelet")
         own = self._running(host, running, self.plugin)
-        if fault := self._fault(host):
-            return self._check_during_fault(own, fault)
-        if withhold.flag_in(running.machine).exists() and self.plugin in ALLOCATORS:
-            return Waiting("waiting for the end of a fault to be noted", poll=0.2)
+        orders = self._orders(host)
+        if prohibition := orders.prohibition:
+            if withhold.is_paused():
+                return self._check_in_pause(own, prohibition)
+            return held(prohibition)
+        if self._must_wait_for_health(orders):
+            if orders.fault and withhold.is_paused():
+                return self._check_in_pause(own, orders.fault)
+            return Waiting("waiting for the GPUs' health to be acted on", poll=0.2)
         try:
-            if old := self._old_allocator(host, running):
-                return self._check_old(old)
-            return self._check_own(host, own)
+            old = self._old_allocator(host, running)
+            verdict = self._check_old(old) if old else self._check_own(host, own)
         except Unreachable as error:
             return api_is_down(error)
+        return _beside_fault(verdict, orders.fault) if orders.fault else verdict
 
-    def _check_during_fault(self, own: RunningPlugin, fault: Failure) -> Verdict:
+    def _check_in_pause(self, own: RunningPlugin, fault: Failure) -> Verdict:
+        """Nothing is withheld in a pause, so the plugin may still offer GPUs."""
         if silence := own.silence():
             return silence
-        # A plugin that has left the GPU out goes on as it is, because a restart would make it forget.
         with suppress(Unreachable):
             if own.is_active() and (listed := own.listed()):
                 return self.judge(own, listed)
@@ -238,13 +258,19 @@ class Serves(HostStep):
     def apply(self, host: Host) -> None:
         running = kubelet.require()
         own = self._running(host, running, self.plugin)
-        if fault := self._fault(host):
-            if own.is_active() and not own.wake():
-                raise own.not_restarted(fault.message)
-        elif old := self._old_allocator(host, running):
-            self._keep_up(old.plugin)
-        else:
-            self._apply_own(host, own)
+        orders = self._orders(host)
+        if orders.prohibition or self._must_wait_for_health(orders):
+            return
+        try:
+            if old := self._old_allocator(host, running):
+                self._keep_up(old.plugin)
+            else:
+                self._apply_own(host, own)
+        except Failure as failure:
+            if failure.transient or not (fault := self._orders(host).fault):
+                raise
+            why = f"{fault.message}; the other GPUs are not offered either: {failure.message}"
+            raise Failure(fault.cause, why) from None
 
     def _keep_up(self, old: RunningPlugin) -> None:
         if not old.repair_without_restart():

@@ -1,21 +1,27 @@
-"""Judges the GPUs' health, and withholds the plugin after a fault. This waits for no other step or plan."""
+"""Judges the GPUs' health, and keeps pods from faulty ones. This waits for no other step or plan."""
 
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from nodeagent.allocators import exclusive
+from nodeagent.allocators.hiding import cover, exposure, rules
+from nodeagent.allocators.hiding.rules import MOST_FAILURES, NO_MEASURES, Hidden, Measures, Situation
+from nodeagent.allocators.injection.strategy import plugin_uses_variable
 from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
+from nodeagent.engine.memory import Memory
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
 from nodeagent.health import checks, faults, knowledge, ledger, paused
 from nodeagent.health.checks import Check
 from nodeagent.health.findings import Finding
 from nodeagent.health.memory import HealthMemory, take_snapshot
-from nodeagent.health.ruling import Known, Ruling, rule
+from nodeagent.health.ruling import Known, Ruling, rule, short
 from nodeagent.kube import kubelet, plugins
-from nodeagent.kube.plugins import ALLOCATORS, DEVICE_PLUGIN
+from nodeagent.kube.plugins import ALLOCATORS, DEVICE_PLUGIN, DRA_DRIVER
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure, Severity
 from nodeagent.model.events import EVIDENCE, FITNESS, HARDWARE
@@ -31,7 +37,6 @@ from nodeagent.system.units.machines import Machine
 
 # The allocators' units do not start while this file exists, so that systemd cannot bring one back.
 WITHHELD = "/run/nodeagent-withheld"
-_NVML_SECONDS = 10
 _SILENT_SECONDS = 15
 _PLUGIN_SECONDS = 1.5  # The plugin hears of an Xid as the agent does, and gets this long to withdraw the GPU.
 
@@ -41,29 +46,79 @@ def flag_in(machine: Machine) -> Path:
     return machine.view / WITHHELD.removeprefix("/")
 
 
-def _withheld(blocking: Failure) -> Failure:
-    return Failure(blocking.cause, f"{blocking.message}; the plugin is withheld")
+class Withheld(Memory):
+    """What the health step has last found."""
+
+    def __init__(self) -> None:
+        self.measures = NO_MEASURES  # Those that it wants.
+        # The addresses of the GPUs that new pods really cannot get. None is every GPU.
+        self.gpus: frozenset[str] | None = frozenset()
 
 
-def withholding(host: Host, settings: Health) -> Failure | None:
-    """Why no allocator may be started, or restarted. It looks anew, since an Xid may be a moment old."""
+@dataclass(frozen=True)
+class Orders:
+    """What the GPUs' health means for an allocator."""
+
+    measures: Measures = NO_MEASURES
+    fault: Failure | None = None
+
+    @property
+    def prohibition(self) -> Failure | None:
+        """Why the allocator is to offer nothing, and may not be started or restarted."""
+        hidden = self.measures.hidden
+        if not self.fault or not (self.measures.stops_plugin or hidden.is_all):
+            return None
+        why = f"{self.fault.message}; the plugin is withheld"
+        if not self.measures.stops_plugin:
+            why = f"{self.fault.message}; every GPU is withheld"
+        elif hidden.failures >= MOST_FAILURES:
+            why += ", because the GPU could not be hidden from it"
+        return Failure(self.fault.cause, why)
+
+
+def _situation(host: Host) -> Situation:
+    in_force = Measures(cover.load(), stops_plugin=any(flag.exists() for flag in _flags()))
+    survey = host.nvml.last
+    uses_dra = uses_variable = False
+    with suppress(Failure, OSError):  # A record that cannot be read must not hide a fault.
+        uses_dra = state.load().allocator == DRA_DRIVER.unit
+        uses_variable = bool(survey and survey.lost) and plugin_uses_variable(kubelet.startup())
+    return Situation(
+        in_force=in_force, survey=survey, nodes=cover.nodes(), uses_dra=uses_dra, uses_variable=uses_variable
+    )
+
+
+def _orders_for(host: Host, settings: Health, ruling: Ruling) -> Orders:
     if settings.on_fault != "withhold":
-        return None
-    blocking = rule(knowledge.gather(host, settings, expected_gpus=None)).blocking_failure
-    return _withheld(blocking) if blocking else None
+        return Orders()
+    return Orders(rules.decide(ruling, _situation(host)), ruling.blocking_failure)
+
+
+def orders(host: Host, settings: Health) -> Orders:
+    """The present orders for an allocator. It looks anew, since an Xid may be a moment old."""
+    return _orders_for(host, settings, rule(knowledge.gather(host, settings, expected_gpus=None)))
+
+
+def are_in_force(measures: Measures) -> bool:
+    """Whether the health step has taken these measures, so that a plugin which starts now is under them."""
+    flags_are_right = all(flag.exists() == measures.stops_plugin for flag in _flags())
+    return flags_are_right and cover.load() == measures.hidden
 
 
 def has_recovered(host: Host, settings: Health, listed: set[str], since: float) -> bool:
     """Whether each GPU that the plugin has withdrawn since it started had only temporary faults."""
     survey = host.nvml.last  # Read once, because clearing the faults drops it from another thread.
     gpus = survey.gpus if survey else ()
-    withdrawn = {gpu.address for gpu in gpus if gpu.devices - listed}
+    hidden = cover.load().gpus  # A restart does not bring these back.
+    withdrawn = {gpu.address for gpu in gpus if gpu.devices - listed} - hidden
     seen = faults.without_superseded(host.kernel_log.seen())
     recent = [event for event, each in seen.items() if each.at > since]
     mild = {event.pci for event in recent if xids.passes(event, settings)}
     grave = {event.pci for event in recent if not xids.passes(event, settings)}
     had_only_mild_xids = bool(withdrawn) and withdrawn <= mild - grave
-    return had_only_mild_xids and not ledger.verdicts(host, settings, [])
+    if not had_only_mild_xids:
+        return False
+    return all(fault.pci and short(fault.pci) in hidden for fault, _ in ledger.verdicts(host, settings, []))
 
 
 def _restart_if_short(host: Host) -> None:
@@ -91,7 +146,7 @@ def clear(host: Host) -> None:
     ledger.clear(host)
 
 
-def _is_paused() -> bool:
+def is_paused() -> bool:
     """Whether the agent is paused. A record that cannot be read counts as no pause, so as to hide no fault.
 
     During a pause the engine applies nothing.
@@ -105,19 +160,31 @@ def _flags() -> list[Path]:
     return [flag_in(machine) for machine in kubelet.places()]
 
 
-def _exposes(host: Host, ruling: Ruling) -> bool:
-    """Whether a pod could still be given a blocked GPU. Only the device plugin can leave one out."""
-    try:
-        if not (serving := plugins.serving()):
-            return False
-        running, plugin = serving
-        if plugin is not DEVICE_PLUGIN or ruling.gpus is None:
-            return True
-        gpus = {gpu.address: gpu for gpu in host.nvml.survey_with(set(), _NVML_SECONDS).gpus}
-        listed = running.allocatable()
-    except Failure:
-        return True
-    return any(address not in gpus or gpus[address].devices & listed for address in ruling.gpus)
+def _forbid_starts() -> None:
+    for flag in _flags():
+        flag.touch()
+
+
+def _allow_starts() -> None:
+    for flag in _flags():
+        flag.unlink(missing_ok=True)
+
+
+def _start_idle_dra_driver() -> None:
+    """Start the DRA driver with no GPU, so that pods can end. The steps before its own may have failed."""
+    running = kubelet.find()
+    if running and plugins.is_ours(running, DRA_DRIVER):
+        with suppress(Failure):  # No new pod is worse off without it.
+            systemd.start(running.machine.unit(DRA_DRIVER.unit), DRA_DRIVER.cause, seconds=10)
+
+
+def _kept_from_pods(measures: Measures) -> frozenset[str] | None:
+    """The GPUs that measures in force keep from pods, or None for all. They bind only the agent's plugin."""
+    if measures == NO_MEASURES:
+        return frozenset()
+    if (running := kubelet.find()) and exclusive.foreign_allocator(running):
+        return frozenset()
+    return None if measures.stops_plugin or measures.hidden.is_all else measures.hidden.gpus
 
 
 def _let_plugin_react(host: Host) -> None:
@@ -147,38 +214,65 @@ class Healthy(HostStep):
         FABRIC_MANAGER,
         *(each.unit for each in ALLOCATORS),
         kubelet.DEVICE_PLUGINS,
+        kubelet.REGISTRY,
     )
     interval = 10
     repairs = False
     backoff = 0.05  # A plugin that could not be stopped is tried again within seconds.
     urgent = True
 
-    def _should_withhold(self, ruling: Ruling) -> bool | None:
-        """Whether the plugin is to be withheld, or None where too little is known to change anything."""
-        if self.settings.on_fault != "withhold" or ruling.is_clear:
+    def _exposes(self, host: Host, measures: Measures, ruling: Ruling) -> bool:
+        """Whether the agent's plugin could still give a pod a GPU that the measures are to keep from it."""
+        if not (measures.stops_plugin or measures.hidden.gpus):
             return False
-        return True if ruling.blocking_failure else None
+        try:
+            serving = plugins.serving()
+        except Failure:
+            return measures.stops_plugin
+        if not serving or measures.stops_plugin:
+            return bool(serving)
+        running, plugin = serving
+        return exposure.exposes(host, running, plugin, measures.hidden, ruling, self.cluster)
+
+    def _drift(self, host: Host, measures: Measures, ruling: Ruling) -> Drifted | None:
+        blocking = ruling.blocking_failure
+        why = blocking.message if blocking else "no fault stands"
+        if not (are_in_force(measures) and cover.is_in_place()):
+            return Drifted(why)
+        is_undecided = not blocking and not ruling.is_clear
+        if not is_undecided and self._exposes(host, measures, ruling):
+            return Drifted(f"{why}; stopping the plugin")
+        return None
 
     def check(self, host: Host) -> Verdict:
         known = knowledge.gather(host, self.settings, self.expected_gpus)
         ruling = rule(known)
         host.memory(HealthMemory).ruling = ruling
         host.memory(HealthMemory).findings = findings = self._findings(host, known)
-        should_withhold = self._should_withhold(ruling)
-        blocking = ruling.blocking_failure
-        if should_withhold is not None and not _is_paused():
-            if any(flag.exists() != should_withhold for flag in _flags()):
-                return Drifted(blocking.message if blocking else "no fault stands")
-            if should_withhold and blocking and _exposes(host, ruling):
-                return Drifted(f"{blocking.message}; withholding the plugin")
-        if blocking:
-            is_withheld = should_withhold and not _is_paused() and not plugins.serving()
-            failure = _withheld(blocking) if is_withheld else blocking
-            # For an outage, the step that has met it says more, and its error is the one to show.
-            is_fault = blocking not in known.outages
-            severity: Severity = failure.severity if is_fault else "degraded"
-            return held(Failure(failure.cause, failure.message, severity=severity), poll=2)
-        return self._lesser_trouble(host, known, findings) or Fine("no fault stands")
+        wanted = _orders_for(host, self.settings, ruling)
+        measures = wanted.measures
+        withheld = host.memory(Withheld)
+        withheld.measures = measures
+        if not is_paused():
+            if drift := self._drift(host, measures, ruling):
+                return drift
+            withheld.gpus = _kept_from_pods(measures)
+        if not (blocking := ruling.blocking_failure):
+            return self._lesser_trouble(host, known, findings) or Fine("no fault stands")
+        failure = blocking
+        if withheld.gpus is None and not is_paused():
+            failure = wanted.prohibition or blocking
+        elif withheld.gpus:
+            addresses = ", ".join(sorted(withheld.gpus)[:8])
+            why = f"{blocking.message}; withheld: {addresses}"
+            failure = Failure(blocking.cause, why, severity="degraded")
+        # For an outage, the step that has met it says more, and its error is the one to show.
+        is_outage = blocking in (*known.outages, *known.gpu_outages.values())
+        severity: Severity = "degraded" if is_outage else failure.severity
+        # Each look at a DRA driver that has no GPU asks the API server.
+        is_idle_dra_driver = measures.hidden.is_all and not measures.stops_plugin
+        poll = self.interval if is_idle_dra_driver else 2
+        return held(Failure(failure.cause, failure.message, severity=severity), poll=poll)
 
     def _findings(self, host: Host, known: Known) -> list[Finding]:
         """The faults, and then the checks' warnings."""
@@ -196,10 +290,10 @@ class Healthy(HostStep):
             return held(Failure(Cause.NVML_HUNG, why, severity="degraded"))
         if known.suspicions:
             suspicion = known.suspicions[0].message
-            if _is_paused():
+            if is_paused():
                 return Waiting(PAUSED_PREFIX + suspicion, for_pause=True)
             return Waiting(f"taking a second look: {suspicion}")
-        if _is_paused() and cuda.has_worked() and not paused.may_open_gpus():
+        if is_paused() and cuda.has_worked() and not paused.may_open_gpus():
             return paused.NOT_ASKED
         if self.settings.nvml_events is False and (why_blind := host.kernel_log.blind):
             why = f"{why_blind}, so no Xid is seen"
@@ -212,24 +306,53 @@ class Healthy(HostStep):
 
     def apply(self, host: Host) -> None:
         ruling = host.memory(HealthMemory).ruling
-        if not (self._should_withhold(ruling) and ruling.blocking_failure):
-            for flag in _flags():
-                flag.unlink(missing_ok=True)
-            return
+        measures = host.memory(Withheld).measures
         try:
-            self._withhold(host, ruling)
+            if measures.stops_plugin:
+                self._stop_plugin(measures.hidden)
+            elif measures.hidden.gpus:
+                self._hide(host, measures, ruling)
+            else:
+                cover.save(Hidden())
+                _allow_starts()
         except (Failure, OSError) as error:
-            obstacle = Failure.of(error).message
-            why = f"{ruling.blocking_failure.message}; the plugin could not be withheld: {obstacle}"
-            raise Failure(ruling.blocking_failure.cause, why) from None
+            if not (blocking := ruling.blocking_failure):
+                raise
+            why = f"{blocking.message}; the plugin could not be withheld: {Failure.of(error).message}"
+            raise Failure(blocking.cause, why) from None
 
-    def _withhold(self, host: Host, ruling: Ruling) -> None:
+    def _stop_plugin(self, hidden: Hidden) -> None:
         try:
-            for flag in _flags():
-                flag.touch()
+            _forbid_starts()
         finally:
-            if ruling.gpus and _exposes(host, ruling):
-                _let_plugin_react(host)
-            if _exposes(host, ruling) and (serving := plugins.serving()):
+            if serving := plugins.serving():
                 running, plugin = serving
                 exclusive.withdraw(running, plugin, self.cluster)
+        cover.save(hidden)
+
+    def _hide(self, host: Host, measures: Measures, ruling: Ruling) -> None:
+        """Cover the GPUs, and stop a plugin that still has them. The allocator's step starts it again."""
+        hidden = measures.hidden
+        is_new = cover.load() != hidden
+        try:
+            _forbid_starts()  # Until the end, so that a failure or a crash here leaves no GPU on offer.
+            cover.save(hidden)
+        except (Failure, OSError):
+            self._stop_plugin(hidden)
+            raise
+        if serving := plugins.serving():
+            running, plugin = serving
+            may_withdraw = exposure.may_withdraw_by_itself(host, plugin, ruling)
+            if may_withdraw and self._exposes(host, measures, ruling):
+                _let_plugin_react(host)
+            # A DRA driver that has crashed shows nothing, but has left its ResourceSlice behind.
+            has_crashed = is_new and cover.covered_for(running, plugin) is None
+            if has_crashed or self._exposes(host, measures, ruling):
+                if not is_new:
+                    hidden = replace(hidden, failures=hidden.failures + 1)
+                self._stop_plugin(hidden)
+        if hidden.failures >= MOST_FAILURES:
+            return
+        _allow_starts()
+        if hidden.is_all:
+            _start_idle_dra_driver()

@@ -229,8 +229,8 @@ class XidRule(Section, frozen=True):
 
 class Health(Section, frozen=True):
     on_fault: Literal["withhold", "report"] = "withhold"
-    """`withhold` stops the plugin at a fault, so that new pods get no GPU. `report` never stops the
-    plugin."""
+    """`withhold` keeps new pods from a faulty GPU, and from every GPU if the fault is the whole node's.
+    `report` leaves the plugin as it is."""
 
     cordon: bool = False
     """`true` cordons the Node while a fault blocks new pods, and uncordons it once it is `ready`. A cordon

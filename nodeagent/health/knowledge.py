@@ -13,6 +13,7 @@ from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.gpus import Trouble
 from nodeagent.nvidia import cuda, fabric
 from nodeagent.nvidia.host import Host
+from nodeagent.system import pci_bus
 from nodeagent.system.stored import records
 
 
@@ -24,12 +25,21 @@ class _Outages:
     may_confirm: bool = True
     confirmed: list[Failure] = field(default_factory=list)
     suspected: list[Failure] = field(default_factory=list)
+    of_gpus: dict[str, Failure] = field(default_factory=dict)  # Confirmed, by the address of their one GPU.
 
     def add(self, subject: str, failure: Failure | None, at: float, seconds: float = CONFIRM_SECONDS) -> None:
         """Takes the result of one look, which was made at `at`."""
         is_confirmed = self.second_look.confirms(subject, failure is not None, at, seconds)
         if failure:
             self._file(failure, is_confirmed)
+
+    def add_of_gpus(self, subject: str, failures: dict[str, Failure], at: float) -> None:
+        """Takes the result of one look for an outage that leaves the other GPUs working."""
+        is_confirmed = self.second_look.confirms(subject, bool(failures), at, CONFIRM_SECONDS)
+        if is_confirmed and self.may_confirm:
+            self.of_gpus |= failures
+        else:
+            self.suspected += failures.values()
 
     def add_trouble(self, trouble: Trouble | None) -> None:
         if not trouble:
@@ -50,8 +60,14 @@ def _add_checked_outages(host: Host, settings: Health, outages: _Outages) -> Non
     """Take the first outage of each cause that the checks find. One that they no longer find has ended."""
     snapshot = take_snapshot(host, settings)
     by_cause: dict[Cause, Finding] = {}
+    off_fabric: dict[str, Failure] = {}
+    has_gpu_on_fabric = snapshot.survey and not all(gpu.is_off_fabric for gpu in snapshot.survey.gpus)
     for finding in checks.run(snapshot).outages:
-        by_cause.setdefault(finding.cause, finding)
+        if finding.cause is Cause.FABRIC_NOT_READY and finding.pci and has_gpu_on_fabric:
+            off_fabric[finding.pci] = Failure(finding.cause, finding.message)
+        else:
+            by_cause.setdefault(finding.cause, finding)
+    outages.add_of_gpus("off the fabric", off_fabric, snapshot.surveyed_at)
     for cause in set(Cause) - by_cause.keys():
         outages.add(cause.label, None, snapshot.surveyed_at)
     for cause, finding in by_cause.items():
@@ -59,10 +75,9 @@ def _add_checked_outages(host: Host, settings: Health, outages: _Outages) -> Non
         outages.add(cause.label, failure, snapshot.surveyed_at, finding.grace_seconds)
 
 
-def _gone(addresses: list[str]) -> Failure | None:
-    if not addresses:
-        return None
-    return Failure(Cause.GPUS_MISSING, f"the PCI bus no longer has {', '.join(addresses)}", reboot=True)
+def _gone(addresses: list[str]) -> dict[str, Failure]:
+    failure = Failure(Cause.GPUS_MISSING, f"the PCI bus no longer has {', '.join(addresses)}", reboot=True)
+    return dict.fromkeys(addresses, failure)
 
 
 def _look_for_outages(host: Host, settings: Health, expected_gpus: int | None, outages: _Outages) -> bool:
@@ -82,7 +97,7 @@ def _look_for_outages(host: Host, settings: Health, expected_gpus: int | None, o
     outages.add_trouble(nvml.trouble)
     outages.add_trouble(nvml.cuda_trouble)
     _add_checked_outages(host, settings, outages)
-    outages.add("bus", _gone(ledger.gone_from_bus(host, expected_gpus, driver_has_worked=True)), now)
+    outages.add_of_gpus("bus", _gone(ledger.gone_from_bus(host, expected_gpus, driver_has_worked=True)), now)
     outages.add("fabric manager", fabric.outage(), now)
     return nvml.last is not None and not may_soon_withhold(take_snapshot(host, settings))
 
@@ -111,9 +126,19 @@ def gather(host: Host, settings: Health, expected_gpus: int | None) -> Known:
         restarted = ledger.restarted_fabric(host)
     except (Failure, OSError):
         is_complete = False
+    suspects: frozenset[str] = frozenset()
     try:
         found = ledger.verdicts(host, settings, restarted)
+        suspects = ledger.with_unlisted_xids(host, settings)
     except (Failure, OSError):
         found = ledger.without_ledger(host, settings, restarted)
         is_complete = False
-    return Known(found, outages.confirmed, outages.suspected, is_complete)
+    return Known(
+        faults=found,
+        outages=outages.confirmed,
+        suspicions=outages.suspected,
+        is_complete=is_complete,
+        gpu_outages=outages.of_gpus,
+        on_bus=frozenset(gpu.address for gpu in pci_bus.gpus()),
+        suspects=suspects,
+    )

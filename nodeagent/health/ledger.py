@@ -15,6 +15,7 @@ from nodeagent.model import paths
 from nodeagent.model.errors import Failure
 from nodeagent.nvidia import fabric
 from nodeagent.nvidia.host import Host
+from nodeagent.nvidia.kernel import xids
 from nodeagent.system import files, identity, kernel, pci_bus
 from nodeagent.system.stored import state, store
 
@@ -108,6 +109,23 @@ def verdicts(host: Host, settings: Health, also: list[Fault]) -> list[tuple[Faul
 def without_ledger(host: Host, settings: Health, also: list[Fault]) -> list[tuple[Fault, Failure]]:
     """The faults that the kernel's log and NVML show now."""
     return faults.verdicts(_observed(host, settings, _NOTHING_CLEARED, also), [], settings)
+
+
+def with_unlisted_xids(host: Host, settings: Health) -> frozenset[str]:
+    """The addresses of the GPUs that have had an Xid which no table lists, and which nobody has cleared."""
+    cleared_at = load().cleared_in(identity.boot_id())
+    found = set()
+    for event, sighting in host.kernel_log.seen().items():
+        is_unlisted = xids.action_of(event, settings) == "warn" and not xids.passes(event, settings)
+        if event.kind == "xid" and event.pci and is_unlisted and sighting.position > cleared_at:
+            found.add(event.pci)
+    return frozenset(found - host.nvml.ignored)
+
+
+def noted_on_bus() -> tuple[str, ...]:
+    """The addresses of the GPUs that have been on the PCI bus in this boot."""
+    stored = load()
+    return stored.bus if stored.bus_boot == identity.boot_id() else ()
 
 
 def gone_from_bus(host: Host, expected: int | None, driver_has_worked: bool) -> list[str]:

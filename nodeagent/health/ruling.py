@@ -3,11 +3,18 @@
 It goes by what is known of the GPUs. Which step has failed, and the agent's own troubles, play no part.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from nodeagent.health.faults import Fault
 from nodeagent.model.errors import Cause, Failure
+
+_ADDRESS_LENGTH = len("0000:00:00.0")
+
+
+def short(address: str) -> str:
+    """A PCI address as a survey spells it, with four digits of the domain."""
+    return address[-_ADDRESS_LENGTH:]
 
 
 @dataclass(frozen=True)
@@ -16,6 +23,15 @@ class Known:
     outages: Sequence[Failure] = ()  # Each affects every GPU, and a second look has confirmed it.
     suspicions: Sequence[Failure] = ()  # Outages that wait for their second look.
     is_complete: bool = True  # False where the agent could not look at everything, or may not.
+    gpu_outages: Mapping[str, Failure] = field(default_factory=dict)  # Confirmed, and each of one GPU.
+    on_bus: frozenset[str] = frozenset()  # The addresses of the GPUs that the PCI bus has now.
+    suspects: frozenset[str] = frozenset()  # The GPUs with an Xid that no table lists.
+
+    @property
+    def gone(self) -> set[str]:
+        """The GPUs that have left the PCI bus."""
+        on_bus = {short(address) for address in self.on_bus}
+        return {address for address in self.gpu_outages if short(address) not in on_bus}
 
 
 @dataclass(frozen=True)
@@ -29,24 +45,50 @@ class Ruling:
     gpus: frozenset[str] | None = None  # The addresses of the GPUs that are blocked. None is every GPU.
     reboot: bool = False
     is_clear: bool = False
+    reasons: Mapping[str, Failure] = field(default_factory=dict)  # The worst of each GPU that has its own.
+    is_outage: bool = False  # Whether the driver or the fabric has failed as a whole.
+    has_lost_gpu: bool = False
+    is_certain: bool = False  # Whether the GPUs that are not blocked are known to be sound.
+    suspects: frozenset[str] = frozenset()  # They are not blocked, but the device plugin withdraws them.
+
+
+def _gpus_of(fault: Fault, known: Known) -> set[str]:
+    """The GPUs that a fault belongs to. There are none for a fault of the node, or of an NVSwitch."""
+    if fault.kind == "lost":
+        # NVML goes on counting a GPU that has left the bus, and cannot tell its address.
+        return {fault.pci} if fault.pci else known.gone
+    lost = {each.pci for each, _ in known.faults if each.kind == "lost" and each.pci}
+    gpus = {short(address) for address in known.on_bus | known.gone | lost}
+    return {fault.pci} if fault.pci and short(fault.pci) in gpus else set()
 
 
 def rule(known: Known) -> Ruling:
     """Decide whether to keep pods from the GPUs, from which ones, and whether to ask for a reboot."""
     barring = [(fault, failure) for fault, failure in known.faults if fault.bars_pods]
-    reasons = [failure for _, failure in barring]
-    reasons += known.outages
-    if not reasons:
-        return Ruling(is_clear=known.is_complete and not known.suspicions)
-    # A lost GPU fails the device plugin's every allocation, so it cannot be left out by itself.
-    has_lost_gpu = any(fault.kind == "lost" for fault, _ in barring)
-    addresses = [fault.pci for fault, _ in barring]
-    is_for_all = bool(known.outages) or has_lost_gpu or None in addresses
-    worst = reasons[0]
+    failures = [failure for _, failure in barring]
+    failures += [*known.outages, *known.gpu_outages.values()]
+    is_certain = known.is_complete and not known.suspicions
+    if not failures:
+        return Ruling(is_clear=is_certain, is_certain=is_certain, suspects=known.suspects)
+    reasons: dict[str, Failure] = {}
+    is_for_all = bool(known.outages)
+    for fault, failure in barring:
+        addresses = _gpus_of(fault, known)
+        if not addresses:
+            is_for_all = True
+        for address in addresses:
+            reasons.setdefault(address, failure)
+    reasons = dict(known.gpu_outages) | reasons
+    worst = failures[0]
     return Ruling(
         blocking_failure=worst,
-        gpus=None if is_for_all else frozenset(filter(None, addresses)),
-        reboot=any(each.reboot for each in reasons) and worst.cause is not Cause.REPLACE_NODE,
+        gpus=None if is_for_all else frozenset(reasons),
+        reboot=any(each.reboot for each in failures) and worst.cause is not Cause.REPLACE_NODE,
+        reasons=reasons,
+        is_outage=bool(known.outages),
+        has_lost_gpu=any(fault.kind == "lost" for fault, _ in barring) or bool(known.gone),
+        is_certain=is_certain,
+        suspects=known.suspects,
     )
 
 

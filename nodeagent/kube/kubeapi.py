@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from contextlib import ExitStack
+from http import HTTPStatus
 from typing import TypeVar
 
 import msgspec
@@ -63,13 +64,24 @@ def request(kubeconfig: Kubeconfig, method: str, path: str, body: object = None,
     return _exchange(kubeconfig, method, path, body, query, _Object)
 
 
+def create(kubeconfig: Kubeconfig, path: str, body: object) -> None:
+    """Make an object, unless one of its name exists."""
+    _exchange(kubeconfig, "POST", path, body, {}, _Object, nothing_to_do=HTTPStatus.CONFLICT)
+
+
 def read(kubeconfig: Kubeconfig, path: str, shape: type[T], **query: str) -> T | None:
     """Get an object, decoded as `shape`. Returns None for HTTP 404."""
     return _exchange(kubeconfig, "GET", path, None, query, shape)
 
 
 def _exchange(
-    kubeconfig: Kubeconfig, method: str, path: str, body: object, query: dict[str, str], shape: type[T]
+    kubeconfig: Kubeconfig,
+    method: str,
+    path: str,
+    body: object,
+    query: dict[str, str],
+    shape: type[T],
+    nothing_to_do: int | None = None,
 ) -> T | None:
     cause = Cause.DRA_CREDENTIAL_FAILED
     with ExitStack() as stack:
@@ -89,7 +101,7 @@ def _exchange(
             if failure.transient:
                 raise Unreachable(failure.message) from None
             raise failure from None
-    if reply.status == 404:
+    if reply.status in (404, nothing_to_do):
         return None
     if reply.status == 401:
         kubeconfig.forget_credential()

@@ -38,6 +38,9 @@ _POD_NAME = 1  # PodResources.name
 _POD_NAMESPACE = 2  # PodResources.namespace
 _POD_DEVICES = (3, 2)  # PodResources.containers.devices
 _POD_CLAIM_DRIVERS = (3, 5, 4, 2)  # PodResources.containers.dynamic_resources.claim_resources.driver_name
+_POD_CLAIMED = (3, 5, 4)  # PodResources.containers.dynamic_resources.claim_resources
+_CLAIMED_DRIVER = 2  # ClaimResource.driver_name
+_CLAIMED_DEVICE = 4  # ClaimResource.device_name
 
 
 def _uuid(device_id: str) -> str:
@@ -191,6 +194,20 @@ class Kubelet:
         if claims == DRA_DRIVER_NAME and self.has_prepared_claims() and self._hides_claims():
             return ["(one that this kubelet does not name)"]
         return []
+
+    def devices_by_pod(self) -> dict[str, set[str]]:
+        """The devices of each NAMESPACE/NAME: UUIDs from a device plugin, and names from the DRA driver."""
+        recorded = self._recorded_grants()
+        found = {}
+        with self._asked("List") as answer:
+            for pod in grpc.fields(answer, _PODS):
+                namespace, name = grpc.text(pod, _POD_NAMESPACE), grpc.text(pod, _POD_NAME)
+                devices = _devices(list(grpc.fields(pod, *_POD_DEVICES)))
+                for claimed in grpc.fields(pod, *_POD_CLAIMED):
+                    if grpc.text(claimed, _CLAIMED_DRIVER) == DRA_DRIVER_NAME:
+                        devices.add(grpc.text(claimed, _CLAIMED_DEVICE))
+                found[f"{namespace}/{name}"] = devices | recorded.get(f"{namespace}_{name}", set())
+        return found
 
     def _checkpoint_entries(self) -> Iterator[tuple[str, Any]]:
         """NVIDIA's grants, each with its pod as NAMESPACE_NAME. The checkpoint knows pods by their UID."""

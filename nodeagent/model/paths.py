@@ -24,6 +24,7 @@ LOCK = Path("/run/nodeagent/daemon.lock")
 START_LOCK = Path("/run/nodeagent/start.lock")
 UPGRADE_LOCK = Path("/run/nodeagent/upgrade.lock")
 CLEAR_FAULTS = Path("/run/nodeagent/clear-faults")
+HIDDEN_GPUS = Path("/run/nodeagent/hidden-gpus.json")
 PRESET = Path("/etc/systemd/system-preset/10-nodeagent.preset")
 UNITS = Path("/etc/systemd/system")
 

@@ -56,6 +56,9 @@ class CudaStarts(HostStep):
     def _try_again(self, host: Host) -> None:
         if records.pause() and not host.nvml.cuda_trouble:
             return  # cuInit opens the GPUs, which the operator may be resetting.
+        survey = host.nvml.last
+        if survey and survey.lost and not host.nvml.cuda_trouble:
+            return  # On the host, cuInit may fail for the lost GPU alone. A pod has only its own GPUs.
         is_first_look = not host.nvml.cuda_trouble
         code, words = host.nvml.cuda(self.nvml_seconds)
         if code and is_first_look:

@@ -81,6 +81,10 @@ class FabricTrained(HostStep):
         ]
         if not gpus:
             return Fine("these GPUs do not report a fabric state, so cuInit decides")
+        off = [gpu.address for gpu in gpus if gpu.is_off_fabric]
+        if 0 < len(off) < len(gpus) and is_of_this_load(state.load().cuda_passed):
+            why = f"{', '.join(off)} has left the NVLink fabric, and the other GPUs are on it"
+            return held(Failure(Cause.FABRIC_NOT_READY, why, severity="degraded"), poll=10)
         if bad := [gpu for gpu in gpus if gpu.fabric_state == FABRIC_COMPLETED and gpu.fabric_status]:
             why = f"{bad[0].address} ended its training with status {bad[0].fabric_status}"
             raise Failure(Cause.FABRIC_NOT_READY, why)

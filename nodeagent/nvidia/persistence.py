@@ -103,12 +103,14 @@ class PersistenceOn(HostStep):
         survey = self._survey(host)
         wanted = host.nvml.wanted()
         silent = [gpu for gpu in wanted if not survey.has(gpu.address)]
-        if survey.lost:
-            addresses = ", ".join(gpu.address for gpu in silent)
-            raise Failure(Cause.GPU_LOST, f"{addresses or 'a GPU'}: NVML: {survey.lost[0]}")
         if off := [gpu.address for gpu in survey.gpus if not gpu.persistent]:
             return Drifted(f"persistence mode is off on {len(off)} of {len(survey.gpus)} GPUs")
         seen = Seen(driver_gpus=len(survey.gpus))
+        if survey.lost:
+            addresses = ", ".join(gpu.address for gpu in silent)
+            why = f"{addresses or 'a GPU'}: NVML: {survey.lost[0]}"
+            lost = Failure(Cause.GPU_LOST, why, severity="degraded" if survey.gpus else "error")
+            return Waiting(why, patience=0, then=lost, poll=30, seen=seen)
         if silent and len(survey.gpus) < len(wanted):
             failure = first_cause.of_missing_gpus(silent, len(survey.gpus))
             # Each probe makes the driver try the missing GPUs again, which is slow.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.events import HARDWARE
+from nodeagent.nvidia import cuda
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import identity, pci_bus
 from nodeagent.system.stored import state
@@ -32,7 +33,9 @@ class GpusPresent(HostStep):
         count = len(pci_bus.gpus())
         if why := shortfall(count, self.expected, self.promised_by):
             then = Failure(Cause.GPUS_MISSING, why, severity="degraded" if count else "error")
-            return Waiting(f"waiting for GPUs: {why}", patience=self.patience, then=then, poll=0.5)
+            # GPUs that are late have had their time before the driver first worked.
+            patience = 0 if count and cuda.has_worked() else self.patience
+            return Waiting(f"waiting for GPUs: {why}", patience=patience, then=then, poll=0.5)
         if state.load().gpus != state.GpuCount(count, identity.machine()):
             return Drifted(f"noting a count of {count}, to compare later boots with")
         return Fine(f"{count} found")

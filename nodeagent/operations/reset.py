@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 from nodeagent.allocators import exclusive
+from nodeagent.allocators.hiding import cover
+from nodeagent.allocators.hiding.rules import Hidden
 from nodeagent.allocators.withhold import WITHHELD
 from nodeagent.config.schema import Config
 from nodeagent.config.schema import Kubelet as KubeletSettings
@@ -180,6 +182,7 @@ def _remove(manager: Manager | None, settings: KubeletSettings, keep_driver: boo
     for feature in FEATURES:
         for path in feature.files:
             files.remove(path)
+    cover.save(Hidden())
     for machine in kubelet.places():
         files.remove(machine.file(paths.PROGRAMS.parent))
         (machine.view / WITHHELD[1:]).unlink(missing_ok=True)

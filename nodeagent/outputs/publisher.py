@@ -9,6 +9,7 @@ from nodeagent.model.errors import Cause, Failure, Severity
 from nodeagent.model.log import log_failure
 from nodeagent.model.status import Status
 from nodeagent.outputs import cluster, metrics, node, reboot_sentinel
+from nodeagent.outputs.pod_events import PodEvents
 from nodeagent.outputs.reboot_sentinel import reboot_wanted
 from nodeagent.outputs.report import Report
 from nodeagent.outputs.telemetry import Telemetry
@@ -32,6 +33,7 @@ class Outputs:
         self._wake = wake
         self._show = show
         self._telemetry = Telemetry()
+        self._pod_events = PodEvents()
         self._gpu_labels: dict[str, str] | None = None
         self._gpu_labels_basis: object = None  # What the labels were made from.
         self._has_told = False
@@ -64,6 +66,7 @@ class Outputs:
         if config.aks.enabled:
             self._telemetry.record(status)
         self._tell_cluster(report)
+        self._pod_events.tell(config, report.ruling, report.survey)
         return (period + 1) * statusfile.RENEW_SECONDS
 
     def report_stop(self, config: Config, status: Status) -> None:

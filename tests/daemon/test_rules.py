@@ -212,7 +212,11 @@ class Run:
         )
         if can_be_seen:
             require(world.is_cordoned and world.news.status != "True", rule, "the Node takes pods")
-            require(self.is_paused or world.dbus_is_down or not world.plugin_runs, rule, "the plugin serves")
+            # The Xid is the second GPU's. Every other fault here is of both GPUs.
+            both_are_bad = world.remap_is_pending or world.nvml_hangs or world.fabric_is_dead
+            only_xid = not (world.cuda_passed and both_are_bad)
+            is_kept_away = not world.plugin_runs or (only_xid and 1 in world.hidden_from_plugin)
+            require(self.is_paused or world.dbus_is_down or is_kept_away, rule, "the plugin serves")
         if self.has_xid:
             require(world.reboot_is_asked, rule, "no reboot is asked for")
 

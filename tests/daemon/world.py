@@ -12,14 +12,15 @@ from types import SimpleNamespace
 import msgspec
 
 from nodeagent.allocators import exclusive, withhold
+from nodeagent.allocators.hiding import cover, exposure
 from nodeagent.config import layers
 from nodeagent.daemon import crash, loop
 from nodeagent.daemon.loop import RELOAD, STOP, Daemon
 from nodeagent.daemon.planning import Planning
 from nodeagent.engine import attempt
-from nodeagent.engine.step import Drifted, Fine, held
+from nodeagent.engine.step import Drifted, Fine, Waiting, held
 from nodeagent.health import paused
-from nodeagent.kube import plugins
+from nodeagent.kube import kubelet, plugins
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.events import EVIDENCE
@@ -29,7 +30,7 @@ from nodeagent.nvidia import cuda, fabric
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.nvidia.kernel.xids import Event, Tally
 from nodeagent.nvidia.nvml.probe import Nvml
-from nodeagent.outputs import metrics, node, publisher, reboot_sentinel
+from nodeagent.outputs import metrics, node, pod_events, publisher, reboot_sentinel
 from nodeagent.plan import graph, inventory, planner
 from nodeagent.system import files, identity, locks, pci_bus
 from nodeagent.system.stored import records, statusfile
@@ -108,12 +109,19 @@ class Plugin(StandIn):
     role = "allocator"
 
     def check(self, host):
-        if failure := withhold.withholding(host, self.settings):
-            return held(failure)
-        return Fine("it serves") if self.world.plugin_runs else Drifted("it is down")
+        orders = withhold.orders(host, self.settings)
+        if orders.prohibition:
+            return held(orders.prohibition)
+        if not withhold.are_in_force(orders.measures):
+            return Waiting("health comes first")
+        if not self.world.plugin_runs:
+            return Drifted("it is down")
+        if self.world.hidden_from_plugin - cover.load().minors:
+            return Drifted("it lacks a sound GPU", repair=False)
+        return Fine("it serves")
 
     def apply(self, host):
-        self.world.plugin_runs = True
+        self.world.plugin_runs, self.world.hidden_from_plugin = True, cover.load().minors
 
 
 class Monitor(StandIn):
@@ -189,6 +197,14 @@ class World:
             (cuda, "has_worked", lambda: self.cuda_passed),
             (fabric, "outage", self._fabric_outage),
             (withhold, "_flags", lambda: [self._flag]),
+            (kubelet, "places", tuple),
+            (kubelet, "find", lambda: None),
+            (cover, "nodes", frozenset),
+            (cover, "covered_for", lambda *_: self.hidden_from_plugin),
+            (exposure, "_has_withdrawn", lambda *_: False),
+            (exposure, "_lists_hidden_device", lambda *_: False),
+            (withhold, "_let_plugin_react", lambda _: None),
+            (pod_events.PodEvents, "tell", lambda *_: None),
             (plugins, "serving", self._serving),
             (paused, "may_open_gpus", lambda: True),
             (exclusive, "withdraw", self._withdraw),
@@ -233,7 +249,7 @@ class World:
 
     def _serving(self):
         self.ask_systemd()
-        return (None, None) if self.plugin_runs else None
+        return (None, plugins.DEVICE_PLUGIN) if self.plugin_runs else None
 
     def _withdraw(self, *_):
         self.plugin_runs = False
@@ -289,6 +305,8 @@ class World:
         self.nvml_hangs = self.remap_is_pending = self.fabric_is_dead = self.run_is_full = False
         self.passing_errors, self.reboot_is_asked, self._log = 0, False, Tally()
         self._flag.unlink(missing_ok=True)
+        self.hidden_from_plugin = frozenset()
+        paths.HIDDEN_GPUS.unlink(missing_ok=True)
         paths.STATUS.unlink(missing_ok=True)
         self.start_daemon()
 

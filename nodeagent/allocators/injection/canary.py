@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nodeagent.allocators.hiding import cover, rules
 from nodeagent.allocators.injection import fit, trials
 from nodeagent.allocators.injection.strategy import Wishes
 from nodeagent.engine.memory import CostlyVerdicts
@@ -95,7 +96,9 @@ class CanarySeesGpu(HostStep):
                 raise canary.CannotRun("kubelet lists no GPU")
             return sample
         # The DRA driver grants only to a claim, and a stranger's plugin may keep books of its grants.
-        device = min((name for gpu in survey.gpus for name in gpu.devices), default=None)
+        if not (gpus := rules.visible(survey, cover.load().gpus)):
+            raise canary.CannotRun("every GPU is withheld")
+        device = min((name for gpu in gpus for name in gpu.devices), default=None)
         if not device:
             raise canary.CannotRun("the GPUs have no MIG instance")
         specs = (running.machine.seen(f"{directory}/nvidia.yaml") for directory in podfiles.CDI_DIRECTORIES)

@@ -1,6 +1,7 @@
 """MIG: the mode, and the instances, which no GPU keeps across a reboot."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from nodeagent.allocators import exclusive
@@ -8,7 +9,9 @@ from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.config.schema import Mig, Reboot
 from nodeagent.engine.step import Drifted, Fine, Verdict, held
 from nodeagent.features.mig import layouts
+from nodeagent.health import ledger
 from nodeagent.health.memory import HealthMemory
+from nodeagent.health.ruling import short
 from nodeagent.kube import kubelet
 from nodeagent.kube.distributions import flex
 from nodeagent.kube.plugins import ALLOCATORS, DRA_DRIVER
@@ -22,7 +25,7 @@ from nodeagent.nvidia.fabric import FABRIC_MANAGER
 from nodeagent.nvidia.host import NVML_INTERVAL, Host, HostStep
 from nodeagent.nvidia.kernel import devices
 from nodeagent.nvidia.nvml import gpu_reset, sessions
-from nodeagent.system import device_nodes, identity, processes
+from nodeagent.system import device_nodes, identity, pci_bus, processes
 from nodeagent.system.stored import state
 from nodeagent.system.units import jobs, systemd
 
@@ -33,14 +36,17 @@ _PROVISIONED = "/opt/azure/containers/provision.complete"
 Layout = list[layouts.Placed] | None  # None is MIG off. Empty is MIG on, before the GPU tells its profiles.
 
 
-def wanted_layouts(mig: Mig, survey: Survey) -> dict[str, Layout]:
-    """The layout that each GPU is to have, by its UUID. Raises Failure for one that is impossible."""
-    if beyond := [index for rule in mig.gpus for index in rule.indices if index >= len(survey.gpus)]:
-        raise Failure(
-            Cause.IMPOSSIBLE_MIG, f"mig.gpus names GPU {beyond[0]}, and there are {len(survey.gpus)}"
-        )
+def wanted_layouts(mig: Mig, survey: Survey, absent: Collection[str] = ()) -> dict[str, Layout]:
+    """The layout that each GPU is to have, by its UUID. Raises Failure for one that is impossible.
+
+    The GPUs at the `absent` addresses keep their indices, so that no other GPU gets their layout.
+    """
+    count = len(survey.gpus) + len(absent)
+    if beyond := [index for rule in mig.gpus for index in rule.indices if index >= count]:
+        raise Failure(Cause.IMPOSSIBLE_MIG, f"mig.gpus names GPU {beyond[0]}, and there are {count}")
     wanted: dict[str, Layout] = {}
-    for index, gpu in enumerate(survey.gpus):
+    for position, gpu in enumerate(survey.gpus):
+        index = position + sum(address < gpu.address for address in absent)
         rule = layouts.rule_for(mig, index)
         if not layouts.names_of(rule):
             wanted[gpu.uuid] = None
@@ -53,6 +59,20 @@ def wanted_layouts(mig: Mig, survey: Survey) -> dict[str, Layout]:
     if mig.strategy == "single" and kinds and not is_uniform:
         raise Failure(Cause.IMPOSSIBLE_MIG, "mig.strategy is single, which needs one profile on every GPU")
     return wanted
+
+
+def _absent(host: Host, survey: Survey) -> set[str]:
+    """The addresses of the GPUs that are lost, or that have left the bus in this boot."""
+    addresses = set(ledger.noted_on_bus()) - {gpu.address for gpu in pci_bus.gpus()}
+    if survey.lost:
+        addresses |= {gpu.address for gpu in host.nvml.wanted()}
+    return {short(each) for each in addresses if not survey.has(each) and each not in host.nvml.ignored}
+
+
+def _left_alone(host: Host, survey: Survey) -> set[str]:
+    """The faulty GPUs, if there are sound ones too. A change that failed on them would fail for all."""
+    faulty = {short(address) for address in host.memory(HealthMemory).ruling.gpus or ()}
+    return faulty if any(gpu.address not in faulty for gpu in survey.gpus) else set()
 
 
 def _is_right(gpu: Gpu, layout: Layout) -> bool:
@@ -129,11 +149,16 @@ class MigLayout(HostStep):
     def _survey(self, host: Host) -> Survey:
         return host.nvml.survey(self.nvml_seconds)
 
-    def _wrong(self, host: Host) -> list[tuple[Gpu, Layout]]:
+    def _differing(self, host: Host) -> list[tuple[Gpu, Layout]]:
         """Each GPU that does not have its layout, with that layout."""
         survey = self._survey(host)
-        wanted = wanted_layouts(self.mig, survey)
+        wanted = wanted_layouts(self.mig, survey, _absent(host, survey))
         return [(gpu, wanted[gpu.uuid]) for gpu in survey.gpus if not _is_right(gpu, wanted[gpu.uuid])]
+
+    def _wrong(self, host: Host) -> list[tuple[Gpu, Layout]]:
+        """Those of the differing GPUs that are to be changed."""
+        left_alone = _left_alone(host, self._survey(host))
+        return [(gpu, layout) for gpu, layout in self._differing(host) if gpu.address not in left_alone]
 
     def _all_users(self, host: Host) -> list[str]:
         return _users(list(self._survey(host).gpus))
@@ -155,7 +180,8 @@ class MigLayout(HostStep):
                 why = _mode_is_pending([gpu.address for gpu, _ in wrong]) + self._no_reboot_while(busy)
                 return Failure(Cause.REBOOT_REQUIRED, why, severity="pending")
         blocking = host.memory(HealthMemory).ruling.blocking_failure
-        if blocking and _can_serve(self._survey(host)):
+        survey = self._survey(host)
+        if blocking and not _left_alone(host, survey) and _can_serve(survey):
             # A GPU with a fault may destroy its instances, and then make no new ones.
             why = f"the MIG layout stays until this fault ends: {blocking.message}"
             return Failure(blocking.cause, why, severity="pending")
@@ -186,6 +212,11 @@ class MigLayout(HostStep):
         stored = state.load()
         if stored.mig_reboots or stored.mig != bool(slices):
             return Drifted("noting the layout", repair=False)
+        blocking = host.memory(HealthMemory).ruling.blocking_failure
+        if blocking and (differing := self._differing(host)):
+            faulty, _ = differing[0]
+            why = f"the MIG layout of {faulty.address} stays until its fault ends"
+            return held(Failure(blocking.cause, why, severity="pending"), poll=10)
         counts = [f"{slices.count(name)} × {name}" for name in sorted(set(slices))]
         return Fine(", ".join(counts) or "MIG is off")
 

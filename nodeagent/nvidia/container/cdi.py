@@ -51,7 +51,9 @@ def staleness(text: str, survey: Survey, numbers: Callable[[str], device_nodes.N
         if not gpu.mig and f"/dev/nvidia{gpu.minor}" not in nodes:
             return f"lacks the GPU {gpu.address}"
     sliced_gpus = [gpu for gpu in (*survey.gpus, *survey.ignored) if gpu.mig]
-    if slices.keys() != {name for gpu in sliced_gpus for name in gpu.devices}:
+    present = {name for gpu in sliced_gpus for name in gpu.devices}
+    # A lost GPU cannot tell its slices, and nvidia-ctk makes no specification beside one.
+    if present - slices.keys() or (slices.keys() - present and not survey.lost):
         return "is of another MIG layout"
     for name, paths in sorted(slices.items()):
         # nvidia-ctk only warns if it runs after a slice is made, and before the slice's nodes are.
@@ -110,7 +112,9 @@ class CdiSpec(HostStep):
             )
             if not result.ok:
                 # The plugins write specifications of their own, and the test container tells if pods work.
-                raise Failure(self.cause, result.why, severity="warning" if plugins.serving() else "error")
+                survey = host.nvml.last
+                may_go_on = (survey and survey.lost) or plugins.serving()
+                raise Failure(self.cause, result.why, severity="warning" if may_go_on else "error")
         for name in _REFRESH:
             systemd.reset_failed(name)
         host.memory(_Refresh).was_just_cleared = True

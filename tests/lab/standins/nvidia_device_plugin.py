@@ -63,7 +63,8 @@ class Resource:
             yield field(1, *(field(1, name) + field(2, state) for name, state in health.items()))
 
     def allocate(self, request: bytes, context) -> bytes:
-        if fault("gpu-lost") is not None:
+        # As upstream's GetPreferredAllocation, it asks about every GPU that NVML shows it.
+        if fault("gpu-lost") is not None and any(each.minor == 0 for each in self.devices.values()):
             context.abort(grpc.StatusCode.UNKNOWN, "error getting device handle for index '0': GPU is lost")
         wanted = [[name.decode() for name in fields(container)[1]] for container in fields(request)[1]]
         for names in wanted:

@@ -36,8 +36,28 @@ static int persistent(Gpu *gpu) {
     return held(DRIVER "persistence/daemon") || exists(persistence_file(gpu, path));
 }
 
+static int may_make_nodes(void) {
+    char line[128];
+    int may = !in_pod();
+    FILE *params = fopen("/proc/driver/nvidia/params", "re");
+    while (params && fgets(line, sizeof line, params))
+        if (!strcmp(line, "ModifyDeviceFiles: 0\n")) may = 0;
+    if (params) fclose(params);
+    return may;
+}
+
+/* The driver serves a GPU only to a process that has its node open (nv_is_gpu_accessible), and NVML leaves
+   out the others. It would make a missing node, but cannot remove a mount that covers one (nvidia-modprobe's
+   mknod_helper). A guest's nodes are all /dev/null. */
+static int can_open(const char *node) {
+    struct stat found, null;
+    if (stat(node, &found)) return may_make_nodes();
+    if (in_pod()) return 1;
+    if (S_ISREG(found.st_mode) && found.st_mode & 0777) return may_make_nodes(); /* A node that is half made. */
+    return !stat("/dev/null", &null) && S_ISCHR(found.st_mode) && found.st_rdev == null.st_rdev;
+}
+
 static void discover(void) {
-    /* A pod sees only the GPUs whose nodes it was given. */
     FILE *table = fopen(DRIVER "gpus", "re");
     char node[32];
     count = 0;
@@ -45,7 +65,7 @@ static void discover(void) {
     for (Gpu g; count < MOST_GPUS && fscanf(table, "%u %u %47s %x %u %d.%d %95[^\n]", &g.domain, &g.minor, g.uuid,
                                      &g.id, &g.mib, &g.major_cc, &g.minor_cc, g.name) == 8;) {
         snprintf(node, sizeof node, "/dev/nvidia%u", g.minor);
-        if (!in_pod() || exists(node)) gpus[count++] = g;
+        if (can_open(node)) gpus[count++] = g;
     }
     fclose(table);
 }
