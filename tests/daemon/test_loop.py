@@ -68,7 +68,7 @@ def test_faults_that_cannot_be_cleared_stay_and_are_still_watched(world):
     world.tell(RELOAD)
     world.run(5)
 
-    assert (world.status()["error"]["code"], world.plugin_runs) == (93, False)
+    assert (world.status()["error"]["code"], world.hidden_from_plugin) == (93, {1})
     assert any(warning.startswith("E108") for warning in world.status()["warnings"])
 
 
@@ -79,7 +79,7 @@ def test_a_ledger_that_cannot_be_read_hides_no_fault(world):
     world.log_xid(79)
     world.run(5)
 
-    assert (world.news.reason, world.plugin_runs) == ("GpuLost", False)
+    assert (world.news.reason, world.hidden_from_plugin) == ("GpuLost", {1})
 
 
 def test_a_pause_that_cannot_be_read_goes_on(world):

@@ -199,6 +199,7 @@ class World:
             (withhold, "_flags", lambda: [self._flag]),
             (kubelet, "places", tuple),
             (kubelet, "find", lambda: None),
+            (kubelet, "startup", lambda: None),
             (cover, "nodes", frozenset),
             (cover, "covered_for", lambda *_: self.hidden_from_plugin),
             (exposure, "_has_withdrawn", lambda *_: False),

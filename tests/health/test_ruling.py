@@ -9,45 +9,61 @@ from nodeagent.nvidia.kernel.xids import Tally
 from tests.gpus import h200s
 from tests.machines import configured
 
-GPU = "0000:00:00.0"
+GPU, OTHER, NVSWITCH = "0000:00:00.0", "0001:00:00.0", "0061:00:00.0"
+GONE = Failure(Cause.GPUS_MISSING, "the bus no longer has it", reboot=True)
 HEALTH = configured().health
 HUNG = Failure(Cause.NVML_HUNG, "no answer", reboot=True)
 
 
-def found(*kinds):
-    standing = [Fault(kind, kind, None if kind == "fabric" else GPU, "") for kind in kinds]
+def found(*kinds, pci=GPU):
+    standing = [Fault(kind, kind, pci, "") for kind in kinds]
     return faults.verdicts(standing, [], HEALTH)
+
+
+def known(*faults, on_bus=(GPU, OTHER), **fields):
+    return Known(*faults, on_bus=frozenset(on_bus), **fields)
 
 
 @pytest.mark.parametrize(
     ("known", "expected"),
     [
-        (Known(), "clear"),
-        (Known(found("inforom")), "clear"),
-        (Known(is_complete=False), "undecided"),
-        (Known(suspicions=[HUNG]), "undecided"),
-        (Known(found("reset")), "one, reboot"),
-        (Known(found("reset"), is_complete=False), "one, reboot"),
-        (Known(found("drain")), "one"),
-        (Known(found("replace", "reset")), "one"),
-        (Known(found("lost")), "all, reboot"),
-        (Known(found("fabric")), "all, reboot"),
-        (Known(outages=[HUNG]), "all, reboot"),
-        (Known(found("drain"), outages=[HUNG]), "all, reboot"),
-        (Known(outages=[Failure(Cause.CUDA_INIT_FAILED, "999")]), "all"),
+        (known(), "clear"),
+        (known(found("inforom")), "clear"),
+        (known(is_complete=False), "undecided"),
+        (known(suspicions=[HUNG]), "undecided"),
+        (known(found("reset")), "one, reboot"),
+        (known(found("reset"), is_complete=False), "one, reboot"),
+        (known(found("drain")), "one"),
+        (known(found("unfit")), "one"),
+        (known(found("replace", "reset")), "one"),
+        (known(found("lost")), "one, reboot"),
+        (known(found("lost", "reset"), on_bus=[OTHER]), "one, reboot"),
+        (known(found("lost", pci=None)), "all, reboot"),
+        (known(gpu_outages={GPU: GONE}, on_bus=[OTHER]), "one, reboot"),
+        (known(found("lost", pci=None), gpu_outages={GPU: GONE}, on_bus=[OTHER]), "one, reboot"),
+        (known(gpu_outages={GPU: Failure(Cause.FABRIC_NOT_READY, "it has left")}), "one"),
+        (known(found("reset", pci=NVSWITCH)), "all, reboot"),
+        (known(found("fabric", pci=None)), "all, reboot"),
+        (known(outages=[HUNG]), "all, reboot"),
+        (known(found("drain"), outages=[HUNG]), "all, reboot"),
+        (known(outages=[Failure(Cause.CUDA_INIT_FAILED, "999")]), "all"),
     ],
 )
 def test_which_gpus_are_barred_and_whether_a_reboot_would_help(known, expected):
     ruling = rule(known)
 
-    words = (
-        ("one" if ruling.gpus else "all")
-        if ruling.blocking_failure
-        else "clear"
-        if ruling.is_clear
-        else "undecided"
-    )
+    if ruling.blocking_failure:
+        words = {None: "all", frozenset([GPU]): "one"}[ruling.gpus]
+    else:
+        words = "clear" if ruling.is_clear else "undecided"
     assert words + (", reboot" if ruling.reboot else "") == expected
+
+
+def test_each_gpu_is_barred_for_its_own_worst_fault():
+    ruling = rule(known([*found("replace", "reset"), *found("drain", pci=OTHER)]))
+
+    causes = {address: failure.cause for address, failure in ruling.reasons.items()}
+    assert causes == {GPU: Cause.REPLACE_NODE, OTHER: Cause.GPU_NEEDS_DRAIN}
 
 
 def test_only_a_state_that_every_look_finds_for_long_enough_is_confirmed():
