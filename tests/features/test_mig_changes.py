@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from nodeagent.engine.step import Drifted
-from nodeagent.features.mig.partition import MigLayout
+from nodeagent.features.mig.partition import MigLayout, wanted_layouts
 from nodeagent.health.memory import HealthMemory
 from nodeagent.health.ruling import Ruling
 from nodeagent.kube import kubelet
@@ -17,7 +17,8 @@ from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.nvidia import cuda
 from nodeagent.nvidia.host import Host
-from nodeagent.system import identity
+from nodeagent.nvidia.kernel import devices
+from nodeagent.system import device_nodes, identity
 from nodeagent.system.units import jobs, systemd
 from tests.gpus import h200s
 from tests.machines import configured
@@ -65,6 +66,7 @@ def node(tmp_path, monkeypatch):
     (tmp_path / DEVICE_PLUGIN.unit).touch()
     for owner, name, stand_in in (
         (paths, "STATE", tmp_path / "state.json"),
+        (paths, "FAULTS", tmp_path / "faults.json"),
         (identity, "boot_id", lambda: node.boot),
         (identity, "is_azure", lambda: True),
         (cuda, "has_worked", lambda: True),
@@ -104,6 +106,28 @@ def test_a_layout_does_not_change_on_a_gpu_with_a_fault(node):
     assert "layout stays" in failure.message
     memory.ruling = Ruling(is_clear=True)
     assert isinstance(step().check(node.host), Drifted)
+
+
+@pytest.mark.parametrize(("faulty", "is_changed"), [("0000:00:00.0", True), ("0001:00:00.0", False)])
+def test_only_the_faulty_gpu_keeps_its_layout(node, monkeypatch, faulty, is_changed):
+    monkeypatch.setattr(devices, "missing_nodes", list)
+    monkeypatch.setattr(device_nodes, "missing_links", dict)
+    ruling = Ruling(Failure(Cause.GPU_NEEDS_RESET, "Xid 119"), frozenset([faulty]))
+    node.host.memory(HealthMemory).ruling = ruling
+
+    verdict = step().check(node.host)
+
+    assert isinstance(verdict, Drifted) == is_changed
+    assert "0001:00:00.0" in verdict.message
+
+
+def test_a_lost_gpu_passes_its_layout_to_no_other():
+    three = h200s([], [], [])
+    survey = replace(three, gpus=three.gpus[1:])
+
+    wanted = wanted_layouts(configured(SECOND_GPU).mig, survey, absent=["0000:00:00.0"])
+
+    assert {uuid: bool(layout) for uuid, layout in wanted.items()} == {"GPU-1": True, "GPU-2": False}
 
 
 def test_a_node_whose_other_gpus_are_at_work_keeps_its_plugin_and_is_not_rebooted(node):

@@ -37,11 +37,16 @@ def serves_all(node, count=8):
     assert node.out("ls /run/systemd/system/*/*withheld* /run/nodeagent-* /run/nodeagent/hidden*") == ""
 
 
-def hold(node, name, kind="gpu"):
-    """Leaves a pod running, and returns the index of its GPU."""
-    command = """[sh, -c, "ls /dev/nvidia?; exec sleep 600"]"""
-    edits = f"s/@NAME@/{name}/; s|command: .*|command: {command}|"
-    node.run(f"sed '{edits}' /usr/share/lab/{kind}.yaml | kubectl apply --validate=false -f -")
+def hold(node, name, claimed=None):
+    """Leaves a pod running, and returns the index of its GPU. Under DRA, `claimed` chooses that index."""
+    manifest = node.read(f"/usr/share/lab/{'gpu' if claimed is None else 'claim'}.yaml").replace(
+        "@NAME@", name
+    )
+    manifest = re.sub("command: .*", 'command: [sh, -c, "ls /dev/nvidia?; exec sleep 600"]', manifest)
+    choice = f"device.attributes['gpu.nvidia.com'].uuid.endsWith('{claimed}')"
+    selectors = json.dumps([{"cel": {"expression": choice}}])
+    manifest = re.sub("( *)deviceClassName: .*", rf"\g<0>\n\1selectors: {selectors}", manifest)
+    node.run("kubectl apply --validate=false -f -", input=manifest)
     node.until_object(f"namespaces/default/pods/{name}", lambda pod: pod["status"]["phase"] == "Running")
     return int(node.until(f"grep -ho 'nvidia[0-9]' /var/log/pods/default_{name}_*/*/0.log").stdout[6])
 
@@ -76,7 +81,7 @@ def gpus_of_pod_with(node, count):
     assert has_ended["status"]["phase"] == "Succeeded", has_ended["status"]
     log = node.out("cat /var/log/pods/default_wide_*/*/0.log")
     delete(node, "wide")
-    node.until("! ls /var/log/pods/default_wide_*/*/0.log || rm -r /var/log/pods/default_wide_*")
+    node.run("rm -rf /var/log/pods/default_wide_*")
     return {int(index) for index in re.findall(r"/dev/nvidia([0-9])$", log, re.M)}
 
 
@@ -156,7 +161,7 @@ def test_the_device_plugin_goes_on_with_seven_gpus(boot):
 
 
 def a_lost_gpu_leaves_the_slice_and_its_pod_can_be_deleted(node):
-    assert (hold(node, "bad", "claim"), hold(node, "good", "claim")) == (0, 1)
+    assert (hold(node, "bad", claimed=0), hold(node, "good", claimed=1)) == (0, 1)
 
     node.run("lab fault gpu-lost; lab xid 79 0")
 
@@ -166,7 +171,7 @@ def a_lost_gpu_leaves_the_slice_and_its_pod_can_be_deleted(node):
     node.run("systemctl restart kubelet nodeagent")
     serves(node, 7, "gpu-lost", 0)
     delete(node, "bad")
-    assert node.gpus_in_pod("claim") == ["/dev/nvidia2"]
+    assert hold(node, "new", claimed=2) == 2
     assert (is_undisturbed(node, "good"), events_of(node, "good")) == (True, [])
 
 
@@ -174,7 +179,7 @@ def with_no_gpu_left_the_dra_driver_still_lets_pods_end(node):
     node.run("lab kmsg 'nvidia-nvswitch0: SXid (PCI:0061:00:00.0): 20034, Fatal, Link 30 LTSSM Fault Up'")
 
     node.until_status(lambda now: "every GPU is withheld" in str(now["error"]))
-    delete(node, "good")
+    delete(node, "good", "new")
     assert (published(node), node.show(DRA_UNIT, "ActiveState")) == (set(), "active")
     node.run(f"lab lift gpu-lost; {CLEAR}")
     serves_all(node)
