@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from nodeagent.allocators import exclusive
+from nodeagent.allocators import exclusive, offers
 from nodeagent.allocators.hiding import cover, exposure, rules
 from nodeagent.allocators.hiding.rules import MOST_FAILURES, NO_MEASURES, Hidden, Measures, Situation
 from nodeagent.allocators.injection.strategy import plugin_uses_variable
@@ -25,6 +25,7 @@ from nodeagent.kube.plugins import ALLOCATORS, DEVICE_PLUGIN, DRA_DRIVER
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause, Failure, Severity
 from nodeagent.model.events import EVIDENCE, FITNESS, HARDWARE
+from nodeagent.model.gpus import Survey
 from nodeagent.model.status import PAUSED_PREFIX, Milestone
 from nodeagent.nvidia import cuda
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
@@ -76,7 +77,14 @@ class Orders:
         return Failure(self.fault.cause, why)
 
 
-def _situation(host: Host) -> Situation:
+def _left_out(survey: Survey) -> frozenset[str]:
+    with suppress(Failure):
+        if (running := kubelet.find()) and (listed := running.allocatable()):
+            return frozenset(offers.left_out(survey, listed))
+    return frozenset()
+
+
+def _situation(host: Host, ruling: Ruling) -> Situation:
     in_force = Measures(cover.load(), stops_plugin=any(flag.exists() for flag in _flags()))
     survey = host.nvml.last
     uses_dra = uses_variable = False
@@ -84,14 +92,19 @@ def _situation(host: Host) -> Situation:
         uses_dra = state.load().allocator == DRA_DRIVER.unit
         uses_variable = bool(survey and survey.lost) and plugin_uses_variable(kubelet.startup())
     return Situation(
-        in_force=in_force, survey=survey, nodes=cover.nodes(), uses_dra=uses_dra, uses_variable=uses_variable
+        in_force=in_force,
+        survey=survey,
+        nodes=cover.nodes(),
+        left_out=_left_out(survey) if survey and ruling.blocking_failure and ruling.suspects else frozenset(),
+        uses_dra=uses_dra,
+        uses_variable=uses_variable,
     )
 
 
 def _orders_for(host: Host, settings: Health, ruling: Ruling) -> Orders:
     if settings.on_fault != "withhold":
         return Orders()
-    return Orders(rules.decide(ruling, _situation(host)), ruling.blocking_failure)
+    return Orders(rules.decide(ruling, _situation(host, ruling)), ruling.blocking_failure)
 
 
 def orders(host: Host, settings: Health) -> Orders:

@@ -58,10 +58,10 @@ CASES = {
     "hiding has failed once": (blocked(B), node(hiding(1, failures=1)), "hide 1"),
     "hiding has failed twice": (blocked(B), node(hiding(1, failures=2)), "stop"),
     "hiding has failed for another GPU": (blocked(A), node(hiding(1, failures=2, stopped=True)), "hide 0"),
-    "an unlisted Xid alone": (replace(CLEAR, suspects={C}), node(), "nothing"),
-    "an unlisted Xid beside a fault": (blocked(A, suspects={C}), node(), "hide 0 2"),
+    "an unlisted Xid alone": (replace(CLEAR, suspects={C}), node(left_out={C}), "nothing"),
+    "an unlisted Xid beside a fault": (blocked(A, suspects={C}), node(left_out={C}), "hide 0 2"),
     "an unlisted Xid outlasts the fault": (replace(CLEAR, suspects={C}), node(hiding(0, 2)), "hide 2"),
-    "an unlisted Xid under DRA": (blocked(A, suspects={C}), node(uses_dra=True), "hide 0"),
+    "an unlisted Xid whose GPU is on offer": (blocked(A, suspects={C}), node(), "hide 0"),
 }
 
 

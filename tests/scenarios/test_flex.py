@@ -39,6 +39,20 @@ def the_node_is_ready_in_the_machine_and_in_its_twin(node):
     assert (node.read("/etc/containerd/config.toml"), node.pids("containerd")) == containerd
 
 
+def a_faulty_gpu_stays_out_of_the_machines_plugin_also_when_the_machine_restarts(node):
+    def serves_one(status):
+        return status["gpus"]["advertised"] == 1 and "withheld: 0001" in str(status["error"])
+
+    node.run("lab xid 79 0")
+
+    node.until_status(serves_one)
+    node.run("systemctl restart systemd-nspawn@kube2")
+    node.until(f"systemctl -M kube2 is-active {PLUGIN_UNIT}")
+    node.until_status(serves_one)
+    assert node.gpus_in_pod() == ["/dev/nvidia1"]
+    assert "could not be hidden" not in node.journal()
+
+
 def the_machine_waits_for_the_driver_at_a_reboot(node):
     node.delay("modprobe", 3)  # Flex Node would list the devices before there are any.
     node.reboot()
@@ -81,6 +95,7 @@ def test_the_node_is_ready_in_a_machine_through_its_upgrades_and_restarts(boot):
     node = boot(NC_H100, flex=True, control_plane=True)
 
     the_node_is_ready_in_the_machine_and_in_its_twin(node)
+    a_faulty_gpu_stays_out_of_the_machines_plugin_also_when_the_machine_restarts(node)
     the_machine_waits_for_the_driver_at_a_reboot(node)
     a_machine_takes_a_new_driver_when_it_starts_again(node)
     a_machine_takes_a_mig_layout_and_imex_channels_when_it_starts_again(node)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.scenarios.operator import DRA, DRA_UNIT, NC_H100, PLUGIN_UNIT, T4
+from tests.scenarios.operator import DRA, NC_H100, PLUGIN_UNIT, T4
 
 FIRST, SECOND = "0001:00:00.0", "0002:00:00.0"
 KURED = "/var/run/reboot-required"
@@ -38,14 +38,14 @@ def a_fault_outlasts_every_restart_and_its_gpu_is_never_offered_again_until_a_re
     assert (node.status()["state"], node.pids(PLUGIN_UNIT)) == ("degraded", plugin)
 
     node.run("systemctl restart kubelet")
-    node.until(f"systemctl is-active {PLUGIN_UNIT} | grep -x inactive")
-    node.run(f"systemctl start {PLUGIN_UNIT}")
-    assert node.show(PLUGIN_UNIT, "ActiveState") == "inactive"
-    assert "withheld" in node.becomes("failed")["error"]["message"]
+    node.until(
+        f"systemctl show -p MainPID {PLUGIN_UNIT} | grep -vx -e MainPID=0 -e MainPID={plugin[PLUGIN_UNIT]}"
+    )
+    node.until_status(lambda status: (status["state"], status["gpus"]["advertised"]) == ("degraded", 1))
+    node.has_allocatable(1)
     node.run("systemctl stop nodeagent")
     code, [root, *_] = doctor(node)
     assert (code, root["pci"], root["xid"]) == (93, SECOND, 109)
-    assert root["consequences"][0].startswith("the device plugin failed")
 
     node.reboot()
     node.becomes("ready")
@@ -53,13 +53,13 @@ def a_fault_outlasts_every_restart_and_its_gpu_is_never_offered_again_until_a_re
     node.until_node(lambda now: not now["spec"].get("unschedulable"))
 
 
-def a_fault_that_returns_after_a_reboot_says_to_replace_the_node_and_takes_the_dra_driver_away(node):
+def a_fault_that_returns_after_a_reboot_says_to_replace_the_node_and_takes_the_gpu_from_dra(node):
     node.start(CORDON | DRA)
 
     node.run("lab xid 95 1")
 
     assert has_error(node, "replace-node")["code"] == doctor(node)[0] == 248
-    node.until(f"! systemctl is-active {DRA_UNIT} && ! kubectl get resourceslices | grep nvidia")
+    node.until("kubectl get resourceslices -o yaml | grep -o 'name: gpu-.$' | xargs | grep -x 'name: gpu-0'")
     node.until(f"! test -e {KURED}")
 
 
@@ -68,7 +68,7 @@ def test_a_fault_stands_until_a_reboot_and_condemns_the_node_if_it_returns(boot)
     node.start(CORDON)
 
     a_fault_outlasts_every_restart_and_its_gpu_is_never_offered_again_until_a_reboot(node)
-    a_fault_that_returns_after_a_reboot_says_to_replace_the_node_and_takes_the_dra_driver_away(node)
+    a_fault_that_returns_after_a_reboot_says_to_replace_the_node_and_takes_the_gpu_from_dra(node)
 
 
 def a_flood_of_xids_keeps_memory_flat_the_journal_short_and_the_watchdog_fed(node):
@@ -146,13 +146,13 @@ def nvmls_events_are_heard(node):
     node.becomes("ready")
 
 
-def one_lost_gpu_withholds_the_plugin_and_is_named_without_nvmls_help(node):
+def one_lost_gpu_is_withheld_and_named_without_nvmls_help(node):
     node.fault("gpu-lost")
 
     node.run(f"lab kmsg 'NVRM: The NVIDIA GPU {FIRST}' 'NVRM: fallen off the bus and is not responding'")
 
     assert FIRST in has_error(node, "gpu-lost")["message"]
-    node.until(f"! systemctl is-active {PLUGIN_UNIT}")
+    node.until_status(lambda status: f"withheld: {FIRST}" in str(status["error"]))
     assert "fallen off the bus" in node.read("/var/lib/nodeagent/faults.json")
     assert node.calls("postinst nvidia-dkms") == []
     node.lift("gpu-lost")
@@ -179,7 +179,7 @@ def test_a_harmless_fault_costs_no_gpu_and_a_cleared_one_gives_it_back(boot):
     a_pause_hides_no_fault_and_clearing_one_gives_the_gpu_back(node)
     a_fault_that_is_only_reported_leaves_the_plugin_and_stands_until_it_is_cleared(node)
     nvmls_events_are_heard(node)
-    one_lost_gpu_withholds_the_plugin_and_is_named_without_nvmls_help(node)
+    one_lost_gpu_is_withheld_and_named_without_nvmls_help(node)
     a_hung_nvml_is_never_healthy(node)
 
 

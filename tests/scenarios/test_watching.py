@@ -149,8 +149,12 @@ def test_watching_never_stops_and_a_verdict_expires(boot):
     with_no_good_configuration_the_node_is_told_and_faults_are_still_handled(node)
 
 
-def is_barred(node, error, reboot=True):
-    node.until(f"! systemctl is-active {PLUGIN_UNIT}")
+def is_barred(node, error, reboot=True, gpus_left=0):
+    if gpus_left:
+        node.until_status(lambda status: "withheld: " in str(status["error"]))
+        node.has_allocatable(gpus_left)
+    else:
+        node.until(f"! systemctl is-active {PLUGIN_UNIT}")
     node.until_node(lambda now: now["spec"].get("unschedulable"))
     assert (node.status()["error"]["name"], node.out(f"ls {KURED}") == KURED) == (error, reboot)
 
@@ -176,7 +180,7 @@ def the_agents_own_trouble_takes_no_gpu_away(node):
 
 def a_gpu_that_has_left_the_bus_is_not_offered(node):
     node.run("lab gpus 7")
-    is_barred(node, "gpus-missing")
+    is_barred(node, "gpus-missing", gpus_left=7)
     assert node.has_condition("GpusMissing")["status"] == "False"
     assert node.journal("NODEAGENT_CODE=40 -o cat")
     assert node.run("nodeagent doctor --timeout 20", check=False).returncode == 40
@@ -194,7 +198,7 @@ def a_hung_nvml_bars_pods_until_it_answers(node):
 def a_fault_that_the_driver_clears_ends_by_itself(node):
     node.fault("remap-pending")
     node.run("lab xid 63")
-    is_barred(node, "gpu-needs-reset")
+    is_barred(node, "gpu-needs-reset", gpus_left=7)
     node.lift("remap-pending")
     serves_again(node)
 

@@ -35,6 +35,7 @@ class Situation:
     in_force: Measures = NO_MEASURES
     survey: Survey | None = None  # NVML's last answer.
     nodes: frozenset[int] = frozenset()  # The minor of each /dev/nvidiaN that exists.
+    left_out: frozenset[str] = frozenset()  # The GPUs that a device plugin which offers others does not.
     uses_dra: bool = False
     uses_variable: bool = False  # Whether pods get their GPUs by NVIDIA_VISIBLE_DEVICES.
 
@@ -61,11 +62,11 @@ def _to_hide(ruling: Ruling, situation: Situation, survey: Survey) -> frozenset[
         gpus = {short(address) for address in ruling.gpus}
     if not ruling.is_certain:
         gpus |= before
-    if not situation.uses_dra:
-        # The device plugin has withdrawn these by itself, and the restart would make it forget them.
-        suspects = {short(address) for address in ruling.suspects}
-        gpus |= suspects if gpus else suspects & before
-    return frozenset(gpus)
+    # The device plugin withdraws a suspect by itself, and a restart for another GPU would make it forget.
+    suspects = {short(address) for address in ruling.suspects}
+    if gpus:
+        gpus |= suspects & situation.left_out
+    return frozenset(gpus | (suspects & before))
 
 
 def _hiding(gpus: frozenset[str], situation: Situation, survey: Survey) -> Hidden:
