@@ -31,7 +31,7 @@ from nodeagent.nvidia import cuda
 from nodeagent.nvidia.fabric import FABRIC_MANAGER
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.nvidia.kernel import xids
-from nodeagent.system import identity, pci_bus
+from nodeagent.system import identity, kernel, pci_bus
 from nodeagent.system.stored import records, state
 from nodeagent.system.units import systemd
 from nodeagent.system.units.machines import Machine
@@ -86,7 +86,7 @@ def _left_out(survey: Survey) -> frozenset[str]:
 
 def _situation(host: Host, ruling: Ruling) -> Situation:
     in_force = Measures(cover.load(), stops_plugin=any(flag.exists() for flag in _flags()))
-    survey = host.nvml.last
+    survey = host.nvml.last if kernel.has_loaded("nvidia") else None  # Its minors are those of one load.
     uses_dra = uses_variable = False
     with suppress(Failure, OSError):  # A record that cannot be read must not hide a fault.
         uses_dra = state.load().allocator == DRA_DRIVER.unit

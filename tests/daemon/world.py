@@ -200,6 +200,7 @@ class World:
             (kubelet, "places", tuple),
             (kubelet, "find", lambda: None),
             (kubelet, "startup", lambda: None),
+            (withhold, "kernel", SimpleNamespace(has_loaded=lambda _: True)),
             (cover, "nodes", frozenset),
             (cover, "covered_for", lambda *_: self.hidden_from_plugin),
             (exposure, "_has_withdrawn", lambda *_: False),

@@ -218,7 +218,8 @@ def test_ports_are_told_by_their_link_layer_and_a_counter_that_is_refused_is_lef
 
 
 def ruling_of(node):
-    return rule(Known(faults.verdicts(checks.run(node).faults, [], Health())))
+    on_bus = frozenset(gpu.address for gpu in node.survey.gpus)
+    return rule(Known(faults.verdicts(checks.run(node).faults, [], Health()), on_bus=on_bus))
 
 
 @pytest.mark.parametrize(

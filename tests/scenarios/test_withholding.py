@@ -109,10 +109,12 @@ def xid_79_costs_one_gpu_and_tells_only_its_pod(node):
 def the_gpu_stays_out_across_restarts_even_while_the_agent_is_down(node, bad):
     node.run("systemctl stop nodeagent")
     for unit in (PLUGIN_UNIT, "kubelet"):
-        registrations = f"journalctl -u {PLUGIN_UNIT} | grep -c 'Registered device plugin'"
-        before = node.out(registrations)
-        node.run(f"systemctl restart {unit}")
-        node.until(f"test $({registrations}) -gt {before}")
+        node.run(f"touch /run/before; systemctl restart {unit}")
+        # kubelet writes its checkpoint when it has a plugin's list of devices.
+        node.until(
+            "cd /var/lib/kubelet/device-plugins; test nvidia-gpu.sock -nt /run/before"
+            " -a kubelet_internal_checkpoint -nt nvidia-gpu.sock"
+        )
     assert bad not in gpus_of_pod_with(node, 6)
     node.has_allocatable(7)
     plugin = node.pids(PLUGIN_UNIT)
