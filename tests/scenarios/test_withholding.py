@@ -115,6 +115,7 @@ def the_gpu_stays_out_across_restarts_even_while_the_agent_is_down(node, bad):
             "cd /var/lib/kubelet/device-plugins; test nvidia-gpu.sock -nt /run/before"
             " -a kubelet_internal_checkpoint -nt nvidia-gpu.sock"
         )
+    node.until("kubectl logs good")  # Until kubelet has its pods again, it frees no ended pod's GPUs.
     assert bad not in gpus_of_pod_with(node, 6)
     node.has_allocatable(7)
     plugin = node.pids(PLUGIN_UNIT)
@@ -125,6 +126,18 @@ def the_gpu_stays_out_across_restarts_even_while_the_agent_is_down(node, bad):
     assert (node.pids(PLUGIN_UNIT), is_undisturbed(node, "good")) == (plugin, True)
     delete(node, "good")
     node.run(CLEAR)
+    serves_all(node)
+
+
+def a_gpu_that_has_left_the_bus_holds_no_restart_up(node):
+    node.run("lab gpus 7")
+    serves(node, 7, "gpus-missing", 7)
+
+    node.run(f"systemctl stop nodeagent {PLUGIN_UNIT}; systemctl restart kubelet; systemctl start nodeagent")
+
+    serves(node, 7, "gpus-missing", 7)
+    assert "H100" in node.run_gpu_pod()
+    node.run("lab gpus 8")
     serves_all(node)
 
 
@@ -158,6 +171,7 @@ def test_the_device_plugin_goes_on_with_seven_gpus(boot):
 
     bad = xid_79_costs_one_gpu_and_tells_only_its_pod(node)
     the_gpu_stays_out_across_restarts_even_while_the_agent_is_down(node, bad)
+    a_gpu_that_has_left_the_bus_holds_no_restart_up(node)
     a_gpu_that_nvml_has_lost_takes_only_its_own_time_slices(node)
     a_plugin_from_which_the_gpu_cannot_be_hidden_is_stopped(node)
 
