@@ -24,6 +24,7 @@ start:
     choices:
     - driver
     - ready
+    - fit
     - none
   --timeout:
     help: 'give up after T, such as 90s or 15m (default: 1h)'
@@ -159,6 +160,7 @@ wait:
     choices:
     - driver
     - ready
+    - fit
     required: true
   --timeout:
     help: 'give up after T, such as 90s or 15m (default: 1h)'
@@ -190,6 +192,25 @@ doctor:
     kind: Store
     value: T
     default: 15
+validate:
+  summary: Run the fitness checks, and the self-test on the GPUs that no pod holds
+  description: Run the fitness checks, and the self-test on the GPUs that no pod holds
+  abbreviations: false
+  -h, --help: built in
+  -o, --output:
+    help: 'the form of the report (default: text)'
+    kind: Store
+    choices:
+    - text
+    - json
+    default: text
+  --level:
+    help: 'full covers most of the memory, and measures bandwidth (default: quick)'
+    kind: Store
+    choices:
+    - quick
+    - full
+    default: quick
 bundle:
   summary: Write a support archive that holds no secrets
   description: Write a support archive that holds no secrets
