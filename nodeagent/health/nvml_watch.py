@@ -10,7 +10,8 @@ from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.status import Milestone
 from nodeagent.nvidia import cuda
 from nodeagent.nvidia.host import Host, HostStep
-from nodeagent.nvidia.nvml.probe import LOOKS_APART_SECONDS, ProbeBroken
+from nodeagent.nvidia.nvml.failures import ProbeBroken
+from nodeagent.nvidia.nvml.probe import LOOKS_APART_SECONDS
 from nodeagent.system.stored import records
 
 _IN_TROUBLE = "the driver has failed, and is asked again until it answers"

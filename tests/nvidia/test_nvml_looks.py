@@ -12,7 +12,8 @@ from nodeagent.model.events import EVIDENCE
 from nodeagent.nvidia.fabric import FabricTrained
 from nodeagent.nvidia.licence import Licensed
 from nodeagent.nvidia.nvml import sessions
-from nodeagent.nvidia.nvml.probe import Nvml, ProbeBroken
+from nodeagent.nvidia.nvml.failures import ProbeBroken
+from nodeagent.nvidia.nvml.probe import Nvml
 from nodeagent.nvidia.persistence import PersistenceOn
 from tests.gpus import h200s
 

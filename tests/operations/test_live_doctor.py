@@ -9,7 +9,6 @@ from nodeagent.config.schema import Health
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Driver, KernelModule, PciDevice
 from nodeagent.model.status import blank
-from nodeagent.nvidia.nvml import probe
 from nodeagent.operations.doctor import probes
 from nodeagent.operations.doctor.diagnosis import diagnose
 from nodeagent.operations.doctor.observations import Expectation, Observations, Probes
@@ -60,7 +59,7 @@ def test_units_that_cannot_be_asked_are_an_error_unless_that_needs_root(monkeypa
         released.wait()
 
     monkeypatch.setattr(probes, "_down", down)
-    monkeypatch.setattr(probe, "fabric_manager_version", lambda: None)
+    monkeypatch.setattr(probes, "fabric_manager_version", lambda: None)
     monkeypatch.setattr(os, "geteuid", lambda: user)
     facts, seconds = machine(H100), 20 if failure else 0.01
 

@@ -6,8 +6,6 @@ that have met it, so that one passing error is not taken for a broken driver.
 """
 
 import json
-import os
-import re
 import subprocess
 import sys
 import threading
@@ -24,22 +22,14 @@ from nodeagent.model.facts import PciDevice
 from nodeagent.model.figures import Reading
 from nodeagent.model.gpus import Survey, Trouble
 from nodeagent.model.log import log
-from nodeagent.nvidia.driver import driverchanges
-from nodeagent.nvidia.driver.driverfiles import find_driver
-from nodeagent.nvidia.kernel import obstacles
 from nodeagent.nvidia.nvml import sessions
+from nodeagent.nvidia.nvml.failures import ProbeBroken, failure_of
 from nodeagent.nvidia.nvml.watch import Watch
 from nodeagent.system import pci_bus, programs
 
-_NVML_TIMEOUT = 10
-_NVML_CORRUPT_INFOROM = 14
-_NVML_VERSION_MISMATCH = 18
-_NVML_NOT_READY = 27
 _CUDA_NO_LIBRARY = -1  # From cuda_child, not from CUDA.
 _CUDA_NO_DEVICE = 100
-# These errors are about the process that asked: its rights, its memory, or a library that it cannot load.
-_NVML_OWN_ERRORS = (4, 12, 13, 17, 20)
-_CUDA_OWN_ERRORS = (2, 304)
+_CUDA_OWN_ERRORS = (2, 304)  # These are about the process that asked.
 
 _SURVEY_CHILD = "nodeagent.nvidia.nvml.child"
 _CUDA_CHILD = "nodeagent.nvidia.nvml.cuda_child"
@@ -52,16 +42,6 @@ _WATCH_SECONDS = 4  # The time that the watch has to answer.
 _SLOW_SECONDS = 10  # An answer that takes longer is logged.
 _SILENT_SECONDS = 15  # A longer silence is told to the daemon.
 _EXIT_SECONDS = 2  # The time that a killed child has to exit.
-
-
-class ProbeBroken(Failure):
-    """The probe itself has failed, which says nothing about the driver."""
-
-
-def fabric_manager_version() -> str | None:
-    """The version of the installed fabric manager, as the program itself reports it."""
-    found = re.search(r"[0-9]+\.[0-9.]+", programs.run("nv-fabricmanager", "--version", seconds=5).output)
-    return found[0] if found else None
 
 
 def _vitals(survey: Survey | None) -> object:
@@ -82,36 +62,6 @@ def _needs_more_looks(survey: Survey | None) -> bool:
 def _copy(failure: Failure) -> Failure:
     """The engine changes the severity of what a step raises, so no two steps may share one."""
     return Failure(failure.cause, failure.message, transient=failure.transient, reboot=failure.reboot)
-
-
-def _mismatch() -> Failure:
-    """The failure for a library and a loaded module of different versions, with what is known of why."""
-    driver = find_driver()
-    kernel = os.uname().release
-    shadow = (
-        obstacles.shadowed_library(driver)
-        or obstacles.shadowed_module(driver, kernel)
-        or obstacles.stale_initramfs(driver, kernel)
-    )
-    disk_is_mismatched = driver.on_disk and driver.on_disk.version != driver.library
-    reboot_helps = not shadow and not disk_is_mismatched
-    parts = [f"{driver} · fabric manager {fabric_manager_version() or 'none'}"]
-    if not shadow and (transaction := driverchanges.to_blame(driver)):
-        parts.append(f"changed by {transaction}")
-    if not reboot_helps:
-        parts.append("a reboot will not help")
-    if shadow:
-        parts.append(shadow.message)
-    return Failure(shadow.cause if shadow else Cause.DRIVER_MISMATCH, "; ".join(parts), reboot=reboot_helps)
-
-
-def _failure_of(code: int, text: str) -> Failure:
-    if code == _NVML_VERSION_MISMATCH:
-        return _mismatch()
-    if code in _NVML_OWN_ERRORS:
-        return ProbeBroken(Cause.NVML_FAILED, text)
-    cause = Cause.CORRUPT_INFOROM if code == _NVML_CORRUPT_INFOROM else Cause.NVML_FAILED
-    return Failure(cause, text, transient=code in (_NVML_TIMEOUT, _NVML_NOT_READY))
 
 
 class Nvml:
@@ -363,7 +313,7 @@ class Nvml:
         self._unanswered_since = None
         self._answered_at = now
         if "error" in answer:
-            raise _failure_of(answer["error"], answer["text"])
+            raise failure_of(answer["error"], answer["text"])
         return self._without_ignored_losses(msgspec.convert(answer, Survey))
 
     def _without_ignored_losses(self, survey: Survey) -> Survey:

@@ -14,6 +14,7 @@ from nodeagent.kube.distributions import flex
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import Facts
 from nodeagent.nvidia.nvml import probe as nvml
+from nodeagent.nvidia.nvml.failures import ProbeBroken, fabric_manager_version
 from nodeagent.nvidia.persistence import PERSISTENCED
 from nodeagent.operations.doctor.observations import Probes
 from nodeagent.operations.parallel import run_all
@@ -67,7 +68,7 @@ def _ask_gpus(seconds: float, ignored: frozenset[str], try_cuda: bool) -> Probes
     try:
         survey = library.survey(seconds)
     except (Failure, OSError) as error:
-        needs_root = not _is_root() and isinstance(error, nvml.ProbeBroken)
+        needs_root = not _is_root() and isinstance(error, ProbeBroken)
         return Probes(nvml_error=None if needs_root else Failure.of(error).document())
     if not try_cuda or survey.lost:
         return Probes(survey=survey)
@@ -113,7 +114,7 @@ def probe(
     if facts.driver.loaded and _is_root():
         jobs[_RUNTIME] = judge_runtime
     # The version is kept out of `jobs`, because a failure to learn it is no finding.
-    all_jobs = jobs | {_FABRIC_MANAGER_VERSION: nvml.fabric_manager_version}
+    all_jobs = jobs | {_FABRIC_MANAGER_VERSION: fabric_manager_version}
     with ThreadPoolExecutor(1) as pool:
         others = pool.submit(run_all, all_jobs, seconds)
         of_gpus = _ask_gpus(seconds, ignored, try_cuda) if facts.driver.loaded else Probes()
