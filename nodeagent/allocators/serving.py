@@ -57,7 +57,7 @@ def _beside_fault(verdict: Verdict, fault: Failure) -> Verdict:
     """The verdict on a plugin from which a GPU is hidden. It is short of that GPU for no fault of its own."""
     if not (count := verdict.seen.advertised_gpus):
         return verdict
-    why = f"{fault.message}; kubelet lists {count} of the other GPUs"
+    why = f"{fault.message}; kubelet lists the other GPUs ({count})"
     return replace(held(Failure(fault.cause, why, severity="degraded")), seen=verdict.seen)
 
 

@@ -50,7 +50,9 @@ def run(options: Namespace) -> int:
     report = document(seen, findings)
     code = next((each.cause.code for each in findings if each.severity == "error"), 0)
     lines = []
-    if not code:
+    if not code and any(each.cause is Cause.UNFIT for each in findings):
+        lines.append("pods can use the GPUs, but the hardware is not fit")
+    elif not code:
         lines.append("no fault found" if report["healthy"] else "no fault found, but too little is known")
     lines += [line for finding in findings[:_SHOWN] for line in _lines(finding)]
     if len(findings) > _SHOWN:

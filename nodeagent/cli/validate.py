@@ -14,7 +14,9 @@ def _checks(found: Validation) -> list[dict[str, Any]]:
         {"name": each.name, "status": each.status, "pci": each.pci, "message": printable(each.message)}
         for each in found.results
     ]
-    if found.fault:
+    for pci, message in found.faults_of_gpus:
+        checks.append({"name": "health", "status": "ERROR", "pci": pci, "message": message})
+    if found.fault and not found.faults_of_gpus:
         checks.append({"name": "health", "status": "ERROR", "pci": None, "message": found.fault["message"]})
     return sorted(checks, key=lambda check: (check["pci"] is None, check["pci"] or ""))
 
@@ -27,6 +29,9 @@ def _line(check: dict[str, Any]) -> str:
 def run(options: Namespace) -> int:
     found = validate(options.level)
     checks, error = _checks(found), found.error
-    lines = [*map(_line, checks), "this node is not fit" if error else "this node is fit"]
-    render.report(options.output, {"fit": not error, "checks": checks, "error": error}, lines)
+    verdict = "this node is not fit" if error else "no check has failed"
+    if found.untested:
+        verdict += f"; the self-test has no result for {', '.join(found.untested)}"
+    document = {"fit": not error, "checks": checks, "untested": found.untested, "error": error}
+    render.report(options.output, document, [*map(_line, checks), verdict])
     return render.failure(error, as_json=False) if error else 0

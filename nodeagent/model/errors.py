@@ -490,10 +490,9 @@ class Cause(Enum):
     )
     UNFIT = (
         254,
-        "a GPU or a link works, but fails a fitness check",
-        "Keep large jobs off the node, and report the hardware that the message names. A reboot may cure a "
-        "link, but not a power brake or damaged SRAM. `nodeagent validate` checks again. If this is normal "
-        "here, set fitness.expect or fitness.checks.",
+        "a GPU or a link fails a fitness check",
+        "Report the hardware that the message names. A reboot may cure a link, but not a power brake, "
+        "damaged SRAM or wrong results. If the machine should have fewer links or ports, set fitness.expect.",
     )
     FITNESS_IN_DOUBT = (
         254,

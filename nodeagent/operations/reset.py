@@ -187,7 +187,15 @@ def _remove(manager: Manager | None, settings: KubeletSettings, keep_driver: boo
         files.remove(machine.file(paths.PROGRAMS.parent))
         (machine.view / WITHHELD[1:]).unlink(missing_ok=True)
         systemd.reload(machine)
-    for path in (paths.PRESET, paths.CSE_CONFIG, paths.STATUS, paths.TAGS, paths.PAUSE, paths.READINGS):
+    for path in (
+        paths.PRESET,
+        paths.CSE_CONFIG,
+        paths.STATUS,
+        paths.TAGS,
+        paths.PAUSE,
+        paths.READINGS,
+        paths.WAS_FIT,
+    ):
         files.remove(path)
     if not keep_driver:  # Otherwise a later reset needs the records.
         _remove_records()

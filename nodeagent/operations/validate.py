@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from nodeagent.health.fitness import passive_now, self_test_record
 from nodeagent.health.fitness.standard import Standard, standard_of
+from nodeagent.health.ruling import short
 from nodeagent.health.selftest import run
-from nodeagent.health.selftest.rules import Level
+from nodeagent.health.selftest.rules import Level, Verdict
 from nodeagent.model.errors import Cause, ErrorDocument, Failure
 from nodeagent.model.fitness import Result
-from nodeagent.model.gpus import Survey
+from nodeagent.model.status import Status
 from nodeagent.nvidia import cuda
 from nodeagent.nvidia.decisions import nvml_seconds_for
 from nodeagent.nvidia.hardware import Hardware
@@ -24,6 +25,8 @@ from nodeagent.system.stored import records, statusfile
 class Validation:
     results: list[Result]
     fault: ErrorDocument | None  # One that is graver than any fitness check's, such as a lost GPU.
+    faults_of_gpus: list[tuple[str, str]]  # The address and the message of each such fault that has a GPU.
+    untested: list[str]  # The GPUs that have computed nothing.
 
     @property
     def error(self) -> ErrorDocument | None:
@@ -46,11 +49,29 @@ def _refuse_unless_testable(hardware: Hardware) -> None:
         raise Failure(Cause.CUDA_INIT_FAILED, why)
 
 
-def _graver_fault(survey: Survey | None) -> ErrorDocument | None:
+def _lost(nvml: Nvml) -> list[tuple[str, str]]:
+    """The address of each GPU that NVML has lost, with what it says."""
+    survey = nvml.last
+    if not survey or not survey.lost:
+        return []
+    return [(gpu.address, survey.lost[0]) for gpu in nvml.wanted() if not survey.has(gpu.address)]
+
+
+def _faults_of_gpus(nvml: Nvml, status: Status) -> list[tuple[str, str]]:
+    known = [
+        (device["pci"], finding["message"])
+        for device in status["devices"]
+        for finding in device["findings"]
+        if finding["severity"] == "error" and finding["code"] != Cause.UNFIT.code
+    ]
+    return known + [(address, why) for address, why in _lost(nvml) if address not in dict(known)]
+
+
+def _graver_fault(nvml: Nvml, status: Status) -> ErrorDocument | None:
     """A lost GPU, or what the daemon's health step has found, as from an Xid."""
-    if survey and survey.lost:
-        return Failure(Cause.GPU_LOST, "; ".join(survey.lost)).document()
-    status = statusfile.current()
+    if nvml.last and nvml.last.lost:
+        addresses = ", ".join(address for address, _ in _lost(nvml))
+        return Failure(Cause.GPU_LOST, f"{addresses or 'a GPU'}: {nvml.last.lost[0]}").document()
     for step in status["steps"] if status["state"] != "stopped" else ():
         is_fault = step["role"] == "health" and step["state"] in ("degraded", "failed")
         # The daemon's fitness findings are older than the ones that were just made.
@@ -59,18 +80,23 @@ def _graver_fault(survey: Survey | None) -> ErrorDocument | None:
     return None
 
 
-def _self_test(
-    level: Level, standard: Standard, hardware: Hardware, nvml: Nvml, seconds: int
-) -> list[Result]:
+def _results(fresh: list[Verdict], standard: Standard, hardware: Hardware) -> list[Result]:
     """This test's results, and the errors of earlier tests that it has not ended."""
-    with_copies = level == "full" and run.has_links_to_judge(hardware)
-    fresh = [each.result for each in run.self_test(level, standard, nvml, seconds, with_copies)]
-    standing = [each for each in self_test_record.load() if each.status == "ERROR" and each not in fresh]
+    earlier = [
+        each for each in self_test_record.verdicts() if each.result.status == "ERROR" and each not in fresh
+    ]
     return [
         result
-        for result in (*fresh, *standing)
+        for result in map(self_test_record.with_remedy, (*fresh, *earlier))
         if standard.action(result.name) != "off" and result.pci not in hardware.ignored
     ]
+
+
+def _untested(fresh: list[Verdict], level: Level, nvml: Nvml) -> list[str]:
+    tested = {
+        each.result.pci for each in fresh if each.task == level and each.result.status in ("OK", "ERROR")
+    }
+    return sorted({short(gpu.address) for gpu in nvml.wanted()} - tested)
 
 
 def validate(level: Level) -> Validation:
@@ -81,8 +107,16 @@ def validate(level: Level) -> Validation:
     nvml = Nvml()
     nvml.ignore(hardware.ignored)
     seconds = nvml_seconds_for(config, hardware.usable)
-    tested = _self_test(level, standard_of(config, hardware.sku), hardware, nvml, seconds)
+    standard = standard_of(config, hardware.sku)
+    with_copies = level == "full" and run.has_links_to_judge(hardware)
+    fresh = run.self_test(level, standard, nvml, seconds, with_copies)
     # These come second, so that they see the errors that the test's load has caused.
     nvml.forget()
     passive = passive_now.results(config, hardware.sku, nvml)
-    return Validation([*passive, *tested], _graver_fault(nvml.last))
+    status = statusfile.current()
+    return Validation(
+        results=[*passive, *_results(fresh, standard, hardware)],
+        fault=_graver_fault(nvml, status),
+        faults_of_gpus=_faults_of_gpus(nvml, status),
+        untested=_untested(fresh, level, nvml),
+    )

@@ -69,7 +69,7 @@ def _is_fit(news: node.News) -> bool:
 def _is_worse(news: node.News, last: node.News) -> bool:
     """Whether the news ends `ready` or `fit`, or asks for a cordon."""
     ends_ready = last.status == "True" and news.status != "True"
-    ends_fit = _is_fit(last) and not _is_fit(news)
+    ends_fit = (_is_fit(last) and not _is_fit(news)) or (last.fit_label and not news.fit_label)
     return ends_ready or ends_fit or bool(news.cordon and not last.cordon)
 
 

@@ -42,10 +42,15 @@ def _failed_checks(results: Sequence[Result]) -> Samples:
     return [({"check": name, "pci": pci}, int(has_failed)) for (name, pci), has_failed in failed.items()]
 
 
-def _values(label: str, subjects: Mapping[str, Tracks], figure: Figure) -> Samples:
-    for name, tracks in subjects.items():
+def _port_labels(name: str) -> dict[str, str]:
+    adapter, _, port = name.rpartition(" port ")
+    return {"adapter": adapter, "port": port}
+
+
+def _values(subjects: Sequence[tuple[dict[str, str], Tracks]], figure: Figure) -> Samples:
+    for labels, tracks in subjects:
         if (value := tracks[figure].value) is not None:
-            yield {label: name}, value
+            yield labels, value
 
 
 def families(
@@ -59,13 +64,11 @@ def families(
         _failed_checks(results),
     )
     answering = {device["pci"] for device in status["devices"] if device["state"] != "lost"}
-    gpus = {address: tracks for address, tracks in history.gpus.items() if address in answering}
+    gpus = [({"pci": address}, tracks) for address, tracks in history.gpus.items() if address in answering]
     for name, meaning, figure in _OF_GPUS:
-        yield name, meaning, _values("pci", gpus, figure)
-    active = [
-        ({"port": name}, int(port[Figure.PORT_STATE].value == PORT_ACTIVE))
-        for name, port in history.ports.items()
-    ]
+        yield name, meaning, _values(gpus, figure)
+    ports = [(_port_labels(name), tracks) for name, tracks in history.ports.items()]
+    active = [(labels, int(port[Figure.PORT_STATE].value == PORT_ACTIVE)) for labels, port in ports]
     yield "infiniband_active", "1 for an InfiniBand port that is active.", active
     for name, meaning, figure in _OF_PORTS:
-        yield name, meaning, _values("port", history.ports, figure)
+        yield name, meaning, _values(ports, figure)

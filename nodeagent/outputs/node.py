@@ -20,6 +20,7 @@ MAINTENANCE_LABEL = "nodeagent/maintenance"
 AKS_LABEL = "kubernetes.azure.com/dcgm-exporter"
 _EVENTS = "/api/v1/namespaces/default/events"
 _UNANNOUNCED_REASONS = ("InProgress", "AgentStopped")  # These get no Event.
+_UNFIT = "Unfit"
 _OWNED = "nodeagent/labels"  # The annotation that lists the labels which the agent may remove.
 _OWNED_BY_NFD = "nfd.node.kubernetes.io/feature-labels"
 _CORDONED = "nodeagent/cordoned"  # The annotation that marks a cordon as the agent's.
@@ -73,6 +74,7 @@ class News:
     cordon: bool | None = None  # None leaves the Node as it is.
     warnings: tuple[tuple[str, str], ...] = ()  # The reason and the message of each.
     fit: Fit | None = None
+    fit_label: bool = False
 
 
 @dataclass
@@ -162,7 +164,7 @@ def _with_fit_label(patch: dict[str, Any] | None, metadata: _Metadata, news: New
     """Adds the label `nodeagent/fit` to a patch. It is always known, even where the other labels are not."""
     wanted = None
     if news.fit and news.settings.labels:
-        wanted = "true" if news.fit.status == "True" else "false"
+        wanted = str(news.fit_label).lower()
     if (metadata.get("labels") or {}).get(FIT_LABEL) == wanted:
         return patch
     changes = patch["metadata"] if patch else {"labels": {}}
@@ -207,6 +209,11 @@ def _events_of(news: News) -> list[tuple[str, str, str]]:
     kind = "Normal" if news.status == "True" else "Warning"
     warnings = [("Warning", reason, message) for reason, message in news.warnings if reason != news.reason]
     return [(kind, news.reason, news.message), *warnings]
+
+
+def _subject(reason: str, message: str) -> str:
+    """What one Event stands for. Each further check that fails is news, though the reason stays the same."""
+    return f"{reason}: {message}" if reason == _UNFIT else reason
 
 
 def _event(name: str, kind: str, reason: str, message: str) -> dict[str, Any]:
@@ -273,8 +280,9 @@ def _condition(node: _Node, kind: str) -> _Condition:
 def _announced_by(node: _Node, news: News) -> frozenset[str]:
     """The reasons that an earlier run of the agent has told the Node, and so has sent Events for."""
     told = _condition(node, WARNING_CONDITION).get("message") or ""
-    warned = {reason for reason, message in news.warnings if message in told}
-    return frozenset({_condition(node, CONDITION).get("reason") or "", *warned})
+    warned = {_subject(reason, message) for reason, message in news.warnings if message in told}
+    ready = _condition(node, CONDITION)
+    return frozenset({_subject(ready.get("reason") or "", ready.get("message") or ""), *warned})
 
 
 def _read(kubeconfig: Kubeconfig, name: str) -> _Node:
@@ -319,9 +327,10 @@ def deliver(kubeconfig: Kubeconfig, name: str, news: News, announced: frozenset[
     if news.labels is not None:
         send(f"the label {AKS_LABEL}", "PATCH", path, aks_label_patch(metadata, news.labels))
     for kind, reason, message in _events_of(news):
-        needs_event = news.settings.events and reason not in announced and reason not in _UNANNOUNCED_REASONS
+        subject = _subject(reason, message)
+        needs_event = news.settings.events and subject not in announced and reason not in _UNANNOUNCED_REASONS
         if not needs_event or send("the Event", "POST", _EVENTS, _event(name, kind, reason, message)):
-            delivery.announced |= {reason}
+            delivery.announced |= {subject}
     return delivery
 
 
@@ -332,7 +341,7 @@ def update(kubeconfig: Kubeconfig, name: str, news: News, announced: frozenset[s
 
 
 def withdraw_verdict(kubeconfig: Kubeconfig, name: str, reason: str, message: str) -> None:
-    """Makes the conditions that the Node has Unknown, and its label `nodeagent/fit` false."""
+    """Makes the conditions that the Node has Unknown, and leaves all else as it is."""
     path = f"/api/v1/nodes/{name}"
     node = _read(kubeconfig, name)
     unknown: _Condition = {"status": "Unknown", "reason": reason, "message": message}
@@ -343,5 +352,3 @@ def withdraw_verdict(kubeconfig: Kubeconfig, name: str, reason: str, message: st
             changes.append(change)
     if changes:
         kubeapi.request(kubeconfig, "PATCH", f"{path}/status", {"status": {"conditions": changes}})
-    if (node["metadata"].get("labels") or {}).get(FIT_LABEL) == "true":
-        kubeapi.request(kubeconfig, "PATCH", path, {"metadata": {"labels": {FIT_LABEL: "false"}}})

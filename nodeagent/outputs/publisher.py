@@ -9,6 +9,7 @@ from nodeagent.model.errors import Cause, Failure, Severity
 from nodeagent.model.log import log_failure
 from nodeagent.model.status import Status
 from nodeagent.outputs import cluster, metrics, node, reboot_sentinel
+from nodeagent.outputs.fit_label import FitLabel
 from nodeagent.outputs.pod_events import PodEvents
 from nodeagent.outputs.reboot_sentinel import reboot_wanted
 from nodeagent.outputs.report import Report
@@ -33,6 +34,7 @@ class Outputs:
         self._wake = wake
         self._show = show
         self._telemetry = Telemetry()
+        self._fit_label = FitLabel()
         self._pod_events = PodEvents()
         self._gpu_labels: dict[str, str] | None = None
         self._gpu_labels_basis: object = None  # What the labels were made from.
@@ -130,6 +132,7 @@ class Outputs:
             reason=reason,
             message=message,
             fit=node.fit_condition_of(status),
+            fit_label=self._fit_label.value(status),
             cordon=cordon_wanted(config, report.ruling, status),
             warnings=node.warnings_of(each for step, each in report.warnings.items() if step != "cluster"),
         )

@@ -121,9 +121,11 @@ class Operated(Node):
             "installed "
         )[2]
 
-    def hold(self, kind="gpu"):
+    def hold(self, kind="gpu", selector=None):
         """Leaves the pod `long` running with a GPU, from the device plugin or through a claim."""
         edits = 's/@NAME@/long/; s/command: .*/command: [sleep, "600"]/'
+        if selector:
+            edits += f"; s|^spec:|&\\n  nodeSelector: {json.dumps(selector)}|"
         manifest = f"sed '{edits}' /usr/share/lab/{kind}.yaml"
         if self.control_plane:
             self.run(f"{manifest} | kubectl apply --validate=false -f -")

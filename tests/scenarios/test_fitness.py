@@ -17,11 +17,13 @@ PORT = "infiniband: only 7 of 8 InfiniBand ports are active (mlx5_ib0 port 1 is 
 
 
 def fit_condition(node, truth, *words):
+    """Waits for GPUFit. The label follows it, but stays true while the agent is away from a fit node."""
+
     def condition(found):
         return next((each for each in found["status"]["conditions"] if each["type"] == "GPUFit"), {})
 
     def holds(found):
-        is_labelled = found["metadata"]["labels"].get("nodeagent/fit") == str(truth == "True").lower()
+        is_labelled = found["metadata"]["labels"].get("nodeagent/fit") == str(truth != "False").lower()
         told = condition(found)
         return is_labelled and told.get("status") == truth and all(each in told["message"] for each in words)
 
@@ -57,7 +59,7 @@ def a_port_that_goes_down_makes_it_unfit_and_leaves_it_ready(node):
     status = node.start()
     assert (status["state"], status["fit"], status["warnings"]) == ("ready", False, [f"E254 {PORT}"])
     assert node.run("nodeagent wait --for fit", check=False).returncode == 254
-    assert 'nodeagent_infiniband_active{port="mlx5_ib0 port 1"} 0' in metrics(node)
+    assert 'nodeagent_infiniband_active{adapter="mlx5_ib0",port="1"} 0' in metrics(node)
     assert PORT in node.out("kubectl get events --field-selector reason=Unfit")
     assert node.start({"fitness": {"checks": {"infiniband": "off"}}}, "--wait=fit")["fit"]
     node.lift("ib-down")
@@ -76,6 +78,8 @@ def lasting_faults_name_their_gpu_everywhere(node):
     assert (status["state"], node.pids(PLUGIN_UNIT)) == ("ready", plugin)
     assert [each["message"] for each in node.doctor()["findings"]] == list(TOGETHER.values())
     assert f'nodeagent_fitness_check_failed{{check="pcie",pci="{GPU}"}} 1' in metrics(node)
+    assert "not fit" in node.out("nodeagent doctor").splitlines()[0]
+    node.until("kubectl get events --field-selector reason=Unfit | grep 'power brake'")
     node.run("nodeagent bundle --file /root/b.tgz && mkdir /root/b && tar -C /root/b -xf /root/b.tgz")
     from_bundle = json.loads(node.out("nodeagent doctor --root /root/b -o json"))
     assert [each["message"] for each in from_bundle["findings"]] == list(TOGETHER.values())
@@ -98,6 +102,18 @@ def mig_turns_nvlink_off_and_is_fit(node):
     assert f'nodeagent_gpu_nvlinks_up{{pci="{GPU}"}}' not in metrics(node)
 
 
+def a_pod_that_selects_fit_nodes_outlasts_a_slow_restart_of_the_agent_and_kubelet(node):
+    node.hold(selector={"nodeagent/fit": "true"})
+
+    node.run("systemctl stop nodeagent kubelet; systemctl start nodeagent; sleep 7; systemctl start kubelet")
+
+    node.run("nodeagent wait --for fit --timeout 60")
+    fit_condition(node, "True")
+    node.run_gpu_pod()  # kubelet has admitted the old pod again by now.
+    assert node.out("kubectl get pod long -o jsonpath={.status.phase}") == "Running"
+    node.release()
+
+
 def an_agent_that_is_killed_vouches_for_nothing(node):
     node.write("/run/systemd/system/nodeagent.service.d/x.conf", "[Service]\nRestart=no\n")
     node.run("systemctl daemon-reload; systemctl kill -s KILL --kill-whom=main nodeagent")
@@ -114,5 +130,28 @@ def test_faults_of_links_and_clocks_show_on_the_node_and_end_with_their_cause(bo
     a_port_that_goes_down_makes_it_unfit_and_leaves_it_ready(node)
     lasting_faults_name_their_gpu_everywhere(node)
     a_restarted_agent_knows_them_at_once_and_they_end_with_their_cause(node)
+    a_pod_that_selects_fit_nodes_outlasts_a_slow_restart_of_the_agent_and_kubelet(node)
     mig_turns_nvlink_off_and_is_fit(node)
     an_agent_that_is_killed_vouches_for_nothing(node)
+
+
+def test_on_bare_metal_a_reboot_hides_neither_a_dead_port_nor_what_the_full_test_found(boot):
+    node = boot(azure=False, baked=True)
+    node.start(
+        {"fitness": {"expect": {"hostCopyGigabytes": 48}, "thresholds": {"lastingSeconds": 1}}}, "--wait=fit"
+    )
+    node.fault("slow-copy")
+    assert node.run("nodeagent validate --level full", check=False).returncode == 254
+    node.fault("ib-down")
+
+    node.reboot()
+
+    waited = node.run("nodeagent wait --for fit --timeout 90", check=False)
+    assert waited.returncode == 254
+    [warning] = node.until_status(lambda status: PORT in str(status["warnings"]))["warnings"]
+    assert "GB/s from the host (expected 48)" in warning
+    node.lift("ib-down")
+    node.lift("slow-copy")
+    node.run("nodeagent validate --level full")
+    node.until_status(lambda status: status["fit"])
+    assert "GPU-" not in node.read("/var/lib/nodeagent/full-test-failures.json")

@@ -64,6 +64,8 @@ def a_gpu_that_miscomputes_is_never_offered(node):
     assert node.step("self-test")["message"].endswith("7 passed, 1 failed")
     node.until_status(lambda status: not status["applying"] and node.step("kubelet")["state"] == "done")
     assert was_never_offered(node)
+    node.until_status(lambda status: status["gpus"]["advertised"] == 7)
+    assert node.doctor()["findings"][0]["consequences"] == ["this GPU is withheld from new pods"]
 
 
 def the_verdict_outlasts_the_agent_and_its_cause(node):
@@ -127,6 +129,7 @@ def a_pod_that_is_admitted_ends_the_test_of_its_gpu(node):
     held = f"{minor_of_long_pod(node) + 1:04x}:00:00.0"
     assert (code, with_status(document["checks"], "SKIPPED", "compute")) == (0, [("compute", held)])
     assert len(with_status(document["checks"], "OK", "compute")) == 7
+    assert document["untested"] == [held]
 
 
 def a_new_agent_with_no_record_leaves_the_pods_gpu_alone(node):
@@ -147,6 +150,15 @@ def so_does_validate_while_kubelet_is_down(node):
     assert set(range(8)) - set(contexts(node)) == {minor_of_long_pod(node)}
 
 
+def a_lost_gpu_and_an_xid_are_named_by_their_address(node):
+    node.run("systemctl start kubelet; lab xid 79 3; lab fault gpu-lost")
+    node.until_status(lambda status: "0004:00:00.0" in str(status["error"]))
+
+    checks = validate(node, code=93)
+
+    assert with_status(checks, "ERROR") == [("health", BAD), ("health", "0004:00:00.0")]
+
+
 @pytest.mark.long
 def test_a_gpu_is_offered_only_after_a_right_result_and_is_never_tested_under_a_pod(boot):
     node = boot(H100, baked=True)
@@ -160,6 +172,7 @@ def test_a_gpu_is_offered_only_after_a_right_result_and_is_never_tested_under_a_
     a_pod_that_is_admitted_ends_the_test_of_its_gpu(node)
     a_new_agent_with_no_record_leaves_the_pods_gpu_alone(node)
     so_does_validate_while_kubelet_is_down(node)
+    a_lost_gpu_and_an_xid_are_named_by_their_address(node)
 
 
 def a_test_that_hangs_only_warns(node):

@@ -113,7 +113,7 @@ class GpuChecks:
     def _throttle(self) -> Iterator[Remark]:
         slowdown = self.tracks[Figure.SLOWDOWN]
         if slowdown.value is None:
-            yield Remark("SKIPPED", "NVML does not tell why its clocks are low")
+            yield Remark("SKIPPED", "NVML does not tell whether the hardware slows it down")
         elif causes := [words for bit, words in SLOWDOWNS.items() if slowdown.value & bit]:
             # The last bit is set along with each of the others, so only the first cause is news.
             yield once_it_lasts(f"{causes[0]} holds its clocks down", slowdown.lasted(bool), self.standard)

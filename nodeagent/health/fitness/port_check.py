@@ -32,7 +32,8 @@ def _count(history: History, wanted: int, standard: Standard) -> Remark:
     elif len(history.ports) < wanted:
         details.append(f"the kernel lists only {len(history.ports)}")
     why = f"only {active.value} of {wanted} InfiniBand ports are active ({', '.join(details)})"
-    if active.best >= wanted:  # The ports have trained, so this is no slow start.
+    have_trained = any((count or 0) >= wanted for _, count in active.changes)
+    if have_trained:  # So this is no slow start.
         return Remark("ERROR", why)
     return once_it_lasts(why, active.lasted(lambda count: count < wanted), standard)
 

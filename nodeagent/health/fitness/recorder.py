@@ -10,10 +10,11 @@ from contextlib import suppress
 import msgspec
 
 from nodeagent.engine.memory import Memory
-from nodeagent.health.fitness import infiniband
+from nodeagent.health.fitness import baseline, infiniband
 from nodeagent.health.fitness.history import History
 from nodeagent.health.fitness.standard import Standard
 from nodeagent.model import paths
+from nodeagent.model.errors import Failure
 from nodeagent.model.gpus import Survey
 from nodeagent.nvidia.nvml.probe import Nvml
 from nodeagent.system import files, kernel
@@ -28,13 +29,13 @@ def _load_id() -> str:
 
 
 def stored() -> History:
-    """The daemon's history of this load of the driver. It is empty if the file is missing or damaged."""
+    """The daemon's history of this load of the driver. It is new if the file is missing or damaged."""
     load = _load_id()
     with suppress(OSError, msgspec.DecodeError):
         history = msgspec.json.decode(paths.READINGS.read_bytes(), type=History)
         if history.load == load:
             return history
-    return History(load=load)
+    return baseline.new_history(load)
 
 
 def with_fresh_look(history: History, survey: Survey | None) -> History:
@@ -57,7 +58,7 @@ class Recorder(Memory):
             history = self._history or stored()
             if at > history.gpus_read_at:
                 load = _load_id()
-                history = history if history.load == load else History(load=load)
+                history = history if history.load == load else baseline.new_history(load)
                 history = history.with_gpus(readings, at)
             self._history = history
             return history
@@ -76,11 +77,15 @@ class Recorder(Memory):
             if self._history and self._saved != before:
                 with suppress(OSError):  # Without the file, only the time that a state has lasted is lost.
                     files.write(paths.READINGS, msgspec.json.encode(self._history))
-            return not before or before[0] != verdicts
+            is_news = not before or before[0] != verdicts
+            if self._history and is_news:
+                with suppress(Failure, OSError):  # The next news tries again.
+                    baseline.keep(self._history)
+            return is_news
 
     def forget(self) -> None:
         """Starts a new history, in which past errors and flaps no longer count."""
         with self._lock:
-            self._history = History(load=_load_id())
+            self._history = baseline.new_history(_load_id())
             self._saved = None
             paths.READINGS.unlink(missing_ok=True)

@@ -1,10 +1,18 @@
-"""The self-test's standing verdicts on each GPU, which count for one load of the driver."""
+"""The self-test's standing verdicts on each GPU.
+
+They count for one load of the driver. But the quick test of the next load cannot see what the full test has
+found, so those failures are also kept by the GPU's UUID, across reboots.
+"""
+
+from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nodeagent.health.selftest.rules import Verdict
 from nodeagent.model import paths
 from nodeagent.model.fitness import Result
+from nodeagent.model.gpus import Survey
 from nodeagent.system import kernel
 from nodeagent.system.stored import store
 
@@ -15,15 +23,54 @@ class _Record(Struct, frozen=True, rename="camel"):
     verdicts: tuple[Verdict, ...] = ()
 
 
+class _Failures(Struct, frozen=True, rename="camel"):
+    version: int = 1
+    failures: tuple[tuple[str, Verdict], ...] = ()  # Each with its GPU's UUID.
+
+
 def verdicts() -> tuple[Verdict, ...]:
     record = store.read(paths.SELF_TEST, _Record)
     is_current = record and kernel.has_loaded("nvidia") and record.load == kernel.load_id("nvidia")
     return record.verdicts if record and is_current else ()
 
 
+def with_earlier_failures(survey: Survey) -> tuple[Verdict, ...]:
+    """This load's verdicts, and the full test's failures from before it for the GPUs that have none yet."""
+    present = verdicts()
+    tested = {verdict.result.pci for verdict in present}
+    addresses = {gpu.uuid: gpu.address for gpu in survey.gpus if gpu.address not in tested}
+    earlier = [
+        replace(verdict, result=replace(verdict.result, pci=addresses[uuid]))
+        for uuid, verdict in (store.read(paths.FULL_TEST_FAILURES, _Failures) or _Failures()).failures
+        if uuid in addresses
+    ]
+    return (*present, *earlier)
+
+
+def with_remedy(verdict: Verdict) -> Result:
+    """The verdict's result. A failure says how it ends, since it outlasts its cause."""
+    result = verdict.result
+    if result.status != "ERROR":
+        return result
+    command = "nodeagent validate" if verdict.task == "quick" else "nodeagent validate --level full"
+    return replace(result, message=f"{result.message} (this counts until `{command}` passes)")
+
+
 def load() -> tuple[Result, ...]:
-    return tuple(verdict.result for verdict in verdicts())
+    return tuple(map(with_remedy, verdicts()))
 
 
-def save(standing: tuple[Verdict, ...]) -> None:
-    store.save(paths.SELF_TEST, _Record(load=kernel.load_id("nvidia"), verdicts=standing))
+def save(standing: Sequence[Verdict], survey: Survey) -> None:
+    store.save(paths.SELF_TEST, _Record(load=kernel.load_id("nvidia"), verdicts=tuple(standing)))
+    uuids: dict[str | None, str] = {gpu.address: gpu.uuid for gpu in survey.gpus}
+    found = [
+        (uuids[verdict.result.pci], verdict)
+        for verdict in standing
+        if verdict.result.status == "ERROR" and verdict.task != "quick" and verdict.result.pci in uuids
+    ]
+
+    def renewed(before: _Failures) -> _Failures:
+        of_absent_gpus = [(uuid, verdict) for uuid, verdict in before.failures if uuid not in uuids.values()]
+        return _Failures(failures=(*of_absent_gpus, *found))
+
+    store.change(paths.FULL_TEST_FAILURES, _Failures(), renewed)

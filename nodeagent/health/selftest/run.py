@@ -139,9 +139,9 @@ def _with_doubts(verdicts: Sequence[Verdict], earlier: Sequence[Verdict]) -> lis
     return judged
 
 
-def _record(earlier: Sequence[Verdict], fresh: Sequence[Verdict]) -> None:
+def _record(earlier: Sequence[Verdict], fresh: Sequence[Verdict], survey: Survey) -> None:
     try:
-        self_test_record.save(rules.merged(earlier, fresh))
+        self_test_record.save(rules.merged(earlier, fresh), survey)
     except (Failure, OSError) as error:
         if failed := [each.result.describe() for each in fresh if each.result.status == "ERROR"]:
             why = f"{failed[0]}; that could not be recorded: {Failure.of(error).message}"
@@ -160,13 +160,13 @@ def self_test(
         if not has_turn:
             raise GaveWay(Cause.GPUS_BUSY, "another self-test is running", transient=True)
         _give_way_if_asked()
-        earlier = self_test_record.verdicts()
         survey = nvml.survey(nvml_seconds)
+        earlier = self_test_record.with_earlier_failures(survey)
         seconds = nvml_seconds * (_FULL_TIME_FACTOR if level == "full" else 1)
         run = _Run(survey, standard, seconds, holders.before_test(survey), verdicts=[])
         try:
             _test(run, level, with_copies)
         finally:  # The tasks that have ended count, whatever has cut the test short.
             fresh = _with_doubts(run.verdicts, earlier)
-            _record(earlier, fresh)
+            _record(earlier, fresh, survey)
         return fresh

@@ -115,6 +115,15 @@ def _with_unstarted_gpus(seen: Observations, roots: list[Finding]) -> list[Findi
     return roots + added
 
 
+def _withheld(seen: Observations) -> set[str]:
+    """The GPUs that the daemon keeps from pods for a fault of their own."""
+    return {
+        device["pci"]
+        for device in (seen.status["devices"] if seen.status else ())
+        if device["state"] == "withheld" and any(each["severity"] == "error" for each in device["findings"])
+    }
+
+
 def _hardware(seen: Observations) -> Iterator[Finding]:
     """One finding for each GPU: its worst fault, with the others as evidence."""
     results = checks.run(seen.snapshot, features.WARNINGS)
@@ -127,6 +136,8 @@ def _hardware(seen: Observations) -> Iterator[Finding]:
             first.evidence.append(failure.message)
         else:
             by_gpu[fault.pci] = Finding("error", failure.cause, failure.message, fault.pci, fault.xid)
+    for pci in _withheld(seen) & by_gpu.keys():
+        by_gpu[pci].consequences.append("this GPU is withheld from new pods")
     yield from by_gpu.values()
     suspects = {fault.pci: fault for fault in earlier if fault.pci not in by_gpu and fault.is_gpu_fault}
     for fault in suspects.values():
@@ -269,7 +280,7 @@ def _services(seen: Observations) -> Iterator[Finding]:
     if probes.cuda_error:
         yield _reported(probes.cuda_error)
     wanted = len(probes.survey.gpus) if probes.survey else 0
-    if probes.listed is not None and probes.listed < wanted:
+    if probes.listed is not None and probes.listed < wanted - len(_withheld(seen)):
         yield Finding("error", Cause.DEVICE_PLUGIN_FAILED, f"kubelet lists {probes.listed} of {wanted} GPUs")
 
 
