@@ -7,6 +7,7 @@ from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.memory import Memory
 from nodeagent.engine.step import Fine, Seen, Verdict, Waiting
+from nodeagent.health import ledger
 from nodeagent.kube import grpc, kubeapi
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import Kubelet
@@ -15,6 +16,7 @@ from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.gpus import Survey
 from nodeagent.nvidia.host import Host
 from nodeagent.nvidia.kernel import xids
+from nodeagent.system import identity
 from nodeagent.system.units import systemd
 
 SLICE_REMOVAL_SECONDS = 60
@@ -90,7 +92,9 @@ def _xid_to_blame(host: Host, settings: Health, addresses: list[str]) -> tuple[C
 
     A device plugin gives a GPU up for any Xid that it was not told to ignore.
     """
-    theirs = [event for event in host.kernel_log.seen() if event.kind == "xid" and event.pci in addresses]
+    cleared_at = ledger.load().cleared_in(identity.boot_id())
+    events = [event for event, sighting in host.kernel_log.seen().items() if sighting.position > cleared_at]
+    theirs = [event for event in events if event.kind == "xid" and event.pci in addresses]
     for action, cause in _XID_CAUSES.items():
         for event in reversed(theirs):
             if xids.action_of(event, settings) == action:

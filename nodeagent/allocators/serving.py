@@ -15,6 +15,7 @@ from nodeagent.config.schema import Health
 from nodeagent.config.schema import Kubelet as KubeletSettings
 from nodeagent.engine.memory import GivenUp
 from nodeagent.engine.step import Drifted, Fine, Verdict, Waiting, held
+from nodeagent.health.fitness.step import is_about_to_withhold
 from nodeagent.kube import kubelet, plugins
 from nodeagent.kube.kubeconfig import Unreachable
 from nodeagent.kube.kubelet import Kubelet
@@ -200,12 +201,21 @@ class Serves(HostStep):
             if orders.fault and withhold.is_paused():
                 return self._check_in_pause(own, orders.fault)
             return Waiting("waiting for the GPUs' health to be acted on", poll=0.2)
+        if self._must_wait_for_fitness(host, own):
+            return Waiting("waiting for a fitness check's second look")
         try:
             old = self._old_allocator(host, running)
             verdict = self._check_old(old) if old else self._check_own(host, own)
         except Unreachable as error:
             return api_is_down(error)
         return _beside_fault(verdict, orders.fault) if orders.fault else verdict
+
+    def _must_wait_for_fitness(self, host: Host, own: RunningPlugin) -> bool:
+        """An allocator's first start of a boot must not offer a GPU that is about to be withheld."""
+        if self.plugin not in ALLOCATORS or self.health.on_fault != "withhold":
+            return False
+        has_run = own.is_active() or systemd.started_at(own.unit)
+        return not has_run and is_about_to_withhold(host, self.health)
 
     def _check_in_pause(self, own: RunningPlugin, fault: Failure) -> Verdict:
         """Nothing is withheld in a pause, so the plugin may still offer GPUs."""

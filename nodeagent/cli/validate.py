@@ -14,10 +14,10 @@ def _checks(found: Validation) -> list[dict[str, Any]]:
         {"name": each.name, "status": each.status, "pci": each.pci, "message": printable(each.message)}
         for each in found.results
     ]
-    for pci, message in found.faults_of_gpus:
-        checks.append({"name": "health", "status": "ERROR", "pci": pci, "message": message})
-    if found.fault and not found.faults_of_gpus:
-        checks.append({"name": "health", "status": "ERROR", "pci": None, "message": found.fault["message"]})
+    for fault in found.faults:
+        checks.append(
+            {"name": "health", "status": "ERROR", "pci": fault.pci, "message": printable(fault.message)}
+        )
     return sorted(checks, key=lambda check: (check["pci"] is None, check["pci"] or ""))
 
 

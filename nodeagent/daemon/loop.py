@@ -173,7 +173,8 @@ class Daemon:
             status["upgrade"] = upgrade.phase
         health = self._host.memory(HealthMemory)
         survey = self._host.nvml.last
-        status["devices"] = devices_of(work.plan, progress, survey, health.findings, self._devices)
+        withheld = self._host.memory(withhold.Withheld).gpus
+        status["devices"] = devices_of(work.plan, progress, survey, health.findings, self._devices, withheld)
         self._devices = status["devices"] or self._devices
         if self._engine.paused:
             status["state"] = "paused"

@@ -12,6 +12,7 @@ from nodeagent.health.ruling import Ruling, SecondLook
 from nodeagent.health.snapshot import Snapshot
 from nodeagent.model.errors import Failure
 from nodeagent.model.fitness import Result
+from nodeagent.model.gpus import Survey
 from nodeagent.nvidia.host import Host
 
 
@@ -27,10 +28,10 @@ class HealthMemory(Memory):
         self.ledger_lock = threading.Lock()
 
 
-def _self_test(memory: HealthMemory) -> tuple[Result, ...]:
+def _self_test(memory: HealthMemory, survey: Survey | None) -> tuple[Result, ...]:
     """The self-test's results. A record that cannot be read must neither hide a fault nor end one."""
     with suppress(Failure, OSError):
-        memory.self_test = self_test_record.load()
+        memory.self_test = self_test_record.load(survey)
     return memory.self_test
 
 
@@ -50,5 +51,5 @@ def take_snapshot(host: Host, settings: Health, cleared_at: int = -1) -> Snapsho
         has_worked=True,
         standard=recorder.standard,
         history=recorder.history(host.nvml),
-        self_test=_self_test(host.memory(HealthMemory)),
+        self_test=_self_test(host.memory(HealthMemory), survey),
     )

@@ -62,9 +62,15 @@ def _gpus_of(fault: Fault, known: Known) -> set[str]:
     return {fault.pci} if fault.pci and short(fault.pci) in gpus else set()
 
 
+def _bars_pods(fault: Fault, known: Known) -> bool:
+    """A failed check of a GPU that is no longer there says nothing about the others."""
+    is_of_absent_gpu = fault.kind == "unfit" and fault.pci and not _gpus_of(fault, known)
+    return fault.bars_pods and not is_of_absent_gpu
+
+
 def rule(known: Known) -> Ruling:
     """Decide whether to keep pods from the GPUs, from which ones, and whether to ask for a reboot."""
-    barring = [(fault, failure) for fault, failure in known.faults if fault.bars_pods]
+    barring = [(fault, failure) for fault, failure in known.faults if _bars_pods(fault, known)]
     failures = [failure for _, failure in barring]
     failures += [*known.outages, *known.gpu_outages.values()]
     is_certain = known.is_complete and not known.suspicions

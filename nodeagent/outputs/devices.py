@@ -34,10 +34,12 @@ def devices_of(
     survey: Survey | None,
     findings: Sequence[Finding],
     before: Sequence[Device],
+    withheld: Collection[str] | None,
 ) -> list[Device]:
     """The GPUs in the order of their addresses. There are none until NVML has answered.
 
-    A GPU that is lost cannot tell its UUID, so it keeps the one that it has in `before`.
+    A GPU that is lost cannot tell its UUID, so it keeps the one that it has in `before`. While no step has
+    counted the offers, a GPU serves as it did, unless the health step has it in `withheld`. None is all.
     """
     if not plan or not plan.hardware.kinds or not survey:
         return []
@@ -49,6 +51,8 @@ def devices_of(
     uuids |= {gpu.address: gpu.uuid for gpu in survey.gpus}
     ignored = {address[-_ADDRESS_LENGTH:] for address in plan.hardware.ignored}
     offered = {address for entry in progress for address in entry.seen.offered}
+    if withheld is not None and all(entry.seen.advertised_gpus is None for entry in progress):
+        offered = {each["pci"] for each in before if each["state"] == "serving"} - set(withheld)
     return [
         {
             "index": index,

@@ -162,6 +162,7 @@ def build(decisions: Decisions, target: DriverChoice) -> Graph:
     preparation = allocator_steps.preparation(
         decisions, demands, after_install=anchors.install, kubelet_waits_for=_ends([*driver, *marker])
     )
+    awaits_size = size_lookup.asks_imds(config, decisions.facts) and not decisions.hardware.sku
     steps = [
         # Health is first, so that the status gives a fault as its error, and not one of its consequences.
         *watch_steps(config, decisions.hardware.usable),
@@ -171,7 +172,7 @@ def build(decisions: Decisions, target: DriverChoice) -> Graph:
         *preparation.steps,
         *_in_slot(parts, Slot.BESIDE_ALLOCATOR),
         *allocator_steps.serving(decisions, demands, after=preparation.allocator_waits_for),
-        HardwareFit(after=_ends(driver), settings=config.health),
+        HardwareFit(after=_ends(driver), settings=config.health, awaits_size=awaits_size),
         *_in_slot(parts, Slot.BACKGROUND),
         *_upkeep(decisions, target),
     ]

@@ -84,3 +84,10 @@ def test_as_few_gpus_as_possible_are_kept_from_pods(ruling, situation, expected)
 )
 def test_only_the_devices_of_visible_gpus_may_be_listed(survey, index, listed, expected):
     assert forbidden(listed, survey, hiding(index).hidden) == expected
+
+
+def test_an_outage_does_not_give_back_a_gpu_that_the_plugin_withdrew_for_an_unlisted_xid():
+    during = decide(replace(OF_THE_NODE, is_outage=True, suspects={C}), node(left_out={C}))
+
+    assert during.stops_plugin
+    assert decide(replace(CLEAR, suspects={C}), node(during)) == hiding(2)

@@ -115,6 +115,8 @@ def test_the_same_failure_on_every_gpu_blames_the_test(fresh, earlier, expected)
         (verdicts("xm"), verdicts("++", "full"), "++"),
         (verdicts("xm?+", "full"), verdicts("+++x"), "xm+x"),
         (verdicts("+x"), verdicts("+"), "+x"),
+        (verdicts("xx"), verdicts("xm"), "xxm"),
+        (verdicts("m", "full"), verdicts("x"), "mx"),
         (verdicts("x", "host-copy"), verdicts("+", "full"), "x+"),
     ],
 )

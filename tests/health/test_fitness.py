@@ -1,5 +1,7 @@
 """The passive checks as tables: what is read at each poll, and what the agent makes of it."""
 
+from dataclasses import replace
+
 import msgspec
 import pytest
 from hypothesis import given
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from nodeagent.config.schema import Health
 from nodeagent.health import checks, faults
-from nodeagent.health.fitness import infiniband, results
+from nodeagent.health.fitness import baseline, infiniband, results
 from nodeagent.health.fitness.history import History, Track
 from nodeagent.health.fitness.standard import standard_of
 from nodeagent.health.ruling import Known, rule
@@ -158,6 +160,28 @@ def test_a_figure_that_could_not_be_read_keeps_its_last_value():
     assert verdict(Snapshot(settings=Health(), survey=SURVEY, history=history), "memory").startswith("ERROR")
 
 
+@pytest.mark.parametrize(("polls", "expected"), [(1, "SKIPPED"), (3, "ERROR")])
+def test_a_link_that_falls_asleep_keeps_a_failure_and_leaves_no_doubt(polls, expected):
+    node = snapshot([{"pcieWidth": 8}] * polls)
+    asleep = {name: value for name, value in HEALTHY.items() if name != "pcieWidth"}
+
+    later = replace(node, history=node.history.with_gpus({FIRST: asleep}, 1040))
+
+    assert verdict(later, "pcie").startswith(expected)
+
+
+def test_a_new_history_knows_the_best_of_the_last_and_gives_the_ports_time_to_train():
+    history = baseline.history_of(baseline.of_history(snapshot(sku=None).history, "machine"), "next load")
+    ports = {f"mlx5_ib{index} port 1": PORT for index in range(1, 8)}
+    verdicts = []
+    for at in (0, 10, 20):
+        history = history.with_gpus({FIRST: HEALTHY | {"pcieWidth": 8}}, at).with_ports(ports, at)
+        node = Snapshot(settings=Health(), survey=SURVEY, history=history)
+        verdicts.append([verdict(node, name).partition(":")[0] for name in ("pcie", "infiniband")])
+
+    assert verdicts == [["WARNING"] * 2, ["WARNING"] * 2, ["ERROR"] * 2]
+
+
 PORT_DOWN = {"portState": 1, "portGbps": 10}
 PORT_CASES = {
     "a port goes down": (
@@ -243,6 +267,12 @@ def test_damaged_sram_withholds_its_gpu_by_default_and_asks_for_no_reboot():
     ruling = ruling_of(snapshot([{"sramExceeded": 1}]))
 
     assert (ruling.blocking_failure.cause, ruling.gpus, ruling.reboot) == (Cause.UNFIT, {FIRST}, False)
+
+
+def test_a_failed_gpu_that_has_been_taken_out_takes_no_other_with_it():
+    found = faults.verdicts(checks.run(snapshot([{"sramExceeded": 1}])).faults, [], Health())
+
+    assert rule(Known(found, on_bus=frozenset({SECOND}))).is_clear
 
 
 def test_a_brake_on_every_gpu_takes_none_away_and_asks_for_no_reboot():

@@ -154,4 +154,21 @@ def test_on_bare_metal_a_reboot_hides_neither_a_dead_port_nor_what_the_full_test
     node.lift("slow-copy")
     node.run("nodeagent validate --level full")
     node.until_status(lambda status: status["fit"])
-    assert "GPU-" not in node.read("/var/lib/nodeagent/full-test-failures.json")
+    assert "GPU-" not in node.read("/var/lib/nodeagent/self-test-failures.json")
+
+
+def test_at_boot_nothing_is_fit_without_its_size_and_nothing_is_offered_before_a_check_that_withholds(boot):
+    node = boot(baked=True)
+    node.fault("imds", "down")
+    node.fault("ib-down")
+    assert node.start()["fit"] is None
+    assert node.run("nodeagent validate", check=False).returncode == 234
+    node.lift("imds")
+    fitness = {"checks": {"infiniband": "withhold"}, "thresholds": {"lastingSeconds": 10}}
+    node.start({"fitness": fitness}, "--wait=none")
+    node.until_status(lambda status: PORT in str(status["error"]))
+
+    node.reboot()
+
+    node.until_status(lambda status: PORT in str(status["error"]))
+    assert node.journal(f"-b -u {PLUGIN_UNIT} -g Started") == ""

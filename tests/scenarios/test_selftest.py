@@ -78,6 +78,17 @@ def the_verdict_outlasts_the_agent_and_its_cause(node):
     assert was_never_offered(node)
 
 
+def it_outlasts_a_lost_record_while_a_job_keeps_the_gpu_from_a_new_test(node):
+    node.fault("gpu-process")
+
+    node.run("truncate -s 100 /run/nodeagent/self-test.json")
+
+    node.until("test $(wc -c < /run/nodeagent/self-test.json) -gt 100")
+    assert BAD in node.refused(code=254)
+    assert was_never_offered(node)
+    node.lift("gpu-process")
+
+
 def a_test_that_crashes_does_not_end_it(node):
     node.fault("cuda-error", "crash")
 
@@ -150,9 +161,8 @@ def so_does_validate_while_kubelet_is_down(node):
     assert set(range(8)) - set(contexts(node)) == {minor_of_long_pod(node)}
 
 
-def a_lost_gpu_and_an_xid_are_named_by_their_address(node):
-    node.run("systemctl start kubelet; lab xid 79 3; lab fault gpu-lost")
-    node.until_status(lambda status: "0004:00:00.0" in str(status["error"]))
+def a_lost_gpu_and_an_xid_are_named_by_their_address_even_with_no_daemon(node):
+    node.run("systemctl stop nodeagent; lab xid 79 3; lab fault gpu-lost")
 
     checks = validate(node, code=93)
 
@@ -165,6 +175,7 @@ def test_a_gpu_is_offered_only_after_a_right_result_and_is_never_tested_under_a_
 
     a_gpu_that_miscomputes_is_never_offered(node)
     the_verdict_outlasts_the_agent_and_its_cause(node)
+    it_outlasts_a_lost_record_while_a_job_keeps_the_gpu_from_a_new_test(node)
     a_test_that_crashes_does_not_end_it(node)
     a_pass_ends_it(node)
     the_same_failure_everywhere_only_warns(node)
@@ -172,7 +183,7 @@ def test_a_gpu_is_offered_only_after_a_right_result_and_is_never_tested_under_a_
     a_pod_that_is_admitted_ends_the_test_of_its_gpu(node)
     a_new_agent_with_no_record_leaves_the_pods_gpu_alone(node)
     so_does_validate_while_kubelet_is_down(node)
-    a_lost_gpu_and_an_xid_are_named_by_their_address(node)
+    a_lost_gpu_and_an_xid_are_named_by_their_address_even_with_no_daemon(node)
 
 
 def a_test_that_hangs_only_warns(node):

@@ -95,6 +95,10 @@ def decide(ruling: Ruling, situation: Situation) -> Measures:
     if not ruling.blocking_failure and not ruling.is_clear:
         return in_force
     if ruling.is_outage or (in_force.stops_plugin and not ruling.is_certain):
+        # A device plugin that is stopped forgets the suspects that it has withdrawn.
+        withdrawn = {short(address) for address in ruling.suspects} & situation.left_out
+        if survey and withdrawn:
+            return Measures(_hiding(in_force.hidden.gpus | withdrawn, situation, survey), stops_plugin=True)
         return stop
     if not survey:
         if ruling.is_clear:

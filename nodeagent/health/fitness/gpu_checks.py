@@ -103,7 +103,12 @@ class GpuChecks:
             yield Remark("OK", f"the PCIe link is x{width.value}")
         else:
             why = f"the PCIe link is x{width.value}, and should be x{wanted}"
-            yield once_it_lasts(why, width.lasted(lambda lanes: lanes < wanted), self.standard)
+            remark = once_it_lasts(why, width.lasted(lambda lanes: lanes < wanted), self.standard)
+            is_asleep = width.read_at < self.tracks.read_at
+            if is_asleep and remark.is_unconfirmed:  # No further reading may come to settle it.
+                yield Remark("SKIPPED", "the link is saving power")
+            else:
+                yield remark
         limit = self.standard.settings.thresholds.pcie_replays
         if self._has_grown(Figure.PCIE_REPLAYS, limit):
             yield Remark(

@@ -57,6 +57,10 @@ class Tracks(Struct, frozen=True):
     def __getitem__(self, figure: Figure) -> Track:
         return self.figures.get(figure, Track())
 
+    @property
+    def read_at(self) -> float:
+        return max((track.read_at for track in self.figures.values()), default=0.0)
+
     def with_reading(self, reading: Reading, at: float) -> "Tracks":
         changed = {name: self.figures.get(name, Track()).with_value(reading[name], at) for name in reading}
         return Tracks(self.figures | changed)

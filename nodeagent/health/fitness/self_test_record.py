@@ -1,7 +1,7 @@
 """The self-test's standing verdicts on each GPU.
 
-They count for one load of the driver. But the quick test of the next load cannot see what the full test has
-found, so those failures are also kept by the GPU's UUID, across reboots.
+They count for one load of the driver. A failure is also kept by the GPU's UUID, across reboots, because only
+a pass of a test that is as thorough may end it.
 """
 
 from collections.abc import Sequence
@@ -35,13 +35,13 @@ def verdicts() -> tuple[Verdict, ...]:
 
 
 def with_earlier_failures(survey: Survey) -> tuple[Verdict, ...]:
-    """This load's verdicts, and the full test's failures from before it for the GPUs that have none yet."""
+    """This load's verdicts, and the failures from before it for the GPUs that have none yet."""
     present = verdicts()
     tested = {verdict.result.pci for verdict in present}
     addresses = {gpu.uuid: gpu.address for gpu in survey.gpus if gpu.address not in tested}
     earlier = [
         replace(verdict, result=replace(verdict.result, pci=addresses[uuid]))
-        for uuid, verdict in (store.read(paths.FULL_TEST_FAILURES, _Failures) or _Failures()).failures
+        for uuid, verdict in (store.read(paths.SELF_TEST_FAILURES, _Failures) or _Failures()).failures
         if uuid in addresses
     ]
     return (*present, *earlier)
@@ -56,8 +56,13 @@ def with_remedy(verdict: Verdict) -> Result:
     return replace(result, message=f"{result.message} (this counts until `{command}` passes)")
 
 
-def load() -> tuple[Result, ...]:
-    return tuple(map(with_remedy, verdicts()))
+def load(survey: Survey | None) -> tuple[Result, ...]:
+    """The results that stand. A GPU that is gone has taken its own with it."""
+    if not survey:
+        return tuple(map(with_remedy, verdicts()))
+    return tuple(
+        with_remedy(each) for each in with_earlier_failures(survey) if survey.has(each.result.pci or "")
+    )
 
 
 def save(standing: Sequence[Verdict], survey: Survey) -> None:
@@ -66,11 +71,11 @@ def save(standing: Sequence[Verdict], survey: Survey) -> None:
     found = [
         (uuids[verdict.result.pci], verdict)
         for verdict in standing
-        if verdict.result.status == "ERROR" and verdict.task != "quick" and verdict.result.pci in uuids
+        if verdict.result.status == "ERROR" and verdict.result.pci in uuids
     ]
 
     def renewed(before: _Failures) -> _Failures:
         of_absent_gpus = [(uuid, verdict) for uuid, verdict in before.failures if uuid not in uuids.values()]
         return _Failures(failures=(*of_absent_gpus, *found))
 
-    store.change(paths.FULL_TEST_FAILURES, _Failures(), renewed)
+    store.change(paths.SELF_TEST_FAILURES, _Failures(), renewed)

@@ -27,6 +27,12 @@ def poll(host: Host, settings: Health) -> list[Result]:
     return found
 
 
+def is_about_to_withhold(host: Host, settings: Health) -> bool:
+    """Whether a check that withholds has found something, and is waiting to see if that lasts."""
+    poll(host, settings)
+    return results.may_soon_withhold(take_snapshot(host, settings))
+
+
 @dataclass(frozen=True, kw_only=True)
 class HardwareFit(HostStep):
     """Only reports. A check that is set to withhold also gives a fault, on which the health step acts."""
@@ -35,6 +41,7 @@ class HardwareFit(HostStep):
     summary: str = "hardware fitness"
     milestone: Milestone = "fit"
     settings: Health
+    awaits_size: bool = False  # Whether IMDS has yet to say what this machine should have.
     role = "fitness"
     cause = Cause.UNFIT
     watches = (events.FITNESS, events.EVIDENCE, str(paths.SELF_TEST))
@@ -50,6 +57,8 @@ class HardwareFit(HostStep):
         if errors := [result.describe() for result in found if result.status == "ERROR"]:
             memory.was_fit = False
             return held(Failure(self.cause, "; ".join(errors), severity="warning"), poll=self.interval)
+        if self.awaits_size:
+            return Waiting("waiting for IMDS or the key sku to name the VM size", poll=self.interval)
         doubts = [result.describe() for result in found if result.is_unconfirmed]
         if doubts and not memory.was_fit:  # A node that is fit stays so while a state may yet pass.
             return Waiting(f"taking a second look: {doubts[0]}", poll=self.interval)

@@ -146,15 +146,21 @@ def with_doubt(fresh: Sequence[Verdict], earlier: Sequence[Verdict]) -> list[Ver
 def _replaces(new: Verdict, old: Verdict) -> bool:
     if new.result.status == "SKIPPED":
         return old.result.status == "SKIPPED"
-    if old.result.status == "ERROR":
-        return new.result.status != "WARNING" and new.covers(old)
-    return True
+    if old.result.status != "ERROR":
+        return True
+    # An error of another check ends nothing: that check may only report, where this one withholds.
+    is_same_error = new.result.status == "ERROR" and new.result.name == old.result.name
+    return (new.result.status == "OK" or is_same_error) and new.covers(old)
 
 
 def merged(earlier: Sequence[Verdict], fresh: Sequence[Verdict]) -> tuple[Verdict, ...]:
     """The verdicts that stand after a test. An error ends only with a pass of a test that is as thorough."""
-    standing = {each.subject: each for each in earlier}
+    standing: dict[object, list[Verdict]] = {}
+    for old in earlier:
+        standing.setdefault(old.subject, []).append(old)
     for new in fresh:
-        if new.subject not in standing or _replaces(new, standing[new.subject]):
-            standing[new.subject] = new
-    return tuple(standing.values())
+        kept = [old for old in standing.get(new.subject, []) if not _replaces(new, old)]
+        if new.result.status == "ERROR" or not kept:
+            kept.append(new)
+        standing[new.subject] = kept
+    return tuple(verdict for verdicts in standing.values() for verdict in verdicts)

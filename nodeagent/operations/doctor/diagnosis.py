@@ -30,6 +30,26 @@ def diagnose(seen: Observations) -> list[Finding]:
     return findings
 
 
+def hardware_errors(seen: Observations) -> list[Finding]:
+    """The errors of the GPUs themselves, each in its own right. The fitness checks' are left out."""
+    found = [*_hardware(seen), *checks.run(seen.snapshot).outages]
+    if error := seen.probes.nvml_error:
+        found.append(_reported(error))
+    expected = seen.expectation
+    if seen.facts and isinstance(expected, Expectation):
+        count = len(seen.facts.gpus or ())
+        if why := shortfall(count, expected.gpus, expected.promised_by):
+            found.append(Finding("error", Cause.GPUS_MISSING, why))
+    # Only the daemon knows of a dead fabric manager for sure, and of a GPU that the plugin has withdrawn.
+    status = seen.status
+    for step in status["steps"] if status and status["state"] != "stopped" else ():
+        error = step["error"] if step["state"] in ("degraded", "failed") else None
+        is_of_gpus = error and (step["role"] == "health" or error["name"] == Cause.GPU_SUSPECT.label)
+        if error and is_of_gpus and all(each.cause.code != error["code"] for each in _errors(found)):
+            found.append(_reported(error))
+    return [each for each in _errors(found) if each.cause is not Cause.UNFIT and each.pci not in seen.ignored]
+
+
 def _diagnose(seen: Observations) -> list[Finding]:
     facts, expectation = seen.facts, seen.expectation
     roots = [finding for finding in _hardware(seen) if finding.pci not in seen.ignored]

@@ -98,7 +98,7 @@ def _with_fitness(found: Probes) -> Probes:
     history = recorder.with_fresh_look(recorder.stored(), found.survey)
     found = msgspec.structs.replace(found, history=history)
     with suppress(Failure, OSError):  # The daemon reports a record that cannot be read.
-        return msgspec.structs.replace(found, self_test=self_test_record.load())
+        return msgspec.structs.replace(found, self_test=self_test_record.load(found.survey))
     return found
 
 
