@@ -117,22 +117,27 @@ def gather(host: Host, settings: Health, expected_gpus: int | None) -> Known:
     Whatever the agent cannot look at, for troubles of its own, leaves the knowledge incomplete.
     """
     outages = _Outages(host.memory(HealthMemory).second_look)
-    restarted: list[Fault] = []
     try:
         is_paused = records.pause() is not None
         _look_anew_after_pause(host, is_paused)
         outages.may_confirm = not is_paused
         is_complete = _look_for_outages(host, settings, expected_gpus, outages) and not is_paused
-        restarted = ledger.restarted_fabric(host)
     except (Failure, OSError):
         is_complete = False
+    restarted: list[Fault] = []
     suspects: frozenset[str] = frozenset()
-    try:
-        found = ledger.verdicts(host, settings, restarted)
-        suspects = ledger.with_unlisted_xids(host, settings)
-    except (Failure, OSError):
-        found = ledger.without_ledger(host, settings, restarted)
-        is_complete = False
+    # Under one lock, or a fault that the operator has cleared meanwhile would be noted again.
+    with host.memory(HealthMemory).ledger_lock:
+        try:
+            restarted = ledger.restarted_fabric(host)
+        except (Failure, OSError):
+            is_complete = False
+        try:
+            found = ledger.verdicts(host, settings, restarted)
+            suspects = ledger.with_unlisted_xids(host, settings)
+        except (Failure, OSError):
+            found = ledger.without_ledger(host, settings, restarted)
+            is_complete = False
     return Known(
         faults=found,
         outages=outages.confirmed,

@@ -25,7 +25,7 @@ class HealthMemory(Memory):
         self.fitness: list[Result] = []  # As of the last poll.
         self.was_fit = False  # At the last look that could tell.
         self.self_test: tuple[Result, ...] = ()  # As last read.
-        self.ledger_lock = threading.Lock()
+        self.ledger_lock = threading.RLock()
 
 
 def _self_test(memory: HealthMemory, survey: Survey | None) -> tuple[Result, ...]:

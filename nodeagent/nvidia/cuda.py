@@ -79,7 +79,7 @@ class CudaStarts(HostStep):
             if not any(gpu.devices for gpu in gpus):
                 words += "; the GPUs are in MIG mode with no instance, so set mig.profile, if only to none"
             raise Failure(self.cause, words, transient=is_training)
-        first_run = state.load().fabric_run
-        if not is_of_this_load(first_run):
-            first_run = fabric_run()
-        state.update(cuda_passed=occasion, fabric_run=first_run)
+        if is_of_this_load(state.load().fabric_run):
+            state.update(cuda_passed=occasion)
+        else:
+            state.update(cuda_passed=occasion, fabric_run=fabric_run())

@@ -19,7 +19,7 @@ from nodeagent.model.gpus import Gpu, Survey
 from nodeagent.nvidia.container import podfiles
 from nodeagent.nvidia.driver import driverfiles
 from nodeagent.nvidia.kernel import modules
-from nodeagent.nvidia.kernel.xids import Event
+from nodeagent.nvidia.kernel.xids import Event, Sighting
 from nodeagent.system.units.machines import HOST
 
 FIRST, SECOND = "0001:00:00.0", "0002:00:00.0"
@@ -146,7 +146,9 @@ def test_a_gpu_that_is_left_out_is_named_with_its_worst_xid(events, cause, words
     gpus = tuple(Gpu(pci, n, True, None, 0, 0, uuid=f"GPU-{n}") for n, pci in enumerate((FIRST, SECOND)))
     host = SimpleNamespace(
         nvml=SimpleNamespace(survey_with=lambda *_: Survey("580.1", gpus)),
-        kernel_log=SimpleNamespace(seen=lambda: {Event("xid", *each): None for each in events}),
+        kernel_log=SimpleNamespace(
+            seen=lambda: {Event("xid", *each): Sighting("", 1, 0, 0) for each in events}
+        ),
     )
 
     failure = offers.judge_count(host, {"GPU-0"}, 2, Cause.DEVICE_PLUGIN_FAILED, 1, Health()).then

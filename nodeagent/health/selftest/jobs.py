@@ -39,7 +39,7 @@ def _read(pipe: int, printed: bytearray, seconds: float) -> bool:
 def _child(jobs: Sequence[Job], printed: bytearray) -> Iterator[int]:
     """Start the child and give its output. Afterwards its processes are gone, or stuck in the driver."""
     child = subprocess.Popen(
-        [sys.executable, "-I", "-m", self_test_turn.CHILD, msgspec.json.encode(jobs)],
+        [sys.executable, "-I", "-m", self_test_turn.CHILD, msgspec.json.encode(jobs).decode()],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
