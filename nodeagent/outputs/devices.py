@@ -4,12 +4,11 @@ from collections.abc import Collection, Sequence
 
 from nodeagent.engine.progress import Progress
 from nodeagent.health.findings import Finding
+from nodeagent.health.ruling import short
 from nodeagent.model.errors import printable
 from nodeagent.model.gpus import Survey
 from nodeagent.model.status import Device, DeviceFinding, DeviceState
 from nodeagent.plan.plan import Plan
-
-_ADDRESS_LENGTH = len("0000:00:00.0")  # A survey has only this much of the end of a PCI address.
 
 
 def _finding(finding: Finding) -> DeviceFinding:
@@ -44,12 +43,12 @@ def devices_of(
     if not plan or not plan.hardware.kinds or not survey:
         return []
     usable = [gpu for gpu in plan.facts.gpus or () if not gpu.reserved]
-    on_bus = {gpu.address[-_ADDRESS_LENGTH:] for gpu in usable}
+    on_bus = {short(gpu.address) for gpu in usable}
     # A GPU that has left the bus is listed until the operator accepts the smaller count.
     is_short = len(usable) < (plan.hardware.expected or 0)
     uuids = {each["pci"]: each["uuid"] for each in before if is_short or each["pci"] in on_bus}
     uuids |= {gpu.address: gpu.uuid for gpu in survey.gpus}
-    ignored = {address[-_ADDRESS_LENGTH:] for address in plan.hardware.ignored}
+    ignored = {short(address) for address in plan.hardware.ignored}
     offered = {address for entry in progress for address in entry.seen.offered}
     if withheld is not None and all(entry.seen.advertised_gpus is None for entry in progress):
         offered = {each["pci"] for each in before if each["state"] == "serving"} - set(withheld)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from nodeagent.allocators import plugin_sources
 from nodeagent.allocators import steps as allocator_steps
 from nodeagent.allocators.dra import DraServed
+from nodeagent.allocators.hiding.step import Healthy
 from nodeagent.allocators.injection.runtime import ContainerdRuntime
 from nodeagent.allocators.steps import Demands
-from nodeagent.allocators.withhold import Healthy
 from nodeagent.azure import aks, size_lookup
 from nodeagent.config.schema import Config
 from nodeagent.features.contract import Anchors, Feature, Part, Slot

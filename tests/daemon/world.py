@@ -13,6 +13,7 @@ import msgspec
 
 from nodeagent.allocators import exclusive, withhold
 from nodeagent.allocators.hiding import cover, exposure
+from nodeagent.allocators.hiding import step as health_step
 from nodeagent.config import layers
 from nodeagent.daemon import crash, loop
 from nodeagent.daemon.loop import RELOAD, STOP, Daemon
@@ -196,7 +197,7 @@ class World:
             (identity, "machine", lambda: "this one"),
             (cuda, "has_worked", lambda: self.cuda_passed),
             (fabric, "outage", self._fabric_outage),
-            (withhold, "_flags", lambda: [self._flag]),
+            (withhold, "flags", lambda: [self._flag]),
             (kubelet, "places", tuple),
             (kubelet, "find", lambda: None),
             (kubelet, "startup", lambda: None),
@@ -205,7 +206,7 @@ class World:
             (cover, "covered_for", lambda *_: self.hidden_from_plugin),
             (exposure, "_has_withdrawn", lambda *_: False),
             (exposure, "_lists_hidden_device", lambda *_: False),
-            (withhold, "_let_plugin_react", lambda _: None),
+            (health_step, "_let_plugin_react", lambda _: None),
             (pod_events.PodEvents, "tell", lambda *_: None),
             (plugins, "serving", self._serving),
             (paused, "may_open_gpus", lambda: True),
