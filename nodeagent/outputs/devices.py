@@ -7,7 +7,7 @@ from nodeagent.health.findings import Finding
 from nodeagent.health.ruling import short
 from nodeagent.model.errors import printable
 from nodeagent.model.gpus import Survey
-from nodeagent.model.status import Device, DeviceFinding, DeviceState
+from nodeagent.model.status import PASSED, Device, DeviceFinding, DeviceState
 from nodeagent.plan.plan import Plan
 
 
@@ -25,6 +25,17 @@ def _state(address: str, is_on_bus: bool, survey: Survey, offered: Collection[st
     if not (is_on_bus and survey.has(address)):
         return "lost"
     return "serving" if address in offered else "withheld"
+
+
+def _offers_are_only_uncounted(progress: Sequence[Progress]) -> bool:
+    """Whether the allocator's step merely waits its turn, with no sign that the plugin has stopped."""
+    needed = [entry for entry in progress if entry.step.milestone in ("driver", "ready")]
+    for entry in needed:
+        is_at_work = entry.state == "running" and entry.step.role == "allocator"
+        lacks_cuda = entry.step.role == "cuda" and entry.state not in PASSED
+        if entry.state in ("failed", "waiting") or is_at_work or lacks_cuda:
+            return False
+    return all(entry.seen.advertised_gpus is None for entry in needed)
 
 
 def devices_of(
@@ -50,7 +61,7 @@ def devices_of(
     uuids |= {gpu.address: gpu.uuid for gpu in survey.gpus}
     ignored = {short(address) for address in plan.hardware.ignored}
     offered = {address for entry in progress for address in entry.seen.offered}
-    if withheld is not None and all(entry.seen.advertised_gpus is None for entry in progress):
+    if withheld is not None and _offers_are_only_uncounted(progress):
         offered = {each["pci"] for each in before if each["state"] == "serving"} - set(withheld)
     return [
         {

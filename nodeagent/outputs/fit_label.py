@@ -8,18 +8,25 @@ from contextlib import suppress
 
 from nodeagent.model import paths
 from nodeagent.model.errors import Cause
-from nodeagent.model.status import Status, outcome
+from nodeagent.model.status import Status, StepStatus, outcome
 from nodeagent.system import files
 
 _OF_KUBELET = (Cause.KUBELET_DOWN.label, Cause.KUBELET_HUNG.label)
 
 
+def _blames_hardware(step: StepStatus) -> bool:
+    if step["milestone"] == "fit":
+        return step["error"] is not None
+    return step["role"] == "health" and step["state"] in ("degraded", "failed")
+
+
 def value_after(status: Status, before: bool) -> bool:
+    if any(map(_blames_hardware, status["steps"])):
+        return False
     result = outcome(status, "fit")
-    if not isinstance(result, dict):
-        return result or before
-    has_failed_a_check = any(step["milestone"] == "fit" and step["error"] for step in status["steps"])
-    return before and result["name"] in _OF_KUBELET and not has_failed_a_check
+    if isinstance(result, dict):
+        return before and result["name"] in _OF_KUBELET
+    return result or before
 
 
 class FitLabel:

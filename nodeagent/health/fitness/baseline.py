@@ -20,6 +20,7 @@ _OF_GPUS = (Figure.NVLINKS_UP, Figure.PCIE_WIDTH)
 class Baseline(Struct, frozen=True, rename="camel"):
     version: int = 1
     machine: str = ""
+    size: str | None = None
     gpus: dict[str, dict[str, int]] = {}  # Each figure's best, by the GPU's address.
     ports: tuple[str, ...] = ()  # Those that have been active.
     active_ports: int = 0  # The most that were active together.
@@ -27,7 +28,7 @@ class Baseline(Struct, frozen=True, rename="camel"):
 
 def _machine() -> str:
     gpus, _ = pci_bus.nvidia_devices()
-    # The models count, so that a VM that is resized begins anew. Their number does not, as a GPU may be lost.
+    # The models count, so that other cards begin anew. Their number does not, as a GPU may be lost.
     return identity.machine(gpus=tuple({gpu.device: gpu for gpu in gpus or ()}.values()))
 
 
@@ -37,13 +38,20 @@ def of_history(history: History, machine: str) -> Baseline:
         for address, tracks in history.gpus.items()
     }
     ports = [name for name, port in history.ports.items() if port[Figure.PORT_STATE].best >= PORT_ACTIVE]
-    return Baseline(machine=machine, gpus=gpus, ports=tuple(ports), active_ports=history.active_ports.best)
+    return Baseline(
+        machine=machine,
+        size=history.size,
+        gpus=gpus,
+        ports=tuple(ports),
+        active_ports=history.active_ports.best,
+    )
 
 
 def history_of(baseline: Baseline, load: str) -> History:
     """A history that has no reading yet, and knows each figure's best."""
     return History(
         load=load,
+        size=baseline.size,
         gpus={
             address: Tracks({figure: Track(best=best) for figure, best in figures.items()})
             for address, figures in baseline.gpus.items()
@@ -53,12 +61,13 @@ def history_of(baseline: Baseline, load: str) -> History:
     )
 
 
-def new_history(load: str) -> History:
+def new_history(load: str, size: str | None = None) -> History:
+    """A history that knows the stored figures, unless those are of another machine or another VM size."""
     with suppress(Failure, OSError):
         baseline = store.read(paths.BASELINE, Baseline)
-        if baseline and baseline.machine == _machine():
+        if baseline and baseline.machine == _machine() and size in (None, baseline.size):
             return history_of(baseline, load)
-    return History(load=load)
+    return History(load=load, size=size)
 
 
 def keep(history: History) -> None:

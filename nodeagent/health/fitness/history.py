@@ -69,6 +69,7 @@ class Tracks(Struct, frozen=True):
 class History(Struct, frozen=True, rename="camel"):
     version: int = 1
     load: str = ""  # The load of the driver that this is about.
+    size: str | None = None  # The VM size, once that is known.
     gpus: dict[str, Tracks] = {}  # By PCI address.
     gpus_read_at: float = 0.0
     ports: dict[str, Tracks] = {}  # By name.

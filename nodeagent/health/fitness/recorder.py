@@ -56,9 +56,12 @@ class Recorder(Memory):
         readings, at = nvml.readings
         with self._lock:
             history = self._history or stored()
+            size = self.standard.sku
+            if size and size != history.size:  # The VM was resized, or its size has only now become known.
+                history = baseline.new_history(_load_id(), size)
             if at > history.gpus_read_at:
                 load = _load_id()
-                history = history if history.load == load else baseline.new_history(load)
+                history = history if history.load == load else baseline.new_history(load, size)
                 history = history.with_gpus(readings, at)
             self._history = history
             return history
@@ -86,6 +89,6 @@ class Recorder(Memory):
     def forget(self) -> None:
         """Starts a new history, in which past errors and flaps no longer count."""
         with self._lock:
-            self._history = baseline.new_history(_load_id())
+            self._history = baseline.new_history(_load_id(), self.standard.sku)
             self._saved = None
             paths.READINGS.unlink(missing_ok=True)

@@ -57,16 +57,25 @@ def with_remedy(verdict: Verdict) -> Result:
 
 
 def load(survey: Survey | None) -> tuple[Result, ...]:
-    """The results that stand. A GPU that is gone has taken its own with it."""
+    """The results that stand.
+
+    A GPU that is gone has taken its own with it. One that is sliced has no NVLink that could be slow.
+    """
     if not survey:
         return tuple(map(with_remedy, verdicts()))
+    whole = {gpu.address for gpu in survey.gpus if gpu.uuid in gpu.devices}
     return tuple(
-        with_remedy(each) for each in with_earlier_failures(survey) if survey.has(each.result.pci or "")
+        with_remedy(each)
+        for each in with_earlier_failures(survey)
+        if survey.has(each.result.pci or "") and (each.task != "peer-copy" or each.result.pci in whole)
     )
 
 
-def save(standing: Sequence[Verdict], survey: Survey) -> None:
-    store.save(paths.SELF_TEST, _Record(load=kernel.load_id("nvidia"), verdicts=tuple(standing)))
+def save(standing: Sequence[Verdict], fresh: Sequence[Verdict], survey: Survey) -> None:
+    """A failure from before this load is no test on this load, so alone it stays out of the load's record."""
+    tested = {each.result.pci for each in (*verdicts(), *fresh)}
+    of_this_load = tuple(each for each in standing if each.result.pci in tested)
+    store.save(paths.SELF_TEST, _Record(load=kernel.load_id("nvidia"), verdicts=of_this_load))
     uuids: dict[str | None, str] = {gpu.address: gpu.uuid for gpu in survey.gpus}
     found = [
         (uuids[verdict.result.pci], verdict)

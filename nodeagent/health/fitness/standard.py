@@ -27,6 +27,7 @@ _DATA = msgspec.toml.decode((files(__package__) / "sizes.toml").read_text(), typ
 class Standard:
     settings: Fitness = field(default_factory=Fitness)
     expect: Expect = field(default_factory=Expect)  # The size's figures, under those of the settings.
+    sku: str | None = None
 
     def action(self, check: CheckName) -> FitnessAction:
         action: FitnessAction = getattr(self.settings.checks, check)
@@ -43,4 +44,4 @@ def _of_size(sku: str) -> Expect:
 
 def standard_of(config: Config, sku: str | None) -> Standard:
     configured = {key: value for key, value in asdict(config.fitness.expect).items() if value is not None}
-    return Standard(config.fitness, replace(_of_size(sku or ""), **configured))
+    return Standard(config.fitness, replace(_of_size(sku or ""), **configured), sku)

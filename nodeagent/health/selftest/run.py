@@ -141,7 +141,7 @@ def _with_doubts(verdicts: Sequence[Verdict], earlier: Sequence[Verdict]) -> lis
 
 def _record(earlier: Sequence[Verdict], fresh: Sequence[Verdict], survey: Survey) -> None:
     try:
-        self_test_record.save(rules.merged(earlier, fresh), survey)
+        self_test_record.save(rules.merged(earlier, fresh), fresh, survey)
     except (Failure, OSError) as error:
         if failed := [each.result.describe() for each in fresh if each.result.status == "ERROR"]:
             why = f"{failed[0]}; that could not be recorded: {Failure.of(error).message}"
