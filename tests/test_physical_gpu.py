@@ -92,7 +92,7 @@ def test_the_fitness_readings_agree_with_nvidia_smi_and_fail_no_check(survey):
         assert (reading["nvlinksUp"] or 0) == links.count("GB/s")
         assert reading.get("pcieWidth") in (None, int(width))
 
-    assert [each for each in passive_now.results(Config(), None, Nvml()) if each.status == "ERROR"] == []
+    assert [each for each in passive_now.run_checks(Config(), None, Nvml()) if each.status == "ERROR"] == []
 
 
 def test_cuda_starts():

@@ -11,11 +11,11 @@ from nodeagent.allocators.injection.strategy import plugin_uses_variable
 from nodeagent.config.schema import Health
 from nodeagent.engine.memory import Memory
 from nodeagent.health import faults, knowledge, ledger
-from nodeagent.health.ruling import Ruling, rule, short
+from nodeagent.health.ruling import Ruling, rule
 from nodeagent.kube import kubelet
 from nodeagent.kube.plugins import DEVICE_PLUGIN, DRA_DRIVER
 from nodeagent.model.errors import Failure
-from nodeagent.model.gpus import Survey
+from nodeagent.model.gpus import Survey, short_address
 from nodeagent.nvidia.host import Host
 from nodeagent.nvidia.kernel import xids
 from nodeagent.system import identity, kernel
@@ -116,7 +116,9 @@ def has_recovered(host: Host, settings: Health, listed: set[str], since: float) 
     had_only_mild_xids = bool(withdrawn) and withdrawn <= mild - grave
     if not had_only_mild_xids:
         return False
-    return all(fault.pci and short(fault.pci) in hidden for fault, _ in ledger.verdicts(host, settings, []))
+    return all(
+        fault.pci and short_address(fault.pci) in hidden for fault, _ in ledger.verdicts(host, settings, [])
+    )
 
 
 def _restart_if_short(host: Host) -> None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from nodeagent.config.schema import Health
 from nodeagent.model.errors import Cause, Failure
-from nodeagent.model.gpus import Gpu, Survey
+from nodeagent.model.gpus import Gpu, Survey, short_address
 from nodeagent.nvidia.kernel.xids import (
     DRAIN_PEERS,
     PASSING_RECOVERY,
@@ -40,7 +40,6 @@ _RECOVERY = {
     7: "a reboot",
 }
 _NO_LASTING_RECOVERY = (0, *PASSING_RECOVERY)  # 0 asks for nothing.
-_ADDRESS_LENGTH = len("0000:00:00.0")  # A survey has only this much of the end of a PCI address.
 # Names of faults. The ledger stores them, so they cannot change.
 _RECOVERY_ACTION = "recovery action"
 _MEMORY_REPAIR = "memory repair"
@@ -102,7 +101,7 @@ def without_superseded(seen: Mapping[Event, Sighting]) -> dict[Event, Sighting]:
 
 
 def _gpu_at(survey: Survey, pci: str) -> Gpu | None:
-    return next((gpu for gpu in survey.gpus if gpu.address == pci[-_ADDRESS_LENGTH:]), None)
+    return next((gpu for gpu in survey.gpus if gpu.address == short_address(pci)), None)
 
 
 def has_ended(fault: Fault, survey: Survey | None, seen: Mapping[Event, Sighting]) -> bool:

@@ -22,9 +22,9 @@ class HealthMemory(Memory):
         self.second_look = SecondLook()
         self.was_paused = False  # At the last look.
         self.findings: list[Finding] = []  # The faults and the warnings, as the health step last saw them.
-        self.fitness: list[Result] = []  # As of the last poll.
-        self.was_fit = False  # At the last look that could tell.
-        self.self_test: tuple[Result, ...] = ()  # As last read.
+        self.fitness: list[Result] = []  # The fitness checks' results at the last poll.
+        self.checks_passed = False  # Whether the fitness checks passed at the last look that could tell.
+        self.self_test: tuple[Result, ...] = ()  # The self-test's results, as last read.
         self.ledger_lock = threading.RLock()
 
 

@@ -8,13 +8,7 @@ from dataclasses import dataclass, field
 
 from nodeagent.health.faults import Fault
 from nodeagent.model.errors import Cause, Failure
-
-_ADDRESS_LENGTH = len("0000:00:00.0")
-
-
-def short(address: str) -> str:
-    """A PCI address as a survey spells it, with four digits of the domain."""
-    return address[-_ADDRESS_LENGTH:]
+from nodeagent.model.gpus import short_address
 
 
 @dataclass(frozen=True)
@@ -30,8 +24,8 @@ class Known:
     @property
     def gone(self) -> set[str]:
         """The GPUs that have left the PCI bus."""
-        on_bus = {short(address) for address in self.on_bus}
-        return {address for address in self.gpu_outages if short(address) not in on_bus}
+        on_bus = {short_address(address) for address in self.on_bus}
+        return {address for address in self.gpu_outages if short_address(address) not in on_bus}
 
 
 @dataclass(frozen=True)
@@ -58,8 +52,8 @@ def _gpus_of(fault: Fault, known: Known) -> set[str]:
         # NVML goes on counting a GPU that has left the bus, and cannot tell its address.
         return {fault.pci} if fault.pci else known.gone
     lost = {each.pci for each, _ in known.faults if each.kind == "lost" and each.pci}
-    gpus = {short(address) for address in known.on_bus | known.gone | lost}
-    return {fault.pci} if fault.pci and short(fault.pci) in gpus else set()
+    gpus = {short_address(address) for address in known.on_bus | known.gone | lost}
+    return {fault.pci} if fault.pci and short_address(fault.pci) in gpus else set()
 
 
 def _bars_pods(fault: Fault, known: Known) -> bool:

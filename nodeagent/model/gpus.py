@@ -14,6 +14,11 @@ FABRIC_COMPLETED = 3
 _ADDRESS_LENGTH = len("0000:00:00.0")
 
 
+def short_address(address: str) -> str:
+    """A PCI address as a survey spells it, with only four digits of the domain."""
+    return address[-_ADDRESS_LENGTH:]
+
+
 class Trouble(Struct, frozen=True):
     """The driver has answered with an error, or not in time, and has given no good answer since."""
 
@@ -99,8 +104,8 @@ class Survey(Struct, frozen=True):
         return {name for gpu in (*self.gpus, *self.ignored) for name in (gpu.uuid, *gpu.devices)}
 
     def has(self, address: str) -> bool:
-        """Whether the GPU at this PCI address answers. NVML's addresses keep four digits of the domain."""
-        return any(gpu.address == address[-_ADDRESS_LENGTH:] for gpu in (*self.gpus, *self.ignored))
+        """Whether the GPU at this PCI address answers."""
+        return any(gpu.address == short_address(address) for gpu in (*self.gpus, *self.ignored))
 
     def whole(self, listed: Collection[str]) -> int:
         """How many GPUs are on offer in full, however they are sliced."""

@@ -6,12 +6,11 @@ from nodeagent.azure import size_lookup
 from nodeagent.health.findings import Finding
 from nodeagent.health.fitness import passive_now, self_test_record
 from nodeagent.health.fitness.standard import Standard, standard_of
-from nodeagent.health.ruling import short
 from nodeagent.health.selftest import run
 from nodeagent.health.selftest.rules import Level, Verdict
 from nodeagent.model.errors import Cause, ErrorDocument, Failure
 from nodeagent.model.fitness import Result
-from nodeagent.model.gpus import Survey
+from nodeagent.model.gpus import Survey, short_address
 from nodeagent.nvidia import cuda
 from nodeagent.nvidia.decisions import nvml_seconds_for
 from nodeagent.nvidia.hardware import Hardware
@@ -66,7 +65,7 @@ def _untested(fresh: list[Verdict], level: Level, nvml: Nvml) -> list[str]:
     tested = {
         each.result.pci for each in fresh if each.task == level and each.result.status in ("OK", "ERROR")
     }
-    return sorted({short(gpu.address) for gpu in nvml.wanted()} - tested)
+    return sorted({short_address(gpu.address) for gpu in nvml.wanted()} - tested)
 
 
 def validate(level: Level) -> Validation:
@@ -87,7 +86,7 @@ def validate(level: Level) -> Validation:
     fresh = run.self_test(level, standard, nvml, seconds, with_copies)
     # These come second, so that they see the errors that the test's load has caused.
     nvml.forget()
-    passive = passive_now.results(config, hardware.sku, nvml)
+    passive = passive_now.run_checks(config, hardware.sku, nvml)
     return Validation(
         results=[*passive, *_results(fresh, standard, nvml.last)],
         faults=diagnosis.hardware_errors(observe(files.ROOT, None, seconds)),

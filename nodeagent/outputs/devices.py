@@ -4,9 +4,8 @@ from collections.abc import Collection, Sequence
 
 from nodeagent.engine.progress import Progress
 from nodeagent.health.findings import Finding
-from nodeagent.health.ruling import short
 from nodeagent.model.errors import printable
-from nodeagent.model.gpus import Survey
+from nodeagent.model.gpus import Survey, short_address
 from nodeagent.model.status import PASSED, Device, DeviceFinding, DeviceState
 from nodeagent.plan.plan import Plan
 
@@ -54,12 +53,12 @@ def devices_of(
     if not plan or not plan.hardware.kinds or not survey:
         return []
     usable = [gpu for gpu in plan.facts.gpus or () if not gpu.reserved]
-    on_bus = {short(gpu.address) for gpu in usable}
+    on_bus = {short_address(gpu.address) for gpu in usable}
     # A GPU that has left the bus is listed until the operator accepts the smaller count.
     is_short = len(usable) < (plan.hardware.expected or 0)
     uuids = {each["pci"]: each["uuid"] for each in before if is_short or each["pci"] in on_bus}
     uuids |= {gpu.address: gpu.uuid for gpu in survey.gpus}
-    ignored = {short(address) for address in plan.hardware.ignored}
+    ignored = {short_address(address) for address in plan.hardware.ignored}
     offered = {address for entry in progress for address in entry.seen.offered}
     if withheld is not None and _offers_are_only_uncounted(progress):
         offered = {each["pci"] for each in before if each["state"] == "serving"} - set(withheld)

@@ -9,11 +9,11 @@ from typing import TypedDict
 
 from nodeagent.config.schema import Config
 from nodeagent.config.schema import Kubelet as KubeletSettings
-from nodeagent.health.ruling import Ruling, short
+from nodeagent.health.ruling import Ruling
 from nodeagent.kube import kubeapi, kubelet
 from nodeagent.kube.kubeconfig import Kubeconfig
 from nodeagent.model.errors import Failure
-from nodeagent.model.gpus import Survey
+from nodeagent.model.gpus import Survey, short_address
 from nodeagent.model.log import log
 from nodeagent.model.status import reason_of
 from nodeagent.system import identity
@@ -102,7 +102,7 @@ class PodEvents:
 
     def tell(self, config: Config, ruling: Ruling, survey: Survey | None) -> None:
         """Hands the GPUs' present faults to the thread."""
-        notices = {short(address): _notice(failure) for address, failure in ruling.reasons.items()}
+        notices = {short_address(address): _notice(failure) for address, failure in ruling.reasons.items()}
         latest = None
         if notices and survey and config.cluster.events:
             latest = _News(config.kubelet, notices, survey)

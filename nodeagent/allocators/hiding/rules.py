@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import Struct
 
-from nodeagent.health.ruling import Ruling, short
-from nodeagent.model.gpus import Gpu, Survey
+from nodeagent.health.ruling import Ruling
+from nodeagent.model.gpus import Gpu, Survey, short_address
 
 MOST_FAILURES = 2  # The first may be a list that the plugin's predecessor has left behind.
 
@@ -42,7 +42,7 @@ class Situation:
 
 def visible(survey: Survey, hidden: Iterable[str]) -> tuple[Gpu, ...]:
     """The GPUs that answer, and that are not at the `hidden` addresses."""
-    addresses = {short(address) for address in hidden}
+    addresses = {short_address(address) for address in hidden}
     return tuple(gpu for gpu in survey.gpus if gpu.address not in addresses)
 
 
@@ -59,11 +59,11 @@ def _to_hide(ruling: Ruling, situation: Situation, survey: Survey) -> frozenset[
     elif ruling.gpus is None:
         gpus = {gpu.address for gpu in survey.gpus} | before
     else:
-        gpus = {short(address) for address in ruling.gpus}
+        gpus = {short_address(address) for address in ruling.gpus}
     if not ruling.is_certain:
         gpus |= before
     # The device plugin withdraws a suspect by itself, and a restart for another GPU would make it forget.
-    suspects = {short(address) for address in ruling.suspects}
+    suspects = {short_address(address) for address in ruling.suspects}
     if gpus:
         gpus |= suspects & situation.left_out
     return frozenset(gpus | (suspects & before))
@@ -82,7 +82,7 @@ def _hiding(gpus: frozenset[str], situation: Situation, survey: Survey) -> Hidde
 def _is_hidden_already(ruling: Ruling, hidden: Hidden) -> bool:
     if ruling.gpus is None:
         return hidden.is_all
-    return {short(address) for address in ruling.gpus} <= hidden.gpus
+    return {short_address(address) for address in ruling.gpus} <= hidden.gpus
 
 
 def decide(ruling: Ruling, situation: Situation) -> Measures:
@@ -96,7 +96,7 @@ def decide(ruling: Ruling, situation: Situation) -> Measures:
         return in_force
     if ruling.is_outage or (in_force.stops_plugin and not ruling.is_certain):
         # A device plugin that is stopped forgets the suspects that it has withdrawn.
-        withdrawn = {short(address) for address in ruling.suspects} & situation.left_out
+        withdrawn = {short_address(address) for address in ruling.suspects} & situation.left_out
         if survey and withdrawn:
             return Measures(_hiding(in_force.hidden.gpus | withdrawn, situation, survey), stops_plugin=True)
         return stop

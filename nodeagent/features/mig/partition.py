@@ -11,13 +11,12 @@ from nodeagent.engine.step import Drifted, Fine, Verdict, held
 from nodeagent.features.mig import layouts
 from nodeagent.health import ledger
 from nodeagent.health.memory import HealthMemory
-from nodeagent.health.ruling import short
 from nodeagent.kube import kubelet
 from nodeagent.kube.distributions import flex
 from nodeagent.kube.plugins import ALLOCATORS, DRA_DRIVER
 from nodeagent.model.errors import Cause, Failure, Severity
 from nodeagent.model.events import HARDWARE
-from nodeagent.model.gpus import Gpu, Survey
+from nodeagent.model.gpus import Gpu, Survey, short_address
 from nodeagent.model.log import note
 from nodeagent.nvidia import cuda, self_test_turn
 from nodeagent.nvidia.driver.users import DriverUsers
@@ -66,12 +65,14 @@ def _absent(host: Host, survey: Survey) -> set[str]:
     addresses = set(ledger.noted_on_bus()) - {gpu.address for gpu in pci_bus.gpus()}
     if survey.lost:
         addresses |= {gpu.address for gpu in host.nvml.wanted()}
-    return {short(each) for each in addresses if not survey.has(each) and each not in host.nvml.ignored}
+    return {
+        short_address(each) for each in addresses if not survey.has(each) and each not in host.nvml.ignored
+    }
 
 
 def _left_alone(host: Host, survey: Survey) -> set[str]:
     """The faulty GPUs, if there are sound ones too. A change that failed on them would fail for all."""
-    faulty = {short(address) for address in host.memory(HealthMemory).ruling.gpus or ()}
+    faulty = {short_address(address) for address in host.memory(HealthMemory).ruling.gpus or ()}
     return faulty if any(gpu.address not in faulty for gpu in survey.gpus) else set()
 
 

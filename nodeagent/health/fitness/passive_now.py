@@ -3,8 +3,7 @@
 import time
 
 from nodeagent.config.schema import Config
-from nodeagent.health.fitness import recorder
-from nodeagent.health.fitness.results import of as results_of
+from nodeagent.health.fitness import recorder, results
 from nodeagent.health.fitness.standard import standard_of
 from nodeagent.health.snapshot import Snapshot
 from nodeagent.model.fitness import Result
@@ -14,7 +13,7 @@ _POLL_SECONDS = 5
 _NVML_SECONDS = 60
 
 
-def results(config: Config, sku: str | None, nvml: Nvml) -> list[Result]:
+def run_checks(config: Config, sku: str | None, nvml: Nvml) -> list[Result]:
     """The checks' results. A state that counts only if it lasts is watched until it has, or has ended.
 
     Raises the driver's Failure if NVML does not answer.
@@ -29,7 +28,7 @@ def results(config: Config, sku: str | None, nvml: Nvml) -> list[Result]:
         snapshot = Snapshot(
             settings=config.health, survey=survey, ignored=nvml.ignored, standard=standard, history=history
         )
-        found = results_of(snapshot)
+        found = results.of(snapshot)
         if is_last_look or not any(result.is_unconfirmed for result in found):
             return found
         time.sleep(_POLL_SECONDS)

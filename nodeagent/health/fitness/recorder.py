@@ -73,7 +73,7 @@ class Recorder(Memory):
             self._history = (self._history or history).with_ports(ports, now)
 
     def save(self, verdicts: object, now: float) -> bool:
-        """Writes the file if that is due. Returns whether `verdicts` differ from those of the last call."""
+        """Writes the history and the baseline if they are due. Returns whether `verdicts` have changed."""
         with self._lock:
             before = self._saved
             self._saved = (verdicts, now // _SAVE_SECONDS)

@@ -55,12 +55,12 @@ class HardwareFit(HostStep):
             return Waiting("waiting for a new reading of the GPUs", poll=2)
         found = poll(host, self.settings)
         if errors := [result.describe() for result in found if result.status == "ERROR"]:
-            memory.was_fit = False
+            memory.checks_passed = False
             return held(Failure(self.cause, "; ".join(errors), severity="warning"), poll=self.interval)
         if self.awaits_size:
             return Waiting("waiting for IMDS or the key sku to name the VM size", poll=self.interval)
         doubts = [result.describe() for result in found if result.is_unconfirmed]
-        if doubts and not memory.was_fit:  # A node that is fit stays so while a state may yet pass.
+        if doubts and not memory.checks_passed:  # A node that is fit stays so while a state may yet pass.
             return Waiting(f"taking a second look: {doubts[0]}", poll=self.interval)
-        memory.was_fit = True
+        memory.checks_passed = True
         return Fine("no check has failed")

@@ -20,7 +20,7 @@ import msgspec
 from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.facts import PciDevice
 from nodeagent.model.figures import Reading
-from nodeagent.model.gpus import Survey, Trouble
+from nodeagent.model.gpus import Survey, Trouble, short_address
 from nodeagent.model.log import log
 from nodeagent.nvidia.nvml import sessions
 from nodeagent.nvidia.nvml.failures import ProbeBroken, failure_of
@@ -33,7 +33,6 @@ _CUDA_OWN_ERRORS = (2, 304)  # These are about the process that asked.
 
 _SURVEY_CHILD = "nodeagent.nvidia.nvml.child"
 _CUDA_CHILD = "nodeagent.nvidia.nvml.cuda_child"
-_ADDRESS_LENGTH = len("0000:00:00.0")  # Of a PCI address, as the children spell it.
 
 LOOKS_APART_SECONDS = 2  # In seconds. Failures that are closer together may have one passing cause.
 _FRESH_SECONDS = 0.4  # For how long steps share one answer.
@@ -271,7 +270,7 @@ class Nvml:
         return since is not None and self._clock() - since >= seconds
 
     def _ignored_in_nvml(self) -> list[str]:
-        return [address[-_ADDRESS_LENGTH:] for address in self.ignored]
+        return [short_address(address) for address in self.ignored]
 
     def _new_survey(self, seconds: float, question: str) -> Survey:
         before = self.last
