@@ -56,6 +56,9 @@ def growth():
         ended = after_polls(1000 + POLLS)
         yield Figure(f"Memory's growth over {POLLS} polls", "MB", ended - warmed, limit=0)
         yield Figure("  in their second half", "MB", ended - halfway)
+        for rounds in (2, 3, 4):
+            before, ended = ended, after_polls(1000 + rounds * POLLS)
+            yield Figure(f"  in the next {POLLS}", "MB", ended - before)
 
 
 def status():
