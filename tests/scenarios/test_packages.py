@@ -190,6 +190,26 @@ def a_power_cut_in_the_middle_of_dpkg_is_mended_at_the_next_boot(node):
     assert node.out("dpkg --audit") == ""
 
 
+def a_power_cut_after_dpkgs_last_package_does_not_leave_apt_blocked(node):
+    def cut_off_after(package):
+        """dpkg's journal says that the package is installed, and has yet to be merged."""
+        node.run(f"systemctl stop nodeagent; dpkg --status {package} > /var/lib/dpkg/updates/0000")
+        assert "dpkg was interrupted" in node.run("apt-get check", check=False).stderr
+        node.start(None, "--wait=driver")
+        node.await_packages()
+
+    scripts = node.calls("postinst")
+    driver = node.out("apt-mark showhold | grep nvidia-dkms")
+    for package in (driver, "nvidia-container-toolkit", "nvidia-device-plugin"):
+        cut_off_after(package)
+        node.until("apt-get check")
+    assert node.calls("postinst") == scripts
+
+    cut_off_after("tar")
+    assert node.out("ls /var/lib/dpkg/updates") == "0000", "somebody else's run is theirs to finish"
+    node.run("dpkg --configure -a")
+
+
 def mending_never_removes_somebody_elses_half_installed_package(node):
     mended = node.journal().count("mending")
     control = "Package: nvidia-site-tool\nVersion: 1\nArchitecture: all\nDepends: absent\n"
@@ -208,6 +228,7 @@ def test_dpkg_is_mended_as_far_as_the_damage_is_the_agents(boot):
     node = boot(T4, kubernetes=False)
 
     a_power_cut_in_the_middle_of_dpkg_is_mended_at_the_next_boot(node)
+    a_power_cut_after_dpkgs_last_package_does_not_leave_apt_blocked(node)
     mending_never_removes_somebody_elses_half_installed_package(node)
 
 

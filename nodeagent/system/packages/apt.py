@@ -23,6 +23,7 @@ from nodeagent.system.packages.contract import (
 from nodeagent.system.packages.repository import Repository, fetch_key
 
 LOCK_FILE = "/var/lib/dpkg/lock-frontend"
+_JOURNAL = Path("/var/lib/dpkg/updates")
 _KEEP_EDITS = ("--force-confdef", "--force-confold")
 # On Debian, libcuda1 and several other parts of the driver have "nvidia" only in their source's name.
 _DRIVER_GLOBS = "*nvidia* src:*nvidia*:any libnvsdm* libxnvctrl*"
@@ -86,6 +87,19 @@ def _host_sources() -> dict[Path, str]:
     }
 
 
+def _abandoned_journal() -> list[Path]:
+    """The changes that a dpkg which was cut off has not merged. apt refuses to work while there are any."""
+    entries = [_JOURNAL / name for name in files.listing(_JOURNAL) or [] if name.isdigit()]
+    # The same files exist while a dpkg is at work, and that one holds the lock.
+    return entries if entries and locks.holder(LOCK_FILE) is None else []
+
+
+def _unmerged_packages() -> set[str]:
+    """The packages of a run that was cut off. They may count as installed, with their triggers yet to run."""
+    stanzas = "\n".join(files.read(entry) or "" for entry in _abandoned_journal())
+    return set(re.findall(r"^Package: (\S+)", stanzas, re.M))
+
+
 def _index_failure(errors: str) -> Failure:
     """The failure of `apt-get update`, with the files to correct if two entries for one source disagree.
 
@@ -121,11 +135,12 @@ class Apt(Manager):
         if not result.ok:
             raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why, transient=True)
         rows = [row for row in map(str.split, result.output.splitlines()) if len(row) == 6]
+        unmerged = _unmerged_packages()
         return {
             name: Package(
                 version,
                 held=selection == "hold",
-                whole=status in _WHOLE,
+                whole=status in _WHOLE and name not in unmerged,
                 half_unpacked=status in _TORN or flag in _TORN,
                 source=source,
             )
@@ -150,9 +165,7 @@ class Apt(Manager):
             self._change(["apt-mark", "unhold", *held])
 
     def finish_interrupted(self) -> None:
-        # The same files exist while another dpkg is at work, and that one holds the lock.
-        journal = files.listing("/var/lib/dpkg/updates") or []
-        if any(map(str.isdigit, journal)) and locks.holder(self.lock_file()) is None:
+        if _abandoned_journal():
             note("finishing an interrupted dpkg run")
             self._run(["dpkg", "--configure", "-a", *_KEEP_EDITS])  # The install reports what stays broken.
 
