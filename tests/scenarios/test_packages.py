@@ -200,7 +200,8 @@ def a_power_cut_after_dpkgs_last_package_does_not_leave_apt_blocked(node):
 
     scripts = node.calls("postinst")
     driver = node.out("apt-mark showhold | grep nvidia-dkms")
-    for package in (driver, "nvidia-container-toolkit", "nvidia-device-plugin"):
+    headers = node.out("echo linux-headers-$(uname -r)")
+    for package in (driver, headers, "nvidia-container-toolkit", "nvidia-device-plugin"):
         cut_off_after(package)
         node.until("apt-get check")
     assert node.calls("postinst") == scripts

@@ -94,12 +94,6 @@ def _abandoned_journal() -> list[Path]:
     return entries if entries and locks.holder(LOCK_FILE) is None else []
 
 
-def _unmerged_packages() -> set[str]:
-    """The packages of a run that was cut off. They may count as installed, with their triggers yet to run."""
-    stanzas = "\n".join(files.read(entry) or "" for entry in _abandoned_journal())
-    return set(re.findall(r"^Package: (\S+)", stanzas, re.M))
-
-
 def _index_failure(errors: str) -> Failure:
     """The failure of `apt-get update`, with the files to correct if two entries for one source disagree.
 
@@ -135,12 +129,12 @@ class Apt(Manager):
         if not result.ok:
             raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why, transient=True)
         rows = [row for row in map(str.split, result.output.splitlines()) if len(row) == 6]
-        unmerged = _unmerged_packages()
+        interrupted = self.interrupted()
         return {
             name: Package(
                 version,
                 held=selection == "hold",
-                whole=status in _WHOLE and name not in unmerged,
+                whole=status in _WHOLE and name not in interrupted,
                 half_unpacked=status in _TORN or flag in _TORN,
                 source=source,
             )
@@ -163,6 +157,10 @@ class Apt(Manager):
     def release(self, names: Sequence[str]) -> None:
         if held := sorted(self.held().intersection(names)):
             self._change(["apt-mark", "unhold", *held])
+
+    def interrupted(self) -> set[str]:
+        stanzas = "\n".join(files.read(entry) or "" for entry in _abandoned_journal())
+        return set(re.findall(r"^Package: (\S+)", stanzas, re.M))
 
     def finish_interrupted(self) -> None:
         if _abandoned_journal():
