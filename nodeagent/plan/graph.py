@@ -22,6 +22,7 @@ from nodeagent.nvidia.container.cdi import CdiSpec
 from nodeagent.nvidia.cuda import CudaStarts
 from nodeagent.nvidia.decisions import Decisions, nvml_seconds_for
 from nodeagent.nvidia.driver.choice import DriverChoice
+from nodeagent.nvidia.driver.packages.dpkg_journal import DpkgJournalMerged
 from nodeagent.nvidia.driver.packages.steps import next_kernel
 from nodeagent.nvidia.driver.replacement import OldModuleOut
 from nodeagent.nvidia.driver.steps import baked_driver_steps, driver_sources
@@ -30,6 +31,7 @@ from nodeagent.nvidia.host import HostStep
 from nodeagent.nvidia.kernel.devices import DeviceNodes
 from nodeagent.nvidia.pins import toolkit as pinned_toolkit
 from nodeagent.plan import features
+from nodeagent.system.packages.apt import Apt
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,8 @@ def _upkeep(decisions: Decisions, target: DriverChoice) -> list[HostStep]:
         steps.append(handover)
     if kernel := next_kernel(decisions, after=CudaStarts.id):
         steps.append(kernel)
+    if isinstance(manager := decisions.optional_manager(), Apt):
+        steps.append(DpkgJournalMerged(after=after_cuda, manager=manager))
     return steps
 
 

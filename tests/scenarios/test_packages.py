@@ -191,24 +191,30 @@ def a_power_cut_in_the_middle_of_dpkg_is_mended_at_the_next_boot(node):
 
 
 def a_power_cut_after_dpkgs_last_package_does_not_leave_apt_blocked(node):
-    def cut_off_after(package):
+    def step_after_cut_off(package):
         """dpkg's journal says that the package is installed, and has yet to be merged."""
         node.run(f"systemctl stop nodeagent; dpkg --status {package} > /var/lib/dpkg/updates/0000")
         assert "dpkg was interrupted" in node.run("apt-get check", check=False).stderr
         node.start(None, "--wait=driver")
-        node.await_packages()
+        return step(node.until_status(lambda status: step(status)["state"] not in ("pending", "running")))
+
+    def step(status):
+        return next(each for each in status["steps"] if each["id"] == "dpkg-journal")
 
     scripts = node.calls("postinst")
-    driver = node.out("apt-mark showhold | grep nvidia-dkms")
-    headers = node.out("echo linux-headers-$(uname -r)")
-    for package in (driver, headers, "nvidia-container-toolkit", "nvidia-device-plugin"):
-        cut_off_after(package)
-        node.until("apt-get check")
+    for package in ("dkms", "nvidia-device-plugin"):
+        step_after_cut_off(package)
+        node.run("apt-get check")
     assert node.calls("postinst") == scripts
 
-    cut_off_after("tar")
+    step_after_cut_off("tar")
     assert node.out("ls /var/lib/dpkg/updates") == "0000", "somebody else's run is theirs to finish"
-    node.run("dpkg --configure -a")
+
+    node.run("ln -s /dev/full /var/lib/dpkg/status-new")
+    failed = step_after_cut_off(node.out("apt-mark showhold | grep nvidia-dkms"))
+    assert "apt refuses to work" in failed["message"]
+    assert node.status()["state"] != "failed"
+    node.run("rm /var/lib/dpkg/status-new; dpkg --configure -a")
 
 
 def mending_never_removes_somebody_elses_half_installed_package(node):

@@ -179,9 +179,9 @@ class RunfileInstalled(DriverSource):
     def _install_build_tools(self) -> None:
         manager = self.manager
         release = os.uname().release
-        with manager.session():  # Even with every tool there, it finishes an earlier try that was cut off.
-            if not toolchain.missing_tools(release):
-                return
+        if not toolchain.missing_tools(release):
+            return
+        with manager.session():
             manager.update()
             if names := build_tools(manager, release):
                 request = Request(newest=names)

@@ -23,6 +23,7 @@ from nodeagent.system.packages.contract import (
 from nodeagent.system.packages.repository import Repository, fetch_key
 
 LOCK_FILE = "/var/lib/dpkg/lock-frontend"
+_DPKGS_OWN_LOCK = "/var/lib/dpkg/lock"  # The only one that a dpkg has if it outlives its apt.
 _JOURNAL = Path("/var/lib/dpkg/updates")
 _KEEP_EDITS = ("--force-confdef", "--force-confold")
 # On Debian, libcuda1 and several other parts of the driver have "nvidia" only in their source's name.
@@ -88,10 +89,17 @@ def _host_sources() -> dict[Path, str]:
 
 
 def _abandoned_journal() -> list[Path]:
-    """The changes that a dpkg which was cut off has not merged. apt refuses to work while there are any."""
+    """The changes that a dpkg which was cut off has not merged into its database."""
     entries = [_JOURNAL / name for name in files.listing(_JOURNAL) or [] if name.isdigit()]
-    # The same files exist while a dpkg is at work, and that one holds the lock.
-    return entries if entries and locks.holder(LOCK_FILE) is None else []
+    # The same files exist while a dpkg is at work.
+    is_at_work = any(locks.holder(lock) is not None for lock in (LOCK_FILE, _DPKGS_OWN_LOCK))
+    return [] if is_at_work else entries
+
+
+def interrupted_packages() -> set[str]:
+    """The packages of a dpkg run that was cut off, even those that it had installed by then."""
+    stanzas = "\n".join(files.read(entry) or "" for entry in _abandoned_journal())
+    return set(re.findall(r"^Package: (\S+)", stanzas, re.M))
 
 
 def _index_failure(errors: str) -> Failure:
@@ -129,12 +137,11 @@ class Apt(Manager):
         if not result.ok:
             raise Failure(Cause.PACKAGE_INSTALL_FAILED, result.why, transient=True)
         rows = [row for row in map(str.split, result.output.splitlines()) if len(row) == 6]
-        interrupted = self.interrupted()
         return {
             name: Package(
                 version,
                 held=selection == "hold",
-                whole=status in _WHOLE and name not in interrupted,
+                whole=status in _WHOLE,
                 half_unpacked=status in _TORN or flag in _TORN,
                 source=source,
             )
@@ -157,10 +164,6 @@ class Apt(Manager):
     def release(self, names: Sequence[str]) -> None:
         if held := sorted(self.held().intersection(names)):
             self._change(["apt-mark", "unhold", *held])
-
-    def interrupted(self) -> set[str]:
-        stanzas = "\n".join(files.read(entry) or "" for entry in _abandoned_journal())
-        return set(re.findall(r"^Package: (\S+)", stanzas, re.M))
 
     def finish_interrupted(self) -> None:
         if _abandoned_journal():

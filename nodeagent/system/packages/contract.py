@@ -171,10 +171,6 @@ class Manager(ABC):
     @abstractmethod
     def release(self, names: Sequence[str]) -> None: ...
 
-    def interrupted(self) -> set[str]:
-        """The packages of a run that `finish_interrupted` would finish, even those that it has installed."""
-        return set()
-
     def finish_interrupted(self) -> None:  # noqa: B027
         pass
 

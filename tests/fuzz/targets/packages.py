@@ -22,7 +22,7 @@ KEY = b"\x98\x03\x04ab\xcd\x04name\xce\xff\0\0\0\x01s"
 
 def apt_output(data, _):
     manager = SimpleNamespace(
-        repository=REPOSITORY, offline=False, interrupted=set, _options=list, _pin=id, _install=lambda _: []
+        repository=REPOSITORY, offline=False, _options=list, _pin=id, _install=lambda _: []
     )
     with patch.object(programs, "run", lambda *_, **__: programs.Result(True, text(data), "")):
         apt.Apt.installed(manager)

@@ -18,7 +18,6 @@ from nodeagent.nvidia.driver.packages.transactions import (
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system import files
 from nodeagent.system.packages.contract import Manager, Package, Request
-from nodeagent.system.stored import state
 
 
 def survives_reboot() -> str:
@@ -53,9 +52,6 @@ class NextKernelReady(HostStep):
     backoff = 60
 
     def check(self, host: Host) -> Verdict:
-        # No other step looks at the headers or the build tools once the module is there.
-        if self.manager and self.manager.interrupted() & state.load().packages:
-            return Drifted("an install of the agent's was cut off")
         try:
             return Fine(survives_reboot())
         except Failure as failure:
@@ -68,8 +64,7 @@ class NextKernelReady(HostStep):
         kernel = driverfiles.newest_kernel()
         try:
             with self.manager.session():
-                if not driverfiles.on_disk(files.ROOT, kernel):
-                    self._add_module(self.manager, kernel)
+                self._add_module(self.manager, kernel)
             survives_reboot()
         except (Failure, OSError) as error:
             failure = Failure.of(error)
