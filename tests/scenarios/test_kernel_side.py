@@ -58,6 +58,8 @@ def test_on_gb200_recovery_actions_a_lost_fabric_and_a_missing_option_end_with_t
         node.run(f"lab xid 154 'GPU recovery action changed from 0x0 (None) to {action:#x} (X)'")
 
     recovery(5)
+    # The plugin withdraws the GPU for this Xid. While it restarts to offer it again, kubelet admits no pod.
+    node.until("journalctl -u nodeagent -o cat | sed -n '/fault that has passed/,$p' | grep 'lists 4 of 4'")
     node.until_status(lambda status: "IMEX domain" in str(status["warnings"]) and status["state"] == "ready")
     assert "GB200" in node.run_gpu_pod()
     recovery(3)
