@@ -2,8 +2,10 @@
 cd /
 nodeagent status | grep -v '^warning: E247' | sed -E 's/ +[0-9.]+ s  .*//'
 # /etc/shadow is left out because it records the day on which each user was made.
+# So is the scratch file of an nvidia-ctk that was killed with the daemon. No runtime reads it.
 find etc opt run/cdi run/nvidia -type f ! -path 'etc/kubernetes/pki/*' ! -name machine-id ! -name 'shadow*' \
-    ! -name nvidia.yaml ! -name 'k8s.device-plugin.*' -exec cksum {} + 2>/dev/null | sort -k3
+    ! -name nvidia.yaml ! -name 'k8s.device-plugin.*' ! -path 'run/cdi/spec.*.tmp' \
+    -exec cksum {} + 2>/dev/null | sort -k3
 # A device plugin that has stopped, or has left CDI, leaves its specification behind until the next boot.
 if systemctl -q is-active nvidia-device-plugin && systemctl cat nvidia-device-plugin | grep -q STRATEGY=cdi; then
     cksum run/cdi/k8s.device-plugin.*

@@ -91,6 +91,6 @@ def render(document: dict, suffix: str) -> str:
 
 def save(path: Path, document: dict) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{os.getpid()}.tmp")
+    scratch = path.with_name(f"spec.{os.getpid()}.tmp")  # As upstream, a kill leaves it behind.
     scratch.write_text(render(document, path.suffix))
     scratch.rename(path)
