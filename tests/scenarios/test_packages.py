@@ -202,19 +202,28 @@ def a_power_cut_after_dpkgs_last_package_does_not_leave_apt_blocked(node):
         return next(each for each in status["steps"] if each["id"] == "dpkg-journal")
 
     scripts = node.calls("postinst")
-    for package in ("dkms", "nvidia-device-plugin"):
+    for package in ("dkms", "nvidia-device-plugin", "nodeagent"):
         step_after_cut_off(package)
         node.run("apt-get check")
     assert node.calls("postinst") == scripts
 
-    step_after_cut_off("tar")
+    undisturbed = node.status()["state"]
+    assert "until you run `dpkg --configure -a`" in step_after_cut_off("tar")["message"]
     assert node.out("ls /var/lib/dpkg/updates") == "0000", "somebody else's run is theirs to finish"
 
     node.run("ln -s /dev/full /var/lib/dpkg/status-new")
     failed = step_after_cut_off(node.out("apt-mark showhold | grep nvidia-dkms"))
-    assert "apt refuses to work" in failed["message"]
-    assert node.status()["state"] != "failed"
+    assert "No space left on device" in failed["message"]
+    node.until_status(lambda status: status["state"] == undisturbed)
     node.run("rm /var/lib/dpkg/status-new; dpkg --configure -a")
+
+    script = "/var/lib/dpkg/info/dkms.postinst"
+    node.run(f"systemctl stop nodeagent; cp -a {script} /root/postinst || touch /root/postinst")
+    node.run(f"printf '#!/bin/sh\\nexit 1\\n' > {script}; chmod +x {script}")
+    node.run("dpkg --status dkms | sed 's/ok installed/ok half-configured/' > /var/lib/dpkg/updates/0000")
+    node.start(None, "--wait=driver")
+    node.until("journalctl -u nodeagent | grep 'could not finish an interrupted run.*dkms'")
+    node.run(f"cat /root/postinst > {script}; dpkg --configure -a")
 
 
 def mending_never_removes_somebody_elses_half_installed_package(node):

@@ -26,6 +26,7 @@ LOCK_FILE = "/var/lib/dpkg/lock-frontend"
 _DPKGS_OWN_LOCK = "/var/lib/dpkg/lock"  # The only one that a dpkg has if it outlives its apt.
 _JOURNAL = Path("/var/lib/dpkg/updates")
 _KEEP_EDITS = ("--force-confdef", "--force-confold")
+_CONFIGURE_PENDING = ["dpkg", "--configure", "-a", *_KEEP_EDITS]
 # On Debian, libcuda1 and several other parts of the driver have "nvidia" only in their source's name.
 _DRIVER_GLOBS = "*nvidia* src:*nvidia*:any libnvsdm* libxnvctrl*"
 # The host's hooks would stamp the time of an update, and rebuild their databases from a rehearsal's index.
@@ -168,7 +169,12 @@ class Apt(Manager):
     def finish_interrupted(self) -> None:
         if _abandoned_journal():
             note("finishing an interrupted dpkg run")
-            self._run(["dpkg", "--configure", "-a", *_KEEP_EDITS])  # The install reports what stays broken.
+            self._run(_CONFIGURE_PENDING)  # The install reports what stays broken.
+
+    def merge_journal(self) -> None:
+        """Like `finish_interrupted`, but fails with dpkg's reason, as no install follows to give one."""
+        if _abandoned_journal():
+            self._change(_CONFIGURE_PENDING)
 
     def is_broken(self) -> bool:
         check = programs.run("apt-get", "check", "--simulate", *self._options())

@@ -198,13 +198,14 @@ class Manager(ABC):
         self.cache_only().update()
 
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def session(self, *, finish_first: bool = True) -> Iterator[None]:
         """Keeps the job's name, the sources and the pins to one caller, from a simulation to its install."""
         with _one_at_a_time, ExitStack() as stack:
             if not self.scratch:
                 self._keep_other_processes_out(stack)
             jobs.adopt(self.job, self.job_seconds)
-            self.finish_interrupted()
+            if finish_first:
+                self.finish_interrupted()
             yield
 
     @contextmanager

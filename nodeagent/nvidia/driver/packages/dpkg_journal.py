@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from nodeagent.engine.step import Drifted, Fine, Verdict
-from nodeagent.model.errors import Cause
+from nodeagent.engine.step import Drifted, Fine, Verdict, held
+from nodeagent.model.errors import Cause, Failure
 from nodeagent.model.status import Milestone
 from nodeagent.nvidia.driver.packages.recipes import is_of_driver
 from nodeagent.nvidia.host import Host, HostStep
 from nodeagent.system.packages import apt
 from nodeagent.system.stored import state
+
+_OWN_PACKAGE = "nodeagent"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +26,24 @@ class DpkgJournalMerged(HostStep):
 
     def check(self, host: Host) -> Verdict:
         interrupted = apt.interrupted_packages()
+        if not interrupted:
+            return Fine("no dpkg run has been left unfinished")
         record = state.load()
-        ours = interrupted & (record.packages | record.held)
+        ours = interrupted & (record.packages | record.held | {_OWN_PACKAGE})
         if record.driver:  # An upgrade also changes and removes packages that the agent did not add.
             ours |= set(filter(is_of_driver, interrupted))
         if ours:
-            return Drifted(f"dpkg was cut off in a change of {min(ours)}, and apt refuses to work")
-        return Fine("no install of the agent's is unfinished")
+            return Drifted(f"dpkg was interrupted in a change of {min(ours)}, and apt refuses to work")
+        why = (
+            f"dpkg was interrupted in a change of {min(interrupted)}, which is not the agent's package; "
+            "apt refuses to work until you run `dpkg --configure -a`"
+        )
+        return held(Failure(self.cause, why), poll=10)
 
     def apply(self, host: Host) -> None:
-        with self.manager.session():
-            pass  # Every session begins by finishing such a run.
+        with self.manager.session(finish_first=False):
+            try:
+                self.manager.merge_journal()
+            except Failure as failure:
+                why = f"`dpkg --configure -a` could not finish an interrupted run: {failure.message}"
+                raise Failure(failure.cause, why, transient=failure.transient) from None
