@@ -48,7 +48,8 @@ def restart_as_kured_does(node, machine):
     leader = f"machinectl show --value -p Leader {machine}"
     before = node.out(leader)
     node.run(inside(machine, "systemctl reboot"), check=False)  # The machine may go before the answer comes.
-    node.until(f'now=$({leader}) && [ "$now" != {before} ]')
+    # systemd's shutdown waits up to 90 s for a process that ignores SIGTERM, and a container may be starting.
+    node.until(f'now=$({leader}) && [ "$now" != {before} ]', 150)
 
 
 def the_node_is_ready_in_the_machine_and_in_its_twin(node):
